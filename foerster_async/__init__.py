@@ -1,0 +1,1 @@
+"""Amortized Bayesian inference for simulators, inside a running event loop."""

@@ -1,0 +1,1 @@
+"""The networks. Pure JAX, with no knowledge of the event loop."""

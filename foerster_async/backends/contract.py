@@ -1,0 +1,95 @@
+"""The one contract of all backends: draw everything unobserved, given what is observed.
+
+A `Backend` is the user's settings, and imports no JAX. `build` turns it into a `Network`: pure
+functions of a flat dictionary of arrays. The training loop owns the optimizer and the state.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from foerster_async.backends.layout import Layout
+from foerster_async.model.supports import Array
+
+if TYPE_CHECKING:
+    import jax
+
+Parameters = dict[str, Any]
+FIXED = "fixed/"
+"""Parameters whose names begin with this are set by `initialize` and never trained."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a network likes to be trained when the user says nothing."""
+
+    batch: int
+    rate: float
+    updates: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend(ABC):
+    """Settings. Every field is a number, a string, a bool or None, so that it can be saved."""
+
+    dtype: str = "float32"
+    device: str | None = None
+
+    @abstractmethod
+    def sized(self, layout: Layout, rows: int | None) -> Self:
+        """These settings with every open size chosen. `rows` is None for an endless stream."""
+
+    @abstractmethod
+    def build(self, layout: Layout) -> "Network":
+        """The network for sized settings. Equal settings and layouts share compiled code."""
+
+
+class Network(ABC):
+    """`values` is (rows, slots) floats and `observed` (rows, slots) bools, as `Layout` says."""
+
+    backend: Backend
+    layout: Layout
+
+    @abstractmethod
+    def recipe(self, rows: int | None) -> Recipe:
+        """Defaults for a bank of `rows`, or for an endless stream."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The name and shape of each parameter, without allocating any."""
+
+    @abstractmethod
+    def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
+        """Starting parameters, made in NumPy. `values` is a sample of complete training rows."""
+
+    @abstractmethod
+    def loss(
+        self, parameters: Parameters, values: "jax.Array", observed: "jax.Array", key: "jax.Array"
+    ) -> "jax.Array":
+        """(rows,) losses of complete rows. Traceable; the caller compiles it."""
+
+    @abstractmethod
+    def draw(
+        self,
+        parameters: Parameters,
+        values: Array,
+        observed: Array,
+        draws: int,
+        rngs: Sequence[np.random.Generator],
+        check: Callable[[], None],
+    ) -> Array:
+        """(rows, draws, slots) in NumPy. What it holds in observed or context slots is not used.
+
+        Unobserved `values` are ignored. Row i takes all its randomness from `rngs[i]`. Work is
+        padded to a few compiled shapes, whatever the mask and counts, and done in chunks of
+        bounded memory and about 100 ms at most, with a call of `check` between them.
+        """
+
+    def log_prob(
+        self, parameters: Parameters, values: Array, observed: Array, scored: Array
+    ) -> Array | None:
+        """(rows,) log densities of the `scored` slots given the observed; None if there is none."""
+        return None

@@ -1,0 +1,1 @@
+"""From a simulator to a `Task`: replay, expressions, graph and a verified batched program."""

@@ -1,0 +1,101 @@
+"""What there is to learn, as plain data. It outlives the simulator, inside a saved model."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.supports import Array, Shape, Support
+
+# ("site", name), ("constant", number or nested lists), ("take", formula, flat positions as nested
+# lists), or (a name in FORMULA_FUNCTIONS, *formulas).
+Formula = tuple[Any, ...]
+FORMULA_FUNCTIONS = frozenset({
+    "add", "subtract", "multiply", "divide", "negative", "power", "square", "sqrt", "exp", "log",
+    "log1p", "expm1", "absolute", "minimum", "maximum", "floor", "ceil", "tanh", "where", "less",
+    "less_equal", "greater", "greater_equal", "equal", "not_equal",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A site that the network learns. `low` and `high` are bounds that other variables set."""
+
+    support: Support
+    low: Formula | None = None
+    high: Formula | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.support.shape
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The graph and the symmetries of the variables, each given by its position in the schema."""
+
+    cliques: tuple[tuple[int, ...], ...]
+    """Two variables share an attention edge when a clique holds both. Each is in at least one."""
+
+    parents: tuple[tuple[int, ...], ...] | None
+    """Each variable's parents, where the variables form a sparse Bayesian network by themselves;
+    None where the graph is dense or a hidden cause joins some of them."""
+
+    mechanisms: tuple[int, ...]
+    """Variables with the same number have the same expression, up to a shift of indices."""
+
+    exchangeable: tuple[tuple[tuple[tuple[int, int], ...], ...], ...] = ()
+    """Groups of members, each member a tuple of (variable, flat element). Any permutation of one
+    group's members leaves the joint distribution, and each element's role, as it was."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The variables in program order, their roles and their structure."""
+
+    schema: Mapping[Name, Variable]
+    structure: Structure
+    fingerprint: str
+    targets: tuple[Name, ...] = ()
+    known_inputs: tuple[Name, ...] = ()
+    conditionings: tuple[frozenset[Name], ...] | None = None
+    """The sets of observed names to train on, known inputs included; None for any."""
+    derived: tuple[Name, ...] = ()
+    """Deterministic sites that are recomputed from the variables, which needs the simulator."""
+    hidden: tuple[Name, ...] = field(default=())
+
+    @functools.cached_property
+    def names(self) -> NameIndex:
+        """The variables and the derived values."""
+        return NameIndex([*self.schema, *self.derived])
+
+    def within_bounds(self, columns: Mapping[Name, Array]) -> Array | bool:
+        """For each row, whether every bound that one variable sets for another holds."""
+        inside: Array | bool = True
+        for name, variable in self.schema.items():
+            for formula, holds in (variable.low, np.greater_equal), (variable.high, np.less_equal):
+                if formula is not None:
+                    with np.errstate(all="ignore"):
+                        held = holds(_rows_last(columns[name]), _evaluate(formula, columns))
+                    inside = inside & held.reshape(-1, held.shape[-1]).all(0)
+        return inside
+
+
+def _rows_last(column: Array) -> Array:
+    return np.moveaxis(column, 0, -1)
+
+
+def _evaluate(formula: Formula, columns: Mapping[Name, Array]) -> Array:
+    match formula:
+        case ("site", name):
+            return _rows_last(columns[name])
+        case ("constant", value):
+            return np.asarray(value)[..., None]
+        case ("take", source, positions):
+            values = _evaluate(source, columns)
+            return values.reshape(-1, values.shape[-1])[np.asarray(positions)]
+    function, *arguments = formula
+    return getattr(np, function)(*(_evaluate(argument, columns) for argument in arguments))

@@ -1,0 +1,1 @@
+"""From a `Fitted` to a `Posterior`: observations in, draws out."""

@@ -1,0 +1,80 @@
+"""The protocol that every distribution follows, the user's own included."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from foerster_async.model.supports import Real, Shape, Support
+
+
+class Distribution(ABC):
+    """Standard normal noise, pushed forward to a value.
+
+    One definition serves single rows, batches, densities and counterfactuals. A constructor only
+    stores its arguments, because while compiling they are stand-ins. The methods get Python
+    numbers or NumPy arrays, and broadcast over any leading axes that the parameters, the noise or
+    the value bring. Where a parameter is invalid they give any value, without raising or hanging.
+    """
+
+    parameters: ClassVar[Mapping[str, int]] = {}
+    """The attributes that may depend on other sites, each with the number of trailing axes that
+    one draw uses up: 0 for a scale, 1 for a vector of weights, 2 for a covariance."""
+
+    bounds: ClassVar[tuple[str | None, str | None]] = (None, None)
+    """The parameters, if any, that are the lowest and the highest possible value."""
+
+    requirement: ClassVar[str] = "valid parameters"
+    """What `valid` asks for, in words that follow "needs"."""
+
+    @property
+    def event_shape(self) -> Shape:
+        """The shape of one draw, which has one density."""
+        return ()
+
+    @property
+    def noise_shape(self) -> Shape:
+        """The shape of the noise behind one draw."""
+        return self.event_shape
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape of the independent draws that the parameters broadcast to."""
+        shapes = [(np.shape(getattr(self, name)), axes) for name, axes in self.parameters.items()]
+        return np.broadcast_shapes(*(shape[: len(shape) - axes] for shape, axes in shapes))
+
+    def support(self, shape: Shape) -> Support:
+        """The possible values of a site whose whole shape is `shape`."""
+        return Real(shape)
+
+    def valid(self) -> Any:
+        """Whether the parameters are valid: a bool, or an array that broadcasts to the batch."""
+        return True
+
+    @abstractmethod
+    def push(self, noise: Any) -> Any:
+        """The value that standard normal `noise` gives."""
+
+    def log_prob(self, value: Any) -> Any:
+        """The log density or mass of each draw, -inf outside the support; None if there is none."""
+        return None
+
+    def abduct(self, value: Any, rng: np.random.Generator) -> Any:
+        """Noise that `push` turns into `value`; None if there is no such coupling.
+
+        Where many noises would, one is drawn from their conditional law. An impossible value
+        gives NaN.
+        """
+        return None
+
+    def with_parameters(self, values: Mapping[str, Any]) -> Self:
+        changed = copy.copy(self)
+        for name, value in values.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self.parameters)
+        return f"{type(self).__name__}({shown})"

@@ -1,0 +1,201 @@
+"""The bridge between the caller's event loop and blocking work.
+
+Library code is written as plain functions that take a `Job`. `run` gives one a thread of its own,
+and serves its requests (progress, the user's coroutines) in the caller's task until it ends.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import ctypes
+import inspect
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import anyio
+from anyio.lowlevel import RunVar, checkpoint_if_cancelled
+
+from foerster_async.errors import InvalidTypeError
+from foerster_async.runtime.progress import OnProgress, Progress
+
+T = TypeVar("T")
+
+REPORT_INTERVAL = 0.1
+# More threads than this only fight the loop for the interpreter lock.
+QUICK_THREADS = 2
+_quick_lane: RunVar[anyio.Semaphore] = RunVar("foerster_async quick lane")
+
+
+class Stopped(BaseException):
+    """Unwinds a job whose caller was cancelled. Save finished work in `finally`, and re-raise."""
+
+
+class Job:
+    """What blocking work knows of its caller."""
+
+    def __init__(self, on_progress: OnProgress | None, wake: Callable[[], object]) -> None:
+        self._on_progress = on_progress
+        self._wake = wake
+        self._lock = threading.Lock()
+        self._request: tuple[Callable[[], Any], Future[Any]] | None = None
+        self._interruptible_thread: int | None = None
+        self._started = time.monotonic()
+        self._reported = -REPORT_INTERVAL
+        self._last = Progress("done", 0, None, 0.0)
+        self.stopping = False
+
+    @property
+    def seconds(self) -> float:
+        """Time since the job began."""
+        return time.monotonic() - self._started
+
+    def check(self) -> None:
+        """Raise `Stopped` if the caller was cancelled. Call it at least every 100 ms."""
+        if self.stopping:
+            raise Stopped
+
+    def on_loop(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Await `function()` in the caller's task, and block until it is done."""
+        reply: Future[T] = Future()
+        with self._lock:
+            self.check()
+            self._request = function, reply
+        self._wake()
+        return reply.result()
+
+    def report(self, phase: str, done: int, total: int | None, loss: float | None = None) -> None:
+        """Check for cancellation, and tell `on_progress` unless it heard a moment ago."""
+        self.check()
+        self._last = Progress(phase, done, total, self.seconds, loss)
+        if self._on_progress and self._last.seconds - self._reported >= REPORT_INTERVAL:
+            self.on_loop(self._tell_last)
+            self._reported = self.seconds
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let cancellation raise `Stopped` anywhere inside: for users' code, which never checks."""
+        outer = self._interruptible_thread
+        try:
+            with self._lock:
+                self.check()
+                self._interruptible_thread = threading.get_ident()
+            yield
+        finally:
+            with self._lock:
+                self._interruptible_thread = outer
+        self.check()
+
+    async def _tell_last(self) -> None:
+        if self._on_progress and inspect.isawaitable(told := self._on_progress(self._last)):
+            await told
+
+    async def _tell_end(self) -> None:
+        last = self._last
+        self._last = Progress(last.phase, last.done, last.total, self.seconds, last.loss, True)
+        await self._tell_last()
+
+    async def _serve(self) -> None:
+        if self._request is None:
+            return
+        function, reply = self._request
+        try:
+            value = await function()
+        except Exception as error:
+            self._request = None
+            reply.set_exception(error)
+        else:
+            self._request = None
+            reply.set_result(value)
+
+    def _stop(self) -> None:
+        with self._lock:
+            self.stopping = True
+            if self._request is not None:
+                self._request[1].set_exception(Stopped())
+                self._request = None
+            elif self._interruptible_thread is not None:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(self._interruptible_thread), ctypes.py_object(Stopped)
+                )
+
+
+async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -> T:
+    """Run `work(job)` in a new thread, and give back its result or raise its exception.
+
+    Cancellation of any kind stops the job, waits for its thread to end, and then propagates.
+    """
+    if on_progress is not None and not callable(on_progress):
+        raise InvalidTypeError(f"on_progress must be a function, not {on_progress!r}.")
+    await checkpoint_if_cancelled()
+    bell = _Bell()
+    job = Job(on_progress, bell.ring)
+    outcome: Future[T] = Future()
+
+    def body() -> None:
+        try:
+            outcome.set_result(work(job))
+        except BaseException as error:
+            outcome.set_exception(error)
+        bell.ring()
+
+    # Not anyio's threads: they are daemons, and exiting with one inside JAX aborts the process.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(body,), name="foerster")
+    thread.start()
+    try:
+        while not outcome.done():
+            await bell.wait()
+            await job._serve()
+    except GeneratorExit:
+        job._stop()
+        raise
+    except BaseException:
+        job._stop()
+        await _outlast(outcome, bell)
+        thread.join()
+        raise
+    thread.join()
+    value = outcome.result()
+    await job._tell_end()
+    return value
+
+
+async def run_quick(work: Callable[[Job], T]) -> T:
+    """`run` for work of milliseconds that may come by the thousand. Long jobs never delay it."""
+    lane = _quick_lane.get(None)
+    if lane is None:
+        lane = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
+        _quick_lane.set(lane)
+    async with lane:
+        return await run(work)
+
+
+async def _outlast(outcome: Future[Any], bell: "_Bell") -> None:
+    with anyio.CancelScope(shield=True):
+        while not outcome.done():
+            # A second `task.cancel()` goes through the shield.
+            with contextlib.suppress(asyncio.CancelledError):
+                await bell.wait()
+    if isinstance(error := outcome.exception(), Exception):
+        logging.getLogger("foerster_async").error("Error during cancellation", exc_info=error)
+
+
+class _Bell:
+    """Wakes one task from any thread, without making the thread wait for the loop."""
+
+    def __init__(self) -> None:
+        self._rung = anyio.Event()
+        self._schedule: Callable[[Callable[[], None]], object]
+        loop: Any = anyio.lowlevel.current_token().native_token
+        self._schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self._schedule(lambda: self._rung.set())
+
+    async def wait(self) -> None:
+        await self._rung.wait()
+        self._rung = anyio.Event()

@@ -1,0 +1,23 @@
+"""What `on_progress` receives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One report from long work.
+
+    `phase` is `"simulate"`, `"train"` or another verb. `done` counts rows, updates or rounds, of
+    `total` where that is known. Only the last report of a call has `final` set.
+    """
+
+    phase: str
+    done: int
+    total: int | None
+    seconds: float
+    loss: float | None = None
+    final: bool = False
+
+
+OnProgress = Callable[[Progress], object]
