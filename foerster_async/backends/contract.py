@@ -77,19 +77,21 @@ class Network(ABC):
         parameters: Parameters,
         values: Array,
         observed: Array,
+        wanted: Array,
         draws: int,
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        """(rows, draws, slots) in NumPy. What it holds in observed or context slots is not used.
+        """(rows, draws, slots) in NumPy, meaningful where `wanted`, (rows, slots), is set.
 
-        Unobserved `values` are ignored. Row i takes all its randomness from `rngs[i]`. Work is
-        padded to a few compiled shapes, whatever the mask and counts, and done in chunks of
-        bounded memory and about 100 ms at most, with a call of `check` between them.
+        Slots neither observed nor wanted are marginalised, and unobserved `values` ignored. Row i
+        takes all its randomness from `rngs[i]`. Work is padded to a few compiled shapes, whatever
+        the mask and counts, and done in chunks of bounded memory and about 100 ms at most, with a
+        call of `check` between them.
         """
 
     def log_prob(
-        self, parameters: Parameters, values: Array, observed: Array, scored: Array
+        self, parameters: Parameters, values: Array, observed: Array, wanted: Array
     ) -> Array | None:
-        """(rows,) log densities of the `scored` slots given the observed; None if there is none."""
+        """(rows,) log densities of the `wanted` slots given the observed; None if there is none."""
         return None

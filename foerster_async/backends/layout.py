@@ -38,6 +38,9 @@ class Layout:
     """For each variable its parents, if the variables form a sparse Bayesian network."""
     exchangeable: tuple[Array, ...] = ()
     """Groups, each (members, slots per member), whose members can be permuted freely."""
+    trials: tuple[tuple[int, int], ...] = ()
+    """For each `repeat`, its group's position in `exchangeable` and its fewest members. Members are
+    independent given the other slots. An absent one is neither observed nor wanted."""
 
     @property
     def slots(self) -> int:
