@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from foerster_async.backends.layout import Layout
+from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.supports import Array
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ class Recipe:
     batch: int
     rate: float
     updates: int
+    decay: float = 0.01
+    """Matrices shrink by this times the rate at each update."""
+    memory: int = 200
+    """The most updates that the weight average spans."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +42,14 @@ class Backend(ABC):
 
     dtype: str = "float32"
     device: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.dtype, str) or self.dtype not in ("float32", "float64"):
+            raise InvalidValueError(f'`dtype` must be "float32" or "float64", not {self.dtype!r}.')
+        if not isinstance(self.device, str | None):
+            raise InvalidTypeError(
+                f'`device` must be a name such as "cpu" or "gpu:1", or None, not {self.device!r}.'
+            )
 
     @abstractmethod
     def sized(self, layout: Layout, rows: int | None) -> Self:
