@@ -21,7 +21,7 @@ from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
 
 State = dict[str, Array]
-"""`weights/`, `average/`, `momentum/` and `square/` before each parameter's name; fixed ones bare."""
+"""Each trained parameter under every prefix in `_PARTS`, and the fixed ones under their names."""
 
 _PARTS = ("weights/", "average/", "momentum/", "square/")
 _BLOCK_VALUES = 500_000

@@ -1,0 +1,62 @@
+"""Layers whose first axis is the features, for NumPy and JAX alike.
+
+With rows last, sums over a few features and the halves of a gate are contiguous vectors of rows,
+which is several times faster on a CPU than many short sums.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from foerster_async.backends.contract import Parameters
+from foerster_async.backends.layers import MATRIX, silu
+
+
+def namespace(array: Any) -> Any:
+    return array.__array_namespace__()
+
+
+def product(matrix: Any, x: Any) -> Any:
+    """`matrix` is (inputs, outputs) and `x` is (inputs, ...)."""
+    return (matrix.T @ x.reshape(len(x), math.prod(x.shape[1:]))).reshape(
+        matrix.shape[1], *x.shape[1:]
+    )
+
+
+def affine(parameters: Parameters, name: str, x: Any) -> Any:
+    y = product(parameters[name + MATRIX], x)
+    y += parameters[f"{name}/b"].reshape(-1, *[1] * (x.ndim - 1))
+    return y
+
+
+def gate(x: Any) -> Any:
+    """Half the features switch the other half."""
+    switch, signal = namespace(x).split(x, 2)
+    return silu(switch) * signal
+
+
+def unit(x: Any) -> Any:
+    """Features scaled to a root mean square of about one at most."""
+    return x / namespace(x).sqrt((x * x).mean(0) + 0.25)
+
+
+def log_sum_exp(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        top = x.max(0)
+        return top + np.log(np.exp(x - top).sum(0))
+    import jax
+
+    return jax.nn.logsumexp(x, 0)
+
+
+def iterate(count: int, step: Callable[[Any], Any], state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`step` applied `count` times. JAX compiles it once."""
+    if isinstance(state[0], np.ndarray):
+        for _ in range(count):
+            state = step(state)
+        return state
+    import jax
+
+    return jax.lax.fori_loop(0, count, lambda _, carried: step(carried), state)

@@ -1,0 +1,147 @@
+"""The law of one slot, given the encoder's summary and the slots drawn before it.
+
+All slots share one small network. Its input is a sum: a *prompt* from the summary, a term for each
+earlier plain slot, one for the slot's neighbours, and one for the mean of the earlier members of
+each group. Sums can be updated as drawing goes on, so a draw costs time linear in its slots. A slot
+that is not wanted adds nothing; training leaves slots out at random, which teaches the marginals.
+
+Values are measured from the encoder's centre in units of its scale, so a posterior a hundred times
+narrower than the prior looks no different to the decoder.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from foerster_async.backends.contract import Parameters
+from foerster_async.backends.flow.arrays import affine, gate, log_sum_exp, namespace, product
+from foerster_async.backends.flow.structure import Structure
+from foerster_async.backends.layers import Shapes, dense_shapes
+from foerster_async.model.supports import Array
+
+TRACES = 3
+_MEMBER_FEATURES = 24
+_MOST_COUPLED = 256
+
+
+class Decoder:
+    def __init__(self, structure: Structure, summary: int, width: int, components: int) -> None:
+        self.structure, self.summary, self.width = structure, summary, width
+        self.components = components
+        self.labels = int(structure.classes[structure.drawable].max(initial=0))
+        self.coupled = min(structure.drawn_end, _MOST_COUPLED)
+        """The leading columns, whose residuals also shift one another directly."""
+
+    def shapes(self) -> Shapes:
+        structure, width = self.structure, self.width
+        kinds, outputs = max(structure.kinds, 1), 3 * self.components + self.labels
+        shapes = {
+            "kind/gain": (kinds, self.summary),
+            "kind/bias": (kinds, 2, 2 * width),
+            "kind/head": (kinds, outputs),
+            "prompt/w": (self.summary, 2 * width),
+            "traces": (structure.drawn_end, TRACES, 2 * width),
+            "coupling": (self.coupled + 1, self.coupled),
+            **dense_shapes("inner", width, 2 * width),
+            "head/w": (width, outputs),
+        }
+        if structure.neighbours.size:
+            shapes["neighbours/w"] = (2 * structure.neighbours.shape[1], 2 * width)
+        for index, group in enumerate(structure.groups):
+            features = 2 * group.columns.shape[1]
+            shapes |= dense_shapes(f"member{index}", features, 2 * _MEMBER_FEATURES)
+            shapes[f"members{index}/w"] = (_MEMBER_FEATURES + 1, 2 * width)
+        return shapes
+
+    def initialize(self, rng: np.random.Generator, parameters: Parameters) -> None:
+        structure, count = self.structure, self.components
+        few = math.sqrt(min(1, 8 / max(structure.kinds, 1)))
+        for name, size in (
+            ("kind/gain", 0.5 * few),
+            ("kind/bias", 0.3 * few),
+            ("traces", 0.4 * few),
+        ):
+            parameters[name] += size * rng.standard_normal(parameters[name].shape)
+        parameters["head/w"] *= 0.05
+        parameters["kind/head"][:, count : 2 * count] = np.linspace(-0.8, 0.8, count) * (count > 1)
+        parameters["kind/head"][:, 2 * count : 3 * count] = -0.2
+
+    def prompt(self, parameters: Parameters, summary: Any, kinds: Any, centre: Any) -> Any:
+        """(features, queries, rows), for `kinds` (queries,) and `centre` (queries, rows)."""
+        gain, bias = parameters["kind/gain"][kinds].T, parameters["kind/bias"][kinds].T
+        read = product(parameters["prompt/w"], summary[:, None] * (1 + gain[..., None]))
+        return read + bias[:, 0, :, None] + bias[:, 1, :, None] * centre
+
+    def traces(self, x: Any, residual: Any) -> Any:
+        """(columns, TRACES, ...) what later slots learn of drawn plain columns."""
+        xp = namespace(x)
+        return xp.stack([xp.ones_like(x), x, residual], 1)
+
+    def nearby(self, parameters: Parameters, x: Any, known: Any) -> Any:
+        """The term for neighbours; both are (neighbours, ...), and `x` is zero where not known."""
+        return product(parameters["neighbours/w"], namespace(x).concatenate([x, known]))
+
+    def member(self, parameters: Parameters, group: int, x: Any, known: Any) -> Any:
+        """What later members learn of one that has been drawn."""
+        return gate(affine(parameters, f"member{group}", namespace(x).concatenate([x, known])))
+
+    def members(self, parameters: Parameters, group: int, total: Any, count: Any) -> Any:
+        """The term for `count` earlier members, whose features sum to `total`."""
+        xp = namespace(total)
+        size = xp.log1p(xp.minimum(count, self.structure.groups[group].span - 1)) + 0 * total[:1]
+        features = xp.concatenate([total / xp.maximum(count, 1), size])
+        return product(parameters[f"members{group}/w"], features)
+
+    def law(self, parameters: Parameters, inputs: Any, kinds: Any) -> "Law":
+        """`inputs` is (features, queries, ...); one kind may stand for all queries."""
+        hidden = gate(inputs)
+        hidden += gate(affine(parameters, "inner", hidden))
+        outputs = product(parameters["head/w"], hidden)
+        outputs += parameters["kind/head"][kinds].T[..., None]
+        return Law(outputs, self.components)
+
+
+def tame(residual: Any) -> Any:
+    """Nearly the identity for ordinary residuals, and bounded."""
+    return residual / namespace(residual).sqrt(1 + residual * residual / 64)
+
+
+class Law:
+    """A mixture of normals and a set of label masses, for every entry of the trailing axes."""
+
+    def __init__(self, outputs: Any, components: int) -> None:
+        self.xp = namespace(outputs)
+        self.weights, self.means, self._log_sds, self.logits = self.xp.split(
+            outputs, [components, 2 * components, 3 * components]
+        )
+
+    def _bounded(self, log_sds: Any) -> Any:
+        return log_sds.clip(-9, 4)
+
+    def log_density(self, z: Any) -> Any:
+        log_sds = self._bounded(self._log_sds)
+        terms = self.weights - log_sds - 0.5 * ((z - self.means) * self.xp.exp(-log_sds)) ** 2
+        return log_sum_exp(terms) - log_sum_exp(self.weights) - 0.5 * math.log(2 * math.pi)
+
+    def log_mass(self, code: Any, classes: Any) -> Any:
+        label = np.arange(len(self.logits))[:, None, None]
+        logits = self.xp.where(label < classes, self.logits, -1e30)
+        return self.xp.where(label == code, logits, 0).sum(0) - log_sum_exp(logits)
+
+    def draw(self, uniform: Array, normal: Array) -> Array:
+        chosen = _choice(self.weights, uniform)
+        index = chosen * self.means[0].size + np.arange(self.means[0].size).reshape(
+            self.means.shape[1:]
+        )
+        return self.means.take(index) + np.exp(self._bounded(self._log_sds.take(index))) * normal
+
+    def draw_label(self, uniform: Array, classes: int) -> Array:
+        return _choice(self.logits[:classes], uniform)
+
+
+def _choice(logits: Array, uniform: Array) -> Array:
+    totals = np.exp(logits - logits.max(0))
+    for index in range(1, len(totals)):  # much faster than cumsum along a short first axis
+        totals[index] += totals[index - 1]
+    return (totals[:-1] <= uniform * totals[-1]).sum(0)

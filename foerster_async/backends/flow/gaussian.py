@@ -1,0 +1,107 @@
+"""The best linear answer, fitted in closed form, which the network then only has to correct.
+
+Gaps are filled with their means under a normal fitted to the inputs, by a few conjugate-gradient
+steps, and the targets are regressed on the filled inputs. That gives the encoder whitened inputs
+that change little with the mask, and makes nearly Gaussian posteriors cheap in rows and updates.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from foerster_async.backends.contract import FIXED, Parameters
+from foerster_async.backends.flow.arrays import iterate, namespace
+from foerster_async.backends.layers import Shapes
+from foerster_async.model.supports import Array
+
+_MOST_FILLED, _MOST_REGRESSED = 256, 1200  # the cost of each is quadratic
+_STEPS = 6
+_RIDGE = 0.01
+_LEAST_VARIANCE = 1e-4
+
+
+class Gaussian:
+    """For `targets` columns and `inputs` columns, the first `free` of which can be drawn too."""
+
+    def __init__(self, targets: int, free: int, inputs: int) -> None:
+        self.targets, self.free, self.inputs = targets, free, inputs
+        self.regresses = 0 < inputs <= _MOST_REGRESSED and targets <= _MOST_REGRESSED
+        self.fills = self.regresses and inputs <= _MOST_FILLED
+        self.features = inputs * (2 if self.fills else 1) + (targets if self.regresses else 0)
+
+    def shapes(self) -> Shapes:
+        drawn = self.targets + self.free
+        shapes: Shapes = {"mean": (self.targets + self.inputs,), "variance": (drawn,)}
+        if self.regresses:
+            shapes["slopes"] = (self.targets, self.inputs)
+        if self.fills:
+            square = (self.inputs, self.inputs)
+            shapes |= {"precision": square, "whitening": square, "doubt": (drawn, self.inputs)}
+        return {FIXED + name: shape for name, shape in shapes.items()}
+
+    def fit(self, targets: Array, inputs: Array) -> Parameters:
+        """Both are (columns, rows), and complete."""
+        rows = inputs.shape[1]
+        columns = np.concatenate([targets, inputs]).astype(float)
+        fitted = {"mean": columns.mean(1), "variance": np.ones(self.targets + self.free)}
+        y, x = np.split(columns - fitted["mean"][:, None], [self.targets])
+        if self.regresses:
+            spectrum, axes = np.linalg.eigh(x @ x.T / rows)
+            spectrum = np.maximum(spectrum, 0)
+            slopes, unexplained = _ridge(spectrum, y @ x.T @ axes / rows, y.var(1), rows)
+            fitted["slopes"] = slopes @ axes.T
+            fitted["variance"][: self.targets] = unexplained
+        if self.fills:
+            ridged = spectrum + _RIDGE + self.inputs / rows
+            precision = axes / ridged @ axes.T
+            alone = 1 / np.diag(precision)
+            among = (precision * alone[:, None] - np.eye(self.inputs))[: self.free]
+            fitted["variance"][self.targets :] = alone[: self.free]
+            fitted["doubt"] = np.concatenate([fitted["slopes"], among]) ** 2 * alone
+            fitted["precision"], fitted["whitening"] = precision, axes / np.sqrt(ridged) @ axes.T
+        return {FIXED + name: value for name, value in fitted.items()}
+
+    def __call__(self, parameters: Parameters, inputs: Any, seen: Any) -> tuple[Any, Any, Any]:
+        """Features for the encoder, and a rough mean and log sd of each column to be drawn."""
+        xp = namespace(inputs)
+        mean = parameters[FIXED + "mean"][:, None]
+        missing = 1 - seen
+        x = (inputs - mean[self.targets :]) * seen
+        # Exact when nothing is missing, to first order for a few gaps, and one when all is missing.
+        variance = parameters[FIXED + "variance"][:, None] + _LEAST_VARIANCE
+        variance = variance + (missing.sum(0) / max(self.inputs, 1)) ** 4
+        features = []
+        if self.fills:
+            x = _filled(parameters[FIXED + "precision"], x, missing, min(_STEPS, self.inputs))
+            features.append(parameters[FIXED + "whitening"] @ x)
+            variance = variance + parameters[FIXED + "doubt"] @ missing
+        guess = xp.zeros((self.targets, x.shape[1]), x.dtype)
+        if self.regresses:
+            guess = parameters[FIXED + "slopes"] @ x
+            features.append(guess)
+        centre = xp.concatenate([guess, x[: self.free]]) + mean[: self.targets + self.free]
+        return xp.concatenate([x, *features]), centre, 0.5 * xp.log(xp.minimum(variance, 1))
+
+
+def _ridge(spectrum: Array, covariances: Array, variances: Array, rows: int) -> tuple[Array, Array]:
+    """Slopes along the principal axes, and the variance left, by generalised cross-validation."""
+    shrunk = 1 / (spectrum + np.logspace(-5, 3, 17)[:, None])
+    left = variances[:, None] - covariances**2 @ (2 * shrunk - spectrum * shrunk**2).T
+    freedom = np.maximum(1 - (1.4 * (spectrum * shrunk).sum(1) + 1) / rows, 1e-6)
+    errors = (np.maximum(left, 0) + 1e-9) / freedom**2
+    return covariances * shrunk[errors.argmin(1)], errors.min(1)
+
+
+def _filled(precision: Any, x: Any, missing: Any, steps: int) -> Any:
+    """`x` with its missing entries moved towards where the normal's density is highest."""
+    scale = missing / namespace(x).diagonal(precision)[:, None]
+
+    def step(state: Any) -> Any:
+        x, residual, direction, size = state
+        new_size = (scale * residual**2).sum(0) + 1e-12
+        direction = scale * residual + new_size / size * direction
+        pull = precision @ direction
+        length = new_size / ((direction * pull).sum(0) + 1e-10)
+        return x + length * direction, residual - length * pull, direction, new_size
+
+    return iterate(steps, step, (x, -(precision @ x), 0 * x, 1 + 0 * x[0]))[0]

@@ -1,0 +1,114 @@
+"""The training loss: the negative log density of a few unobserved slots, all at once.
+
+Each update asks for the targets, or an even sample of them if they are many, and for a few of the
+free slots. So its cost hardly grows with the size of the data, and goes where users look.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from foerster_async.backends.contract import Parameters
+from foerster_async.backends.flow.arrays import product
+from foerster_async.backends.flow.decoder import Decoder, tame
+from foerster_async.backends.flow.encoder import Encoded, Encoder
+from foerster_async.backends.flow.structure import Structure
+from foerster_async.backends.layout import FREE, TARGET
+
+_MOST_TARGETS = 12
+_FREE_BESIDE_TARGETS, _FREE_ALONE = 1, 8
+_RANDOM_SKIPS, _TARGET_SKIPS = 0.08, 0.04
+_FRAME_WEIGHT = 0.1
+
+
+def loss(
+    encoder: Encoder, decoder: Decoder, parameters: Parameters, values: Any, observed: Any, key: Any
+) -> Any:
+    structure, rows = encoder.structure, len(values)
+    values, observed = values.T[structure.slot], observed.T[structure.slot]
+    noise = jax.random.uniform(key, (2 * rows + len(values) + 1,), values.dtype)
+    mode, offset, per_place, start = jnp.split(noise, [rows, 2 * rows, len(noise) - 1])
+    unknown = ~observed & structure.drawable[:, None]
+    skipped = (per_place[:, None] + offset) % 1 < jnp.where(mode < _RANDOM_SKIPS, 0.5, 0)
+    skipped |= (structure.role == TARGET)[:, None] & (mode > 1 - _TARGET_SKIPS)
+    seen, drawn = (
+        flags[structure.column_place].astype(values.dtype)
+        for flags in (observed, unknown & ~skipped)
+    )
+    x = structure.columns(values)
+    encoded = encoder(parameters, x * seen, seen)
+    asked = _asked(structure, start)
+    if not len(asked):
+        return jnp.zeros(rows, values.dtype)
+    logs, frame_misfit = _log_probs(decoder, parameters, encoded, asked, values, (x, seen, drawn))
+    # Steers the frame towards the mean and sd, without changing the value of the loss.
+    steering = _FRAME_WEIGHT * (frame_misfit - jax.lax.stop_gradient(frame_misfit))
+    return steering - jnp.where(unknown[asked], logs, 0).sum(0)
+
+
+def _asked(structure: Structure, start: Any) -> Any:
+    targets, free = structure.teachable(TARGET), structure.teachable(FREE)
+    beside = _FREE_BESIDE_TARGETS if len(targets) else _FREE_ALONE
+    chosen = []
+    for places, most in ((targets, _MOST_TARGETS), (free, beside)):
+        if len(places) > most:
+            picks = (np.arange(most) + start) * (len(places) / most)
+            places = jnp.take(places, picks.astype(int), mode="clip")
+        chosen.append(places)
+    return jnp.concatenate(chosen)
+
+
+def _log_probs(
+    decoder: Decoder,
+    parameters: Parameters,
+    encoded: Encoded,
+    asked: Any,
+    values: Any,
+    columns: tuple[Any, Any, Any],
+) -> tuple[Any, Any]:
+    """(asked, rows) log densities, each given the drawn places before it; and the frame's misfit."""
+    structure, (x, seen, drawn) = decoder.structure, columns
+    plain, rows = structure.drawn_end, x.shape[1]
+    column, kinds, classes = (
+        jnp.asarray(table)[asked]
+        for table in (structure.first_column, structure.kind, structure.classes)
+    )
+    earlier = (np.arange(plain)[:, None] < column).astype(x.dtype)
+    pick = (np.arange(plain) == column[:, None]).astype(x.dtype)
+    centre, log_scale = pick @ encoded.centre, pick @ encoded.log_scale
+    inputs = decoder.prompt(parameters, encoded.summary, kinds, centre)
+
+    continuous = structure.column_label[:plain, None] < 0
+    z = (x[:plain] - encoded.centre) * jnp.exp(-encoded.log_scale)
+    misfit = continuous * (1 - seen[:plain]) * (encoded.log_scale + jnp.sqrt(1 + 2 * z * z))
+    weight = np.where(np.arange(plain) < structure.target_end, 1, 1 / max(plain, 1))
+    residual = jnp.where(continuous, tame(z), x[:plain])
+    shift = 0
+    if plain:
+        traces = decoder.traces(x[:plain], residual) * drawn[:plain, None]
+        table = parameters["traces"][..., None] * earlier[:, None, None]
+        term = product(table.reshape(-1, inputs[..., 0].size), traces.reshape(-1, rows))
+        inputs += term.reshape(inputs.shape)
+        coupled = decoder.coupled
+        coupling = parameters["coupling"][jnp.minimum(column, coupled)] * earlier[:coupled].T
+        shift = (coupling * (column < coupled)[:, None]) @ (residual * drawn[:plain])[:coupled]
+
+    if structure.neighbours.size:
+        near = jnp.asarray(structure.neighbours)[asked].T
+        known = (seen[near] + drawn[near] * (near < column)[..., None]) * (near >= 0)[..., None]
+        inputs += decoder.nearby(parameters, x[near] * known, known)
+    for index, group in enumerate(structure.groups):
+        own = group.columns[: group.span].T
+        known, active = seen[own] + drawn[own], drawn[own].max(0)
+        features = decoder.member(parameters, index, x[own] * known, known) * active
+        finished = (own[-1] < column[:, None]).astype(x.dtype)
+        total = jnp.einsum("qm,fmr->fqr", finished, features)
+        inputs += decoder.members(parameters, index, total, finished @ active)
+
+    law = decoder.law(parameters, inputs, kinds)
+    logs = law.log_density((values[asked] - centre) * jnp.exp(-log_scale) - shift) - log_scale
+    if decoder.labels:
+        logs = jnp.where(classes[:, None] > 0, law.log_mass(values[asked], classes[:, None]), logs)
+    return logs, weight.astype(x.dtype) @ misfit
