@@ -1,0 +1,157 @@
+"""Distributions of a vector."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from foerster_async.model.distributions.base import Distribution
+from foerster_async.model.distributions.namespaces import arrays
+from foerster_async.model.distributions.positive import log_gamma_quantile, log_gamma_score
+from foerster_async.model.distributions.scores import LOG_2, LOG_ROOT_2PI, noise_between
+from foerster_async.model.supports import Shape, Simplex, Support
+
+_LOG_UNDERFLOW = math.log(math.ulp(0)) - LOG_2
+"""The log of the largest share that rounds to zero."""
+
+
+class MultivariateNormal(Distribution):
+    """A normal vector. Its value is the mean plus the Cholesky factor of `cov` times the noise."""
+
+    parameters = dict(zip(("mean", "cov"), (1, 2), strict=True))
+    requirement = (
+        "a finite mean vector and a symmetric, positive definite covariance matrix of the same size"
+    )
+
+    def __init__(self, mean: Any, cov: Any) -> None:
+        self.mean = mean
+        self.cov = cov
+
+    @property
+    def event_shape(self) -> Shape:
+        return self._moments()[0].shape[-1:]
+
+    def valid(self) -> Any:
+        mean, cov = self._moments()
+        if not mean.ndim or not mean.shape[-1] or cov.shape[-2:] != 2 * mean.shape[-1:]:
+            return False
+        return np.isfinite(mean).all(-1) & (_factor(cov)[..., -1, -1] > 0)
+
+    def push(self, noise: Any) -> Any:
+        mean, cov = self._moments()
+        return mean + _times(_factor(cov), np.asarray(noise, float))
+
+    @np.errstate(all="ignore")
+    def log_prob(self, value: Any) -> Any:
+        mean, cov = self._moments()
+        factor, value = _factor(cov), np.asarray(value, float)
+        constant = (np.log(np.diagonal(factor, 0, -2, -1)) + LOG_ROOT_2PI).sum(-1)
+        density = -0.5 * (_solve(factor, value - mean) ** 2).sum(-1) - constant
+        return np.where(np.isfinite(value).all(-1), density, -np.inf)[()]
+
+    @np.errstate(all="ignore")
+    def abduct(self, value: Any, rng: np.random.Generator) -> Any:
+        mean, cov = self._moments()
+        noise = _solve(_factor(cov), np.asarray(value, float) - mean)
+        return np.where(np.isfinite(noise).all(-1, keepdims=True), noise, np.nan)
+
+    def _moments(self) -> tuple[Any, Any]:
+        return np.asarray(self.mean, float), np.asarray(self.cov, float)
+
+
+def _factor(cov: Any) -> Any:
+    """The Cholesky factor of each matrix, or NaN where it is not a covariance."""
+    if cov.size <= 1024:  # row by row, one small matrix is met again and again
+        return _remembered_factor(cov.tobytes(), cov.shape)
+    return _checked_factor(cov)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered_factor(data: bytes, shape: Shape) -> Any:
+    return _checked_factor(np.frombuffer(data).reshape(shape))
+
+
+@np.errstate(all="ignore")
+def _checked_factor(cov: Any) -> Any:
+    sd = np.sqrt(np.diagonal(cov, 0, -2, -1))
+    # The tolerance lets through a matrix that was computed in single precision.
+    symmetric = np.abs(cov - cov.mT) < 1e-5 * sd[..., None] * sd[..., None, :]
+    factor = _cholesky(cov.reshape(-1, *cov.shape[-2:])).reshape(cov.shape)
+    if not symmetric.all():
+        factor[~symmetric.all((-2, -1))] = np.nan
+    return factor
+
+
+def _cholesky(stack: Any) -> Any:
+    try:
+        return np.linalg.cholesky(stack)
+    except np.linalg.LinAlgError:  # NumPy does not say which matrix failed
+        if len(stack) == 1:
+            return np.full(stack.shape, np.nan)
+        return np.concatenate([_cholesky(half) for half in np.array_split(stack, 2)])
+
+
+def _times(matrix: Any, vector: Any) -> Any:
+    return vector @ matrix.T if matrix.ndim == 2 else np.einsum("...ij,...j->...i", matrix, vector)
+
+
+def _solve(factor: Any, vector: Any) -> Any:
+    """Forward substitution, which unlike NumPy's solver neither raises nor copies a shared factor."""
+    solution = np.empty(np.broadcast_shapes(factor.shape[:-1], vector.shape))
+    for i in range(solution.shape[-1]):
+        known = np.einsum("...j,...j->...", factor[..., i, :i], solution[..., :i])
+        solution[..., i] = (vector[..., i] - known) / factor[..., i, i]
+    return solution
+
+
+class Dirichlet(Distribution):
+    """Shares that sum to one: a gamma draw for each concentration, over their total."""
+
+    parameters = dict.fromkeys(["concentration"], 1)
+    requirement = "a vector of at least two positive finite concentrations"
+
+    def __init__(self, concentration: Any) -> None:
+        self.concentration = concentration
+
+    @property
+    def event_shape(self) -> Shape:
+        return np.shape(self.concentration)[-1:]
+
+    def support(self, shape: Shape) -> Support:
+        return Simplex(shape[-1], shape[:-1])
+
+    def valid(self) -> Any:
+        alpha = np.asarray(self.concentration, float)
+        if not alpha.ndim or alpha.shape[-1] < 2:
+            return False
+        return ((alpha > 0) & (alpha < math.inf)).all(-1)
+
+    @np.errstate(all="ignore")
+    def push(self, noise: Any) -> Any:
+        alpha = np.asarray(self.concentration, float)
+        logs = log_gamma_quantile(arrays, np.asarray(noise, float), alpha)
+        sizes = np.exp(logs - logs.max(-1, keepdims=True))
+        return sizes / sizes.sum(-1, keepdims=True)
+
+    @np.errstate(all="ignore")
+    def log_prob(self, value: Any) -> Any:
+        alpha, value = np.asarray(self.concentration, float), np.asarray(value, float)
+        constant = arrays.gammaln(alpha).sum(-1) - arrays.gammaln(alpha.sum(-1))
+        density = arrays.xlogy(alpha - 1, value).sum(-1) - constant
+        return np.where(_is_shares(value), density, -np.inf)[()]
+
+    @np.errstate(all="ignore")
+    def abduct(self, value: Any, rng: np.random.Generator) -> Any:
+        alpha, value = np.broadcast_arrays(np.asarray(self.concentration, float), value)
+        # The total of the gammas is independent of the shares, so it is drawn afresh.
+        total = alpha.sum(-1, keepdims=True)
+        log_total = log_gamma_quantile(arrays, rng.standard_normal(total.shape), total)
+        log_shares = np.maximum(np.log(value.astype(float)), _LOG_UNDERFLOW)
+        noise = log_gamma_score(log_shares + log_total, alpha)
+        noise = arrays.unless(value != 0, noise, noise_between, -np.inf, noise, rng)
+        return np.where(_is_shares(value)[..., None], noise, np.nan)
+
+
+def _is_shares(value: Any) -> Any:
+    return Simplex(value.shape[-1]).contains(value).all(-1)

@@ -1,0 +1,143 @@
+"""Two namespaces with the same functions, so that one formula serves numbers and arrays.
+
+A NumPy call on a single number costs about a microsecond, ten times its `math` twin. `scalars`
+may raise where `arrays` would give NaN or infinity; callers then repeat the work with `arrays`.
+"""
+
+import importlib
+import math
+import operator
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+Function = Callable[..., Any]
+State = tuple[Any, ...]
+
+
+class Namespace:
+    """The given functions, and SciPy's special ones, which load on first use because that is slow."""
+
+    def __init__(self, module: str, **functions: Function) -> None:
+        self._module = module
+        for name, function in functions.items():
+            setattr(self, name, function)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = getattr(importlib.import_module(self._module), name)
+        with suppress(TypeError, KeyError):
+            function = function["double"]  # spares a Cython function its dispatch on types
+        setattr(self, name, function)
+        return function
+
+
+def _unless(keep: Any, values: Any, function: Function, *arguments: Any) -> Any:
+    """`values` where `keep` holds, and `function(*arguments)`, computed only there, elsewhere."""
+    keep = np.asarray(keep)
+    if keep.all():
+        return values
+    if not keep.any():
+        return function(*arguments)
+    arrays = [part for part in arguments if isinstance(part, np.ndarray)]
+    shape = np.broadcast(keep, values, *arrays).shape
+    index = np.flatnonzero(~_spread(keep, shape))
+    mended = np.empty(shape)
+    mended[...] = values
+    mended.reshape(-1)[index] = function(*(_pick(part, shape, index) for part in arguments))
+    return mended
+
+
+def _either(condition: Any, if_true: Function, if_false: Function, *arguments: Any) -> Any:
+    """Like `where`, but each function is computed only on its own elements."""
+    partial = _unless(np.logical_not(condition), np.nan, if_true, *arguments)
+    return _unless(condition, partial, if_false, *arguments)
+
+
+def _iterate(test: Function, step: Function, limit: int, state: State, *fixed: Any) -> State:
+    """Applies `step` to each element of `state` while `test` holds for it, `limit` times at most."""
+    shape = np.broadcast(*state).shape
+    final = [np.array(_spread(part, shape)).reshape(-1) for part in state]
+    index = chosen = np.flatnonzero(test(*final))
+    state, within = tuple(final), shape
+    for _ in range(limit):
+        if not index.size:
+            break
+        fixed = tuple(_pick(part, within, chosen) for part in fixed)
+        state = step(*[part[chosen] for part in state], *fixed)
+        for whole, part in zip(final, state, strict=True):
+            whole[index] = part
+        within, chosen = index.shape, np.flatnonzero(test(*state))
+        index = index[chosen]
+    return tuple(part.reshape(shape) for part in final)
+
+
+def _iterate_one(test: Function, step: Function, limit: int, state: State, *fixed: Any) -> State:
+    while test(*state) and limit:
+        state = step(*state, *fixed)
+        limit -= 1
+    return state
+
+
+def _spread(values: Any, shape: tuple[int, ...]) -> Any:
+    return values if np.shape(values) == shape else np.broadcast_to(values, shape)
+
+
+def _pick(values: Any, shape: tuple[int, ...], index: Any) -> Any:
+    if isinstance(values, np.ndarray) and values.ndim:
+        return _spread(values, shape).take(index)
+    return values
+
+
+def _reach(weights: Any, share: Any) -> Any:
+    """The first position at which the running sum of `weights` reaches `share` of their total."""
+    sums = np.cumsum(weights, -1)
+    goal = np.maximum(share * sums[..., -1], math.ulp(0))
+    if sums.ndim == 1:
+        return np.searchsorted(sums[:-1], goal)
+    return (sums[..., :-1] < goal[..., None]).sum(-1)
+
+
+def _reach_one(weights: list[float], share: float) -> int:
+    sums = list(accumulate(weights))
+    return bisect_left(sums, share * sums[-1] or math.ulp(0), 0, len(sums) - 1)
+
+
+def _logaddexp_one(a: float, b: float) -> float:
+    return a + math.log1p(math.exp(b - a)) if a > b else b + math.log1p(math.exp(a - b))
+
+
+_SHARED = ("copysign", "exp", "floor", "log", "log1p", "sqrt", "tan")
+
+arrays = Namespace(
+    "scipy.special",
+    **{name: getattr(np, name) for name in _SHARED},
+    any=np.any,
+    clip=lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    either=_either,
+    flip=lambda weights: weights[..., ::-1],
+    iterate=_iterate,
+    logaddexp=np.logaddexp,
+    reach=_reach,
+    unless=_unless,
+    where=np.where,
+)
+
+scalars = Namespace(
+    "scipy.special.cython_special",
+    **{name: getattr(math, name) for name in _SHARED},
+    any=operator.truth,
+    clip=lambda x, low, high: low if x < low else high if x > high else x,
+    either=lambda condition, if_true, if_false, *rest: (if_true if condition else if_false)(*rest),
+    flip=reversed,
+    iterate=_iterate_one,
+    logaddexp=_logaddexp_one,
+    reach=_reach_one,
+    unless=lambda keep, value, function, *rest: value if keep else function(*rest),
+    where=lambda condition, if_true, if_false: if_true if condition else if_false,
+)

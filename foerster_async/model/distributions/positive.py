@@ -1,0 +1,208 @@
+"""Distributions of a positive number."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from foerster_async.model.distributions.namespaces import Namespace, arrays
+from foerster_async.model.distributions.scores import (
+    LARGE_SHAPE,
+    LOG_2,
+    LOG_NEGLIGIBLE,
+    LOG_ROOT_2PI,
+    gamma_score,
+    invert,
+    score_of_tails,
+)
+from foerster_async.model.distributions.univariate import (
+    FINITE,
+    POSITIVE,
+    Continuous,
+    declare,
+    keywords_only,
+)
+
+_ROOT_2 = math.sqrt(2)
+
+
+class _Positive(Continuous):
+    _low = 0.0
+
+
+class LogNormal(_Positive, mu=FINITE, sigma=POSITIVE):
+    """A number whose log is normal, with mean `mu` and standard deviation `sigma`."""
+
+    def __init__(self, mu: Any = 0.0, sigma: Any = 1.0) -> None:
+        self.mu = mu
+        self.sigma = sigma
+
+    def _push(self, xp: Namespace, noise: Any, mu: Any, sigma: Any) -> Any:
+        return xp.exp(mu + sigma * noise)
+
+    def _score(self, value: Any, mu: Any, sigma: Any) -> Any:
+        return (np.log(value) - mu) / sigma
+
+    def _log_prob(self, value: Any, mu: Any, sigma: Any) -> Any:
+        log = np.log(value)
+        density = -0.5 * ((log - mu) / sigma) ** 2 - log - (np.log(sigma) + LOG_ROOT_2PI)
+        return np.where(value > 0, density, -np.inf)
+
+
+class HalfNormal(_Positive, sd=POSITIVE):
+    """The absolute value of `Normal(0, sd)`."""
+
+    def __init__(self, sd: Any = 1.0) -> None:
+        self.sd = sd
+
+    def _push(self, xp: Namespace, noise: Any, sd: Any) -> Any:
+        high = -xp.ndtri_exp(xp.log_ndtr(-noise) - LOG_2)
+        return sd * xp.where(noise > 0, high, _ROOT_2 * xp.erfinv(xp.ndtr(noise)))
+
+    def _score(self, value: Any, sd: Any) -> Any:
+        high = -arrays.ndtri_exp(arrays.log_ndtr(-value / sd) + LOG_2)
+        return np.where(value > sd, high, arrays.ndtri(arrays.erf(value / sd / _ROOT_2)))
+
+    def _log_prob(self, value: Any, sd: Any) -> Any:
+        return -0.5 * (value / sd) ** 2 - (np.log(sd / 2) + LOG_ROOT_2PI)
+
+
+class HalfCauchy(_Positive, scale=POSITIVE):
+    """The absolute value of `Cauchy(0, scale)`."""
+
+    def __init__(self, scale: Any = 1.0) -> None:
+        self.scale = scale
+
+    def _push(self, xp: Namespace, noise: Any, scale: Any) -> Any:
+        slope = xp.tan(math.pi / 2 * xp.ndtr(-abs(noise)))
+        return scale * xp.where(noise > 0, 1 / slope, slope)
+
+    def _score(self, value: Any, scale: Any) -> Any:
+        lower, upper = np.arctan2(value, scale), np.arctan2(scale, value)
+        return score_of_tails(lower * (2 / math.pi), upper * (2 / math.pi))
+
+    def _log_prob(self, value: Any, scale: Any) -> Any:
+        return np.log(2 * scale / math.pi) - 2 * np.log(np.hypot(scale, value))
+
+
+class _RateOrScale(_Positive):
+    """Takes a scale, or a rate in its place. The formulas get whichever was given as `size`."""
+
+    rate: Any = None
+    scale: Any = None
+
+    def _scale(self, size: Any) -> Any:
+        return size if self.rate is None else 1 / size
+
+
+class Exponential(_RateOrScale, rate=POSITIVE):
+    """The waiting time with mean `1 / rate`, or with mean `scale`."""
+
+    _by_scale = declare(scale=POSITIVE)
+
+    def __init__(self, *unnamed: Any, rate: Any = None, scale: Any = None) -> None:
+        if unnamed or (rate is None) == (scale is None):
+            raise keywords_only(
+                "Exponential", "either Exponential(rate=...) or Exponential(scale=...)"
+            )
+        if scale is None:
+            self.rate = rate
+        else:
+            vars(self).update(self._by_scale, scale=scale)
+
+    def _push(self, xp: Namespace, noise: Any, size: Any) -> Any:
+        return -xp.log_ndtr(-noise) * self._scale(size)
+
+    def _score(self, value: Any, size: Any) -> Any:
+        return -arrays.ndtri_exp(-value / self._scale(size))
+
+    def _log_prob(self, value: Any, size: Any) -> Any:
+        return -value / self._scale(size) - np.log(self._scale(size))
+
+
+class Gamma(_RateOrScale, shape=POSITIVE, rate=POSITIVE):
+    """The gamma distribution, with mean `shape * scale`, or `shape / rate`."""
+
+    _by_scale = declare(shape=POSITIVE, scale=POSITIVE)
+
+    def __init__(self, shape: Any, *unnamed: Any, scale: Any = None, rate: Any = None) -> None:
+        if unnamed or (rate is None) == (scale is None):
+            raise keywords_only("Gamma", "either Gamma(shape, scale=...) or Gamma(shape, rate=...)")
+        self.shape = shape
+        if scale is None:
+            self.rate = rate
+        else:
+            vars(self).update(self._by_scale, scale=scale)
+
+    def _push(self, xp: Namespace, noise: Any, shape: Any, size: Any) -> Any:
+        return xp.exp(log_gamma_quantile(xp, noise, shape) + xp.log(self._scale(size)))
+
+    def _score(self, value: Any, shape: Any, size: Any) -> Any:
+        return log_gamma_score(np.log(value) - np.log(self._scale(size)), shape)
+
+    def _log_prob(self, value: Any, shape: Any, size: Any) -> Any:
+        return _gamma_density(value, shape, self._scale(size))
+
+
+class ChiSquared(_Positive, df=POSITIVE):
+    """The sum of `df` squared standard normals."""
+
+    def __init__(self, df: Any) -> None:
+        self.df = df
+
+    def _push(self, xp: Namespace, noise: Any, df: Any) -> Any:
+        return xp.exp(log_gamma_quantile(xp, noise, df / 2) + LOG_2)
+
+    def _score(self, value: Any, df: Any) -> Any:
+        return log_gamma_score(np.log(value) - LOG_2, df / 2)
+
+    def _log_prob(self, value: Any, df: Any) -> Any:
+        return _gamma_density(value, df / 2, 2.0)
+
+
+class Weibull(_Positive, shape=POSITIVE, scale=POSITIVE):
+    """The lifetime that passes `x` with probability `exp(-(x / scale) ** shape)`."""
+
+    def __init__(self, shape: Any, scale: Any = 1.0) -> None:
+        self.shape = shape
+        self.scale = scale
+
+    def _push(self, xp: Namespace, noise: Any, shape: Any, scale: Any) -> Any:
+        log_hazard = xp.unless(noise > -9, xp.log(-xp.log_ndtr(-noise)), xp.log_ndtr, noise)
+        return xp.exp(log_hazard / shape + xp.log(scale))
+
+    def _score(self, value: Any, shape: Any, scale: Any) -> Any:
+        log_hazard = shape * (np.log(value) - np.log(scale))
+        score = -arrays.ndtri_exp(-np.exp(log_hazard))
+        return arrays.unless(log_hazard > LOG_NEGLIGIBLE, score, arrays.ndtri_exp, log_hazard)
+
+    def _log_prob(self, value: Any, shape: Any, scale: Any) -> Any:
+        ratio = value / scale
+        return arrays.xlogy(shape - 1, ratio) - ratio**shape + np.log(shape / scale)
+
+
+def log_gamma_quantile(xp: Namespace, noise: Any, shape: Any) -> Any:
+    """The log of a gamma quantile of scale one. With a small shape the quantile itself underflows."""
+    near_zero = (xp.log_ndtr(noise) + xp.gammaln(shape + 1)) / shape
+    return xp.unless(near_zero < LOG_NEGLIGIBLE, near_zero, _log_inverse, xp, noise, shape)
+
+
+def _log_inverse(xp: Namespace, noise: Any, shape: Any) -> Any:
+    x = xp.either(noise > 0, xp.gammainccinv, xp.gammaincinv, shape, xp.ndtr(-abs(noise)))
+    reliable = (abs(noise) < 29) & ((shape < LARGE_SHAPE) | (noise > -4))
+    return xp.log(xp.unless(reliable, x, invert, _score_at, math.inf, noise, shape))
+
+
+def _score_at(x: Any, shape: Any) -> Any:
+    return gamma_score(shape, x)
+
+
+def log_gamma_score(log_x: Any, shape: Any) -> Any:
+    """The inverse of `log_gamma_quantile`."""
+    near_zero = arrays.ndtri_exp(shape * log_x - arrays.gammaln(shape + 1))
+    return arrays.unless(log_x < LOG_NEGLIGIBLE, near_zero, gamma_score, shape, np.exp(log_x))
+
+
+def _gamma_density(value: Any, shape: Any, scale: Any) -> Any:
+    constant = arrays.gammaln(shape) + shape * np.log(scale)
+    return arrays.xlogy(shape - 1, value) - value / scale - constant

@@ -1,0 +1,147 @@
+"""What the built-in distributions of one number share: checks, and the choice of namespace."""
+
+import math
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from foerster_async.errors import InvalidTypeError
+from foerster_async.model.distributions.base import Distribution
+from foerster_async.model.distributions.namespaces import Function, arrays, scalars
+from foerster_async.model.distributions.scores import noise_between
+from foerster_async.model.supports import Shape, Support, between
+
+_PLAIN = frozenset({float, int, bool})
+_BEYOND = 40.0
+"""Noise whose tail probability rounds to zero."""
+
+
+class Range(NamedTuple):
+    """The numbers strictly between two ends."""
+
+    above: float
+    below: float
+    words: str
+
+
+FINITE = Range(-math.inf, math.inf, "finite")
+POSITIVE = Range(0.0, math.inf, "positive and finite")
+PROBABILITY = Range(-math.ulp(0), math.nextafter(1, 2), "from 0 to 1")
+
+
+def keywords_only(name: str, repair: str) -> InvalidTypeError:
+    return InvalidTypeError(
+        f"Libraries disagree on what the arguments of {name} mean, so they go by name. "
+        f"Write {repair}."
+    )
+
+
+class Univariate(Distribution):
+    """A distribution given by formulas that take its parameters, as floats, after the value."""
+
+    _ranges: tuple[tuple[str, float, float], ...]
+    _kind: ClassVar[type] = float
+
+    _push: Function
+    """`(xp, noise, *parameters)`, over either namespace."""
+    _log_prob: Function
+    """`(value, *parameters)`, for arrays of possible values."""
+
+    def __init_subclass__(cls, **ranges: Range) -> None:
+        if ranges:
+            for name, value in declare(**ranges).items():
+                if name not in vars(cls):
+                    setattr(cls, name, value)
+
+    def valid(self) -> Any:
+        valid = True
+        for name, above, below in self._ranges:
+            value = getattr(self, name)
+            if type(value) not in _PLAIN:
+                value = np.asarray(value, float)
+            elif above < value < below:
+                continue
+            valid = valid & (above < value) & (value < below)
+        return valid
+
+    def push(self, noise: Any) -> Any:
+        if type(noise) is not float:
+            return self._push_arrays(noise)
+        arguments: list[Any] = [scalars, noise]
+        for name in self.parameters:
+            value = getattr(self, name)
+            if type(value) is not float:
+                if type(value) not in _PLAIN:
+                    return self._push_arrays(noise)
+                value = float(value)
+            arguments.append(value)
+        try:
+            return self._kind(self._push(*arguments))
+        except (ArithmeticError, ValueError):
+            return self._push_arrays(noise).item()
+
+    @np.errstate(all="ignore")
+    def log_prob(self, value: Any) -> Any:
+        value, parameters = np.asarray(value, float), self._arrays()
+        possible = self._possible(value, *parameters)
+        return np.where(possible, self._log_prob(value, *parameters), -np.inf)[()]
+
+    @abstractmethod
+    def _possible(self, value: Any, *parameters: Any) -> Any:
+        """Whether each value lies within the support."""
+
+    def _arrays(self) -> list[Any]:
+        return [np.asarray(getattr(self, name), float) for name in self.parameters]
+
+    @np.errstate(all="ignore")
+    def _push_arrays(self, noise: Any) -> Any:
+        values = self._push(arrays, np.asarray(noise, float), *self._arrays())
+        return np.asarray(values).astype(self._kind, copy=False)[()]
+
+
+def declare(**ranges: Range) -> dict[str, Any]:
+    """The attributes that follow from the ranges of a distribution's parameters."""
+    return {
+        "_ranges": tuple((name, above, below) for name, (above, below, _) in ranges.items()),
+        "parameters": dict.fromkeys(ranges, 0),
+        "requirement": ", and ".join(f"{name} to be {r.words}" for name, r in ranges.items()),
+    }
+
+
+class Continuous(Univariate):
+    """A distribution with a density between two limits."""
+
+    _low: ClassVar[float] = -math.inf
+    _high: ClassVar[float] = math.inf
+
+    _score: Function
+    """`(value, *parameters)`: the inverse of `_push`, for arrays."""
+
+    def support(self, shape: Shape) -> Support:
+        return between(*self._limits(*self._arrays()), shape)
+
+    @np.errstate(all="ignore")
+    def abduct(self, value: Any, rng: np.random.Generator) -> Any:
+        value, *parameters = np.broadcast_arrays(np.asarray(value, float), *self._arrays())
+        possible = self._possible(value, *parameters) & self.valid()
+        noise = np.where(possible, self._noise(value, rng, *parameters), np.nan)
+        return arrays.unless(
+            ~np.isinf(noise), noise, self._on_bound, noise, rng, value, *parameters
+        )[()]
+
+    def _noise(self, value: Any, rng: np.random.Generator, *parameters: Any) -> Any:
+        return self._score(value, *parameters)
+
+    def _on_bound(self, side: Any, rng: np.random.Generator, value: Any, *parameters: Any) -> Any:
+        """Draws from all the noise that rounds onto a bound."""
+        edge = self._score(np.nextafter(value, -side), *parameters)
+        edge = np.where(edge == side, np.copysign(_BEYOND, side), edge)
+        return noise_between(np.minimum(edge, side), np.maximum(edge, side), rng)
+
+    def _limits(self, *parameters: Any) -> tuple[Any, Any]:
+        return self._low, self._high
+
+    def _possible(self, value: Any, *parameters: Any) -> Any:
+        low, high = self._limits(*parameters)
+        return np.isfinite(value) & (value >= low) & (value <= high)
