@@ -1,0 +1,74 @@
+"""Settings of the graph-structured diffusion model. Importing them does not import JAX."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from foerster_async.backends.contract import Backend, Network
+from foerster_async.backends.layout import CONTEXT, FREE, TARGET, Layout
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.runtime.arguments import positive_number, whole_number
+
+MOST_CHANNELS = 32_768
+
+
+@dataclass(frozen=True, kw_only=True)
+class GSDM(Backend):
+    """A diffusion transformer whose attention and weight sharing follow the compiled graph.
+
+    `attention="multiscale"` adds far neighbours and a global path to the graph's edges, and starts
+    from a Gaussian fitted along them. `"masked"` uses the edges alone, as Weilbach, Harvey and
+    Wood (2023) do, so that a layer sees one hop. `discrete_targets="relax"` draws finite variables
+    as one-hot vectors and takes the largest entry; `"reject"` refuses them. `tolerance` is the
+    error allowed in one step of the sampler, in standard deviations.
+    """
+
+    width: int | None = None
+    layers: int | None = None
+    attention: str = "multiscale"
+    discrete_targets: str = "relax"
+    tolerance: float = 0.03
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, high in ("width", 1024), ("layers", 32):
+            if (size := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, size, low=1, high=high))
+        object.__setattr__(self, "tolerance", positive_number("tolerance", self.tolerance))
+        for name, choices in (
+            ("attention", ("multiscale", "masked")),
+            ("discrete_targets", ("relax", "reject")),
+        ):
+            if not isinstance(choice := getattr(self, name), str) or choice not in choices:
+                raise InvalidValueError(
+                    f'`{name}` must be "{choices[0]}" or "{choices[1]}", not {choice!r}.'
+                )
+
+    def sized(self, layout: Layout, rows: int | None) -> Self:
+        finite = (layout.classes > 0) & np.isin(layout.role, (TARGET, FREE))
+        if self.discrete_targets == "reject" and finite.any():
+            raise UnsupportedError(
+                f"Variable {layout.variable[finite][0] + 1} of the task's schema is finite and may "
+                'have to be drawn, which discrete_targets="reject" forbids. Use Flow, whose masses '
+                'are exact, or discrete_targets="relax", or list it in `known_inputs`.'
+            )
+        channels = int(np.maximum(layout.classes, 1)[layout.role != CONTEXT].sum())
+        if channels > MOST_CHANNELS:
+            raise UnsupportedError(
+                f"The task has {channels:,} numbers and labels in a row, and GSDM takes at most "
+                f"{MOST_CHANNELS:,}. Hide some sites, or replace long arrays with summaries."
+            )
+        return dataclasses.replace(self, width=self.width or 32, layers=self.layers or 4)
+
+    def build(self, layout: Layout) -> Network:
+        return _network(self, layout)
+
+
+@functools.lru_cache(maxsize=32)
+def _network(backend: GSDM, layout: Layout) -> Network:
+    from foerster_async.backends.gsdm.network import Diffusion
+
+    return Diffusion(backend, layout)

@@ -1,0 +1,232 @@
+"""The diffusion: from the Gaussian base's posterior to the true one.
+
+With `r` the data less the base's conditional mean, the state at angle `a` is
+`cos(a) r + sin(a) noise`, where the noise has the base's conditional covariance. The network
+predicts the state's velocity, which is zero wherever the base is right. It speaks in local forces
+and precisions, and a solve with the base spreads these as far as the model's correlations reach.
+Finite slots diffuse as one-hot vectors under white noise, and the network predicts their labels.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from foerster_async.backends.contract import FIXED, Network, Parameters, Recipe
+from foerster_async.backends.devices import placed
+from foerster_async.backends.gsdm import GSDM
+from foerster_async.backends.gsdm.gaussian import Gaussian
+from foerster_async.backends.gsdm.regression import Regressions
+from foerster_async.backends.gsdm.sampler import PURE_NOISE, integrate
+from foerster_async.backends.gsdm.tokens import Tokens
+from foerster_async.backends.gsdm.transformer import Transformer
+from foerster_async.backends.layers import Shapes, pad_rows
+from foerster_async.backends.layout import Layout
+from foerster_async.model.supports import Array
+
+_INPUTS, _OUTPUTS = 7, 8
+_ONE_HOT = 1.5
+"""The height of a one-hot vector, which makes labels settle at middling noise."""
+_LARGEST_VALUE = 1e4
+_CHUNK_TOKENS = 2048
+_CHUNKS_AT_ONCE = 32
+
+
+class Evidence(NamedTuple):
+    """What the base makes of the observed values. All but `context` are (channels, rows)."""
+
+    latent: jax.Array
+    mean: jax.Array
+    sd: jax.Array
+    context: jax.Array
+
+
+class Diffusion(Network):
+    backend: GSDM
+
+    def __init__(self, backend: GSDM, layout: Layout) -> None:
+        self.backend, self.layout = backend.sized(layout, None), layout
+        width, layers = self.backend.width or 0, self.backend.layers or 0
+        far = backend.attention != "masked"
+        self._tokens = tokens = Tokens(layout)
+        self._regressions = Regressions(tokens, along_graph=far)
+        self._transformer = Transformer(tokens, width, layers, far, _INPUTS, _OUTPUTS)
+        self._finite = tokens.finite[:, None]
+        self._cost = max(len(tokens.all), len(tokens.slot) // 4)
+        self._chunk = int(np.clip(_CHUNK_TOKENS // self._cost, 2, 512))
+        self._compiled_start = jax.jit(self._start)
+        self._compiled_velocity = jax.jit(self._velocity)
+
+    def recipe(self, rows: int | None) -> Recipe:
+        batch = int(np.clip(2048 // self._cost, 4, 256))
+        return Recipe(batch=batch, rate=6e-3, updates=2000)
+
+    def shapes(self) -> Shapes:
+        channels, order = len(self._tokens.slot), self._regressions.order
+        return self._transformer.shapes | {
+            FIXED + name: (channels, order) if name in ("regressors", "slopes") else (channels,)
+            for name in Gaussian._fields
+        }
+
+    def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
+        dtype = self.backend.dtype
+        base = self._regressions.fit(self._channels(np.asarray(values, float)))
+        fixed = {FIXED + name: value.astype(dtype) for name, value in base.items()}
+        return self._transformer.initialize(rng, dtype) | fixed
+
+    def loss(
+        self, parameters: Parameters, values: jax.Array, observed: jax.Array, key: jax.Array
+    ) -> jax.Array:
+        data = self._channels(values)
+        rows = len(values)
+        normals = jax.random.normal(key, (2 * len(data) + 1, rows), values.dtype)
+        share = (jax.scipy.special.ndtr(normals[0, 0]) + jnp.arange(rows)) / rows
+        angle = PURE_NOISE * share.astype(values.dtype) ** 1.25
+        signal, level = jnp.cos(angle), jnp.sin(angle)
+        white = normals[1:].reshape(2, *data.shape)
+        evidence, noise = self._condition(parameters, values, observed, white[0])
+        offset = evidence.latent * (data - evidence.mean)
+        state = jnp.where(
+            self._finite,
+            signal * _ONE_HOT * data + level * white[1],
+            signal * offset + level * noise,
+        )
+        velocity, log_masses = self._predict(parameters, evidence, state, angle)
+        miss = velocity - (signal * noise - level * offset)
+        squares = _base(parameters).whiten(miss) ** 2 + (miss / evidence.sd) ** 2
+        total = (0.5 * squares - 4 * self._finite * evidence.latent * data * log_masses).sum(0)
+        return total / jnp.sqrt(jnp.maximum(evidence.latent.sum(0), 1) * len(data))
+
+    def draw(
+        self,
+        parameters: Parameters,
+        values: Array,
+        observed: Array,
+        wanted: Array,
+        draws: int,
+        rngs: Sequence[np.random.Generator],
+        check: Callable[[], None],
+    ) -> Array:
+        dtype, tokens = self.backend.dtype, self._tokens
+        observed = np.asarray(observed, bool)
+        given = np.where(observed, values, 0)
+        values = np.clip(given, -_LARGEST_VALUE, _LARGEST_VALUE).astype(dtype)
+        drawn = np.empty((len(values) * draws, self.layout.slots), dtype)
+        shape = (1 + tokens.finite.any(), len(tokens.slot))
+        size = _CHUNKS_AT_ONCE * self._chunk
+        with placed(self.backend):
+            weights = jax.device_put({k: np.asarray(v, dtype) for k, v in parameters.items()})
+            run = functools.partial(self._in_chunks, weights, check)
+            for first in range(0, len(drawn), size):
+                row = np.arange(first, min(first + size, len(drawn))) // draws
+                counts = zip(*np.unique(row, return_counts=True), strict=True)
+                white = [rngs[i].standard_normal((count, *shape), dtype) for i, count in counts]
+                found = self._draw(run, values[row], observed[row], np.concatenate(white))
+                drawn[first : first + size] = np.where(observed[row], values[row], found)
+        return drawn.reshape(len(values), draws, self.layout.slots)
+
+    def _draw(self, run: Callable[..., Any], values: Array, observed: Array, white: Array) -> Array:
+        tokens = self._tokens
+        state, *evidence = run(self._compiled_start, values, observed, white)
+        _, mean, sd, _ = evidence
+
+        def velocity(which: Array, state: Array, angle: Array) -> Array:
+            if not len(which):
+                return state
+            parts = (part[which] for part in evidence)
+            return run(self._compiled_velocity, state, angle, *parts)[0]
+
+        state = integrate(velocity, state, np.where(tokens.finite, 1, sd), self.backend.tolerance)
+        found = np.zeros_like(values)
+        found[:, tokens.slot] = mean + state
+        for classes in np.unique(self.layout.classes[tokens.slot[tokens.finite]]):
+            slots = np.unique(tokens.slot[self.layout.classes[tokens.slot] == classes])
+            channels = tokens.first_channel[slots, None] + np.arange(classes)
+            found[:, slots] = state[:, channels].argmax(-1)
+        return found
+
+    def _in_chunks(
+        self, weights: Parameters, check: Callable[[], None], function: Any, *arrays: Array
+    ) -> list[Array]:
+        """`function` of arrays with a row for each draw, always called with the same shapes."""
+        results = []
+        for first in range(0, len(arrays[0]), self._chunk):
+            check()
+            chunk = (pad_rows(array[first : first + self._chunk], self._chunk) for array in arrays)
+            results.append([np.asarray(part) for part in function(weights, *chunk)])
+        return [np.concatenate(parts)[: len(arrays[0])] for parts in zip(*results, strict=True)]
+
+    def _start(
+        self, parameters: Parameters, values: jax.Array, observed: jax.Array, white: jax.Array
+    ) -> list[jax.Array]:
+        evidence, noise = self._condition(parameters, values, observed, white[:, 0].T)
+        return [part.T for part in (jnp.where(self._finite, white[:, -1].T, noise), *evidence)]
+
+    def _velocity(
+        self, parameters: Parameters, state: jax.Array, angle: jax.Array, *parts: jax.Array
+    ) -> list[jax.Array]:
+        evidence, state = Evidence(*(part.T for part in parts)), state.T
+        velocity, log_masses = self._predict(parameters, evidence, state, angle)
+        level = jnp.sin(angle)
+        # Labels are settled long before the noise is gone, and from then on stand still.
+        pace = (0.5 - 0.5 * jnp.cos(jnp.pi * jnp.minimum(level / 0.35, 1))) / (level + 1e-6)
+        to_label = pace * (jnp.cos(angle) * state - _ONE_HOT * jnp.exp(log_masses))
+        return [(evidence.latent * jnp.where(self._finite, to_label, velocity)).T]
+
+    def _channels(self, values: Any) -> Any:
+        """(channels, rows) from (rows, slots)."""
+        picked = values.T[self._tokens.slot]
+        one_hot = (picked == self._tokens.label[:, None]).astype(values.dtype)
+        return values.__array_namespace__().where(self._finite, one_hot, picked)
+
+    def _condition(
+        self, parameters: Parameters, values: jax.Array, observed: jax.Array, white: jax.Array
+    ) -> tuple[Evidence, jax.Array]:
+        """The evidence, and `white` turned into noise of the base's conditional covariance."""
+        base = _base(parameters)
+        latent = (~observed.T[self._tokens.slot]).astype(values.dtype)
+        given = jnp.where(latent > 0, 0, self._channels(values))
+        sd = base.deviations(latent)
+        forces = base.pull(jnp.concatenate([-base.innovations(given), white], 1))
+        mean, noise = jnp.split(base.solve(forces, jnp.tile(latent, 2), jnp.tile(sd, 2)), 2, 1)
+        context = jnp.where(observed, values, jnp.nan).T[: None if self._tokens.contexts else 0]
+        return Evidence(latent, given + mean, sd, context), noise
+
+    def _predict(
+        self, parameters: Parameters, evidence: Evidence, state: jax.Array, angle: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The velocity of continuous channels, and the log masses of finite ones."""
+        base, (latent, mean, sd, context) = _base(parameters), evidence
+        signal, level = jnp.cos(angle), jnp.sin(angle)
+        likelihood = signal * _ONE_HOT * state / (level**2 + 1e-3)
+        guess = signal * (jnp.exp(self._log_softmax(likelihood)) - mean)
+        offset = latent * jnp.where(self._finite, guess, state)
+        surprise, moved = base.innovations(mean), base.whiten(offset)
+        scaled = offset / jnp.where(self._finite, 1, sd)
+        features = [mean + offset, mean, scaled, surprise, surprise + moved, jnp.log(sd), latent]
+        features = 3 * jnp.arcsinh(jnp.stack(features, -1) / 3)
+        out = jnp.moveaxis(self._transformer(parameters, features, context, angle), -1, 0)
+
+        moved, scaled = jnp.clip(moved, -8, 8), jnp.clip(scaled, -8, 8)
+        shift = out[0] + out[1] * moved + out[2] * surprise
+        force = out[3] + out[4] * scaled + out[5] * mean
+        precision = jax.nn.softplus(2 * out[6] - 2) / sd**2
+        velocity = base.solve(base.pull(shift) + force / sd, latent, sd, precision)
+        prior = jnp.log(jnp.clip(mean, 0.05, 1))
+        return velocity, self._log_softmax(4 * out[7] + prior + likelihood)
+
+    def _log_softmax(self, logits: jax.Array) -> jax.Array:
+        """Over the channels of each slot."""
+        slot, slots = self._tokens.slot, self.layout.slots
+        if not self._finite.any():
+            return jnp.zeros_like(logits)
+        logits = logits - jax.ops.segment_max(jax.lax.stop_gradient(logits), slot, slots)[slot]
+        return logits - jnp.log(jax.ops.segment_sum(jnp.exp(logits), slot, slots)[slot])
+
+
+def _base(parameters: Parameters) -> Gaussian:
+    regressors, *rest = (parameters[FIXED + name] for name in Gaussian._fields)
+    return Gaussian(jnp.asarray(regressors, jnp.int32), *map(jnp.asarray, rest))

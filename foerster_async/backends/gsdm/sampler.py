@@ -1,0 +1,48 @@
+"""Integrates the flow from noise to data. Each draw picks its own steps.
+
+The rule is Bogacki and Shampine's third-order pair. Where the base is already right, the whole way
+is one step of three evaluations; sharp or multimodal posteriors get the steps that they need.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+
+Velocity = Callable[[Array, Array, Array], Array]
+"""From the numbers of some draws, their states and their angles, to their velocities."""
+
+PURE_NOISE = np.pi / 2
+_SHORTEST_STEP = 0.004
+_FINEST_DETAIL = 0.03
+
+
+def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) -> Array:
+    """The states, (draws, channels), at angle zero. Errors are measured in units of `scale`."""
+    state = state.copy()
+    going = np.arange(len(state))
+    angle = np.full(len(state), PURE_NOISE, state.dtype)
+    step = angle.copy()
+    slope = velocity(going, state, angle)
+    while len(going):
+        x, at, first = state[going], angle[going], slope[going]
+        length = np.minimum(step[going], at)
+        h, end = length[:, None], at - length
+        second = velocity(going, x - 0.5 * h * first, at - 0.5 * length)
+        third = velocity(going, x - 0.75 * h * second, at - 0.75 * length)
+        x -= h * (2 / 9 * first + 1 / 3 * second + 4 / 9 * third)
+        last = np.zeros_like(x)  # a smooth density is at rest once the noise is gone
+        last[end > 0] = velocity(going[end > 0], x[end > 0], end[end > 0])
+
+        estimate = np.abs(-5 / 72 * first + 1 / 12 * second + 1 / 9 * third - 1 / 8 * last)
+        # The estimate can vanish by chance, so a long step must also be a slow one.
+        estimate += 0.02 * h**2 * (np.abs(first) + np.abs(second) + np.abs(third))
+        allowed = tolerance * (np.sin(at - 0.5 * length) + _FINEST_DETAIL)
+        error = np.nan_to_num(length * (estimate / scale[going]).max(1) / allowed)
+        good = (error <= 1) | (length <= _SHORTEST_STEP)
+        state[going[good]], slope[going[good]], angle[going[good]] = x[good], last[good], end[good]
+        factor = np.clip(0.85 * np.maximum(error, 1e-3) ** (-1 / 3), 0.25, 2)
+        step[going] = np.maximum(length * factor, _SHORTEST_STEP)
+        going = going[angle[going] > 0]
+    return state
