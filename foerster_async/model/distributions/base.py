@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -48,6 +48,12 @@ class Distribution(ABC):
     def support(self, shape: Shape) -> Support:
         """The possible values of a site whose whole shape is `shape`."""
         return Real(shape)
+
+    def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
+        """A support that holds whatever values the parameters named in `moving` take."""
+        ends = zip(self.bounds, (-np.inf, np.inf), strict=True)
+        unbounded = {name: end for name, end in ends if name is not None and name in moving}
+        return self.with_parameters(unbounded).support(shape)
 
     def valid(self) -> Any:
         """Whether the parameters are valid: a bool, or an array that broadcasts to the batch."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.model.distributions.namespaces import Function, Namespace, arrays
+from foerster_async.model.distributions.namespaces import Function, Namespace
 from foerster_async.model.distributions.scores import (
     LARGE_SHAPE,
     beta_score,
@@ -34,9 +34,9 @@ _LARGEST = 9e18
 class _Counts(Univariate):
     """A count whose masses obey `P(k + 1) / P(k) = (mean + (spread - 1) k) / (spread (k + 1))`.
 
-    `spread` is the variance over the mean. The inverse CDF tries three methods, the cheapest
-    first, and each passes on the elements that it cannot be sure of: an expansion about the
-    normal, a short walk from one evaluation of the CDF, and a search on exact scores.
+    `spread` is the variance over the mean. The inverse CDF tries the cheapest method first, and
+    each passes on the elements that it cannot be sure of: counting up from zero, an expansion
+    about the normal, a short walk from one evaluation of the CDF, and a search on exact scores.
     """
 
     _kind = int
@@ -67,6 +67,24 @@ class _Counts(Univariate):
         return 1.0
 
     def _quantile(self, xp: Namespace, noise: Any, mean: Any, spread: Any, *parameters: Any) -> Any:
+        small = (mean < xp.few_steps) & (mean < 7 * spread)
+        return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, *parameters)
+
+    def _count_up(self, xp: Namespace, noise: Any, mean: Any, spread: Any, *parameters: Any) -> Any:
+        """By adding up the masses from zero, to either side of any rounding error."""
+        extra, goal = spread - 1 + 1e-300, xp.ndtr(noise)
+        cdf = mass = xp.exp(-mean * (xp.log1p(extra) / extra))
+        low, high = goal - 1e-12, goal + 1e-12
+        least = most = 0 * (cdf < high)
+        count, limit, some = 0.0, 5 * xp.few_steps, xp.any
+        while some(short := cdf < high) and count < limit:
+            least, most = least + (cdf < low), most + short
+            mass = mass * (mean + extra * count) / (spread * (count := count + 1.0))
+            cdf = cdf + mass
+        sure = (least == most) & (cdf >= high)
+        return xp.unless(sure, most, self._expand, xp, noise, mean, spread, *parameters)
+
+    def _expand(self, xp: Namespace, noise: Any, mean: Any, spread: Any, *parameters: Any) -> Any:
         """By a Cornish-Fisher expansion, where its error cannot reach the next whole number."""
         variance = mean * spread + 1e-300
         sd, lean, square = xp.sqrt(variance), 2 * spread - 1, noise * noise
@@ -75,9 +93,8 @@ class _Counts(Univariate):
         smooth = mean + sd * noise + lean * (square - 1) / 6 + bend + 0.5
         count = xp.floor(smooth)
         error = (1 + lean2 * abs(lean) / 4) * (4 + square * (2 + square)) / (100 * variance)
-        sure = (abs(smooth - count - 0.5) < 0.499 - error - 1e-15 * mean) & (
-            variance > (1 + lean2) * (2 + square)
-        )
+        central = (variance > (1 + lean2) * (2 + square)) & (square < 800)
+        sure = central & (abs(smooth - count - 0.5) < 0.499 - error - 1e-15 * mean)
         return xp.unless(sure, count, self._walk, xp, noise, mean, spread, sd, *parameters)
 
     def _walk(self, xp: Namespace, noise: Any, mean: Any, spread: Any, sd: Any, *rest: Any) -> Any:
@@ -87,7 +104,7 @@ class _Counts(Univariate):
         bend = skew * shifted
         guess = mean + sd * shifted * (1 + bend + bend * bend / 3) + 0.5
         top, goal = self._highest(*rest), xp.ndtr(noise)
-        guess = xp.floor(xp.clip(guess, 0.0, top)) + 0.0
+        guess = xp.floor(xp.clip(guess, 0.0, top))
         cdf, mass = self._cdf_and_mass(xp, guess, *rest)
         state = xp.iterate(_is_far, self._jump, 8, (guess, cdf - goal, mass), xp, goal, top, *rest)
         state = xp.iterate(_is_short, _step_up, 12, state, mean, spread)
@@ -103,7 +120,7 @@ class _Counts(Univariate):
         self, count: Any, surplus: Any, mass: Any, xp: Namespace, goal: Any, top: Any, *rest: Any
     ) -> Any:
         target = xp.clip(count - surplus / mass + 0.5, count / 4, 4 * count + 16)
-        count = xp.floor(xp.clip(target, 0.0, top)) + 0.0
+        count = xp.floor(xp.clip(target, 0.0, top))
         cdf, mass = self._cdf_and_mass(xp, count, *rest)
         return count, cdf - goal, mass
 

@@ -1,8 +1,8 @@
 """Distributions over a few values."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Categorical(Distribution):
     `weights` may also be a mapping from each value to its weight.
     """
 
-    parameters = dict.fromkeys(["weights"], 1)
+    parameters: ClassVar[Mapping[str, int]] = {"weights": 1}
     requirement = (
         "a list of finite weights, none negative and not all zero, "
         "and as many distinct hashable values as weights"
@@ -153,7 +153,7 @@ class Categorical(Distribution):
 
     def _codes(self, value: Any) -> Any:
         finite = self._finite()
-        if isinstance(value, tuple) and isinstance(value, Hashable) and value in finite.values:
+        if isinstance(value, tuple) and value in finite.values:
             return np.asarray(finite.values.index(value))
         mixed = finite.dtype == object and not isinstance(value, np.ndarray)
         return finite.codes(np.asarray(value, object if mixed else None))
@@ -162,9 +162,9 @@ class Categorical(Distribution):
 def _choose(xp: Namespace, noise: Any, weights: Any, count: int) -> Any:
     """The position that `noise` picks, counted from the nearer end so that both tails are exact."""
     tail = xp.ndtr(-abs(noise))
-    return xp.where(
-        noise > 0, count - 1 - xp.reach(xp.flip(weights), tail), xp.reach(weights, tail)
-    )
+    rising = noise > 0
+    downward = count - 1 - xp.reach(xp.flip(weights), tail) if xp.any(rising) else 0
+    return downward if rising is True else xp.where(rising, downward, xp.reach(weights, tail))
 
 
 def _at(table: Any, codes: Any) -> Any:

@@ -2,14 +2,14 @@
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from foerster_async.errors import InvalidTypeError
 from foerster_async.model.distributions.base import Distribution
-from foerster_async.model.distributions.bounded import Beta
+from foerster_async.model.distributions.bounded import Beta, Uniform
 from foerster_async.model.distributions.counts import Binomial, Poisson
 from foerster_async.model.distributions.finite import Bernoulli, Categorical
 from foerster_async.model.distributions.implicit import Implicit, generator_from
@@ -23,10 +23,10 @@ from foerster_async.model.distributions.positive import (
     HalfNormal,
     Weibull,
 )
-from foerster_async.model.distributions.scores import noise_between, score_of_log_tails
+from foerster_async.model.distributions.scores import noise_between, score_of_log_tails, search
 from foerster_async.model.distributions.unbounded import Cauchy, Laplace, Logistic, Normal, StudentT
 from foerster_async.model.distributions.univariate import Continuous
-from foerster_async.model.supports import Count, Real, Shape, Support
+from foerster_async.model.supports import Count, Real, Shape, Support, between
 
 _BUILT_IN: dict[str, tuple[set[str], Function]] = {
     "norm": ({"loc", "scale"}, lambda loc=0.0, scale=1.0: Normal(loc, scale)),
@@ -40,12 +40,13 @@ _BUILT_IN: dict[str, tuple[set[str], Function]] = {
     "gamma": ({"a", "scale"}, lambda a, scale=1.0: Gamma(a, scale=scale)),
     "chi2": ({"df"}, ChiSquared),
     "weibull_min": ({"c", "scale"}, lambda c, scale=1.0: Weibull(c, scale)),
+    "uniform": ({"scale"}, lambda scale=1.0: Uniform(0.0, scale)),
     "beta": ({"a", "b"}, Beta),
     "bernoulli": ({"p"}, Bernoulli),
     "binom": ({"n", "p"}, Binomial),
     "poisson": ({"mu"}, lambda mu: Poisson(mu)),
 }
-"""For each family that has a faster twin here: the arguments that the twin covers, and its maker."""
+"""For each family with a faster twin here: the arguments that the twin covers, and its maker."""
 
 
 def as_distribution(value: Any) -> Distribution:
@@ -153,19 +154,34 @@ class _ScipyUnivariate(_Family):
         finite = np.isfinite(getattr(self, "loc", 0.0)) & np.isfinite(getattr(self, "scale", 1.0))
         return (low <= high) & finite
 
+    def support(self, shape: Shape) -> Support:
+        return self.widest_support(shape, ())
+
     @np.errstate(all="ignore")
     def push(self, noise: Any) -> Any:
+        values = self._quantile(np.asarray(noise, float))
+        return values if values.ndim else values.item()
+
+    def _quantile(self, noise: Any) -> Any:
         def inverse(method: str) -> Function:
             return lambda tail, *parameters: self._apply(method, parameters, tail)
 
         noise, *parameters = np.broadcast_arrays(noise, *self._arrays())
         tail = np.maximum(arrays.ndtr(-np.abs(noise)), sys.float_info.min)
-        values = arrays.either(noise > 0, inverse("isf"), inverse("ppf"), tail, *parameters)
-        values = self._finish(np.asarray(values), noise)
-        return values if values.ndim else values.item()
+        return np.asarray(
+            arrays.either(noise > 0, inverse("isf"), inverse("ppf"), tail, *parameters)
+        )
 
-    def _finish(self, values: Any, noise: Any) -> Any:
-        return values
+    def _steady_limits(self, moving: Collection[str]) -> list[Any]:
+        """The limits of the support, made infinite where the `moving` parameters can move them."""
+        stats = sys.modules["scipy.stats"]
+        by_shapes = type(self._family)._get_support is not stats.rv_continuous._get_support
+        shifted = "loc" in moving or (by_shapes and bool(set(moving) - {"loc", "scale"}))
+        limits = []
+        for limit, end in zip(self._call("support"), (-np.inf, np.inf), strict=True):
+            stretched = ("scale" in moving) & (limit != getattr(self, "loc", 0))
+            limits.append(np.where(shifted | stretched, end, limit))
+        return limits
 
     def _arrays(self) -> list[Any]:
         return [np.asarray(getattr(self, name)) for name in self.parameters]
@@ -183,6 +199,10 @@ class _ScipyUnivariate(_Family):
 
 
 class _ScipyContinuous(_ScipyUnivariate, Continuous):
+    def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
+        low, high = self._steady_limits(moving)
+        return between(low, high, shape)
+
     def _limits(self, *parameters: Any) -> tuple[Any, Any]:
         return self._apply("support", parameters)
 
@@ -191,8 +211,8 @@ class _ScipyContinuous(_ScipyUnivariate, Continuous):
 
 
 class _ScipyDiscrete(_ScipyUnivariate):
-    def support(self, shape: Shape) -> Support:
-        low, high = self._call("support")
+    def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
+        low, high = self._steady_limits(moving)
         return Count(shape, high=high, signed=bool(np.any(low < 0)))
 
     def valid(self) -> Any:
@@ -209,8 +229,20 @@ class _ScipyDiscrete(_ScipyUnivariate):
         noise = noise_between(low, high, rng)
         return np.where(self.push(noise) == value, noise, np.nan)[()]
 
-    def _finish(self, values: Any, noise: Any) -> Any:
-        return values.astype(np.int64)
+    def _quantile(self, noise: Any) -> Any:
+        near = super()._quantile(noise.clip(-6, 6))
+        trusted = (np.abs(noise) <= 6) | np.isnan(near)
+        values = arrays.unless(trusted, near, self._far, noise, near, *self._arrays())
+        return np.asarray(values).astype(np.int64)
+
+    def _far(self, noise: Any, near: Any, *parameters: Any) -> Any:
+        """Searches outward from `near`: most discrete `isf` just round `1 - q` for `ppf`."""
+
+        def score(offset: Any, start: Any, *rest: Any) -> Any:
+            return self._score(start + offset, *rest)
+
+        reach = 2**16  # some CDFs sum every mass, so the search must stay close
+        return near - reach + search(score, noise, reach, 1, 2 * reach, near - reach, *parameters)
 
 
 class _ScipyNormal(MultivariateNormal):

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _LOG_UNDERFLOW = math.log(math.ulp(0)) - LOG_2
 class MultivariateNormal(Distribution):
     """A normal vector. Its value is the mean plus the Cholesky factor of `cov` times the noise."""
 
-    parameters = dict(zip(("mean", "cov"), (1, 2), strict=True))
+    parameters: ClassVar[Mapping[str, int]] = {"mean": 1, "cov": 2}
     requirement = (
         "a finite mean vector and a symmetric, positive definite covariance matrix of the same size"
     )
@@ -97,9 +98,9 @@ def _times(matrix: Any, vector: Any) -> Any:
 
 
 def _solve(factor: Any, vector: Any) -> Any:
-    """Forward substitution, which unlike NumPy's solver neither raises nor copies a shared factor."""
+    """Forward substitution: NumPy's solver would raise, and copy a shared factor."""
     solution = np.empty(np.broadcast_shapes(factor.shape[:-1], vector.shape))
-    for i in range(solution.shape[-1]):
+    for i in range(factor.shape[-1]):
         known = np.einsum("...j,...j->...", factor[..., i, :i], solution[..., :i])
         solution[..., i] = (vector[..., i] - known) / factor[..., i, i]
     return solution
@@ -108,7 +109,7 @@ def _solve(factor: Any, vector: Any) -> Any:
 class Dirichlet(Distribution):
     """Shares that sum to one: a gamma draw for each concentration, over their total."""
 
-    parameters = dict.fromkeys(["concentration"], 1)
+    parameters: ClassVar[Mapping[str, int]] = {"concentration": 1}
     requirement = "a vector of at least two positive finite concentrations"
 
     def __init__(self, concentration: Any) -> None:

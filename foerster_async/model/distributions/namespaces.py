@@ -20,10 +20,14 @@ State = tuple[Any, ...]
 
 
 class Namespace:
-    """The given functions, and SciPy's special ones, which load on first use because that is slow."""
+    """The given functions and SciPy's special ones, whose slow import waits for the first use.
 
-    def __init__(self, module: str, **functions: Function) -> None:
+    `few_steps` is how many cheap steps are worth taking to save evaluating a CDF.
+    """
+
+    def __init__(self, module: str, few_steps: float, **functions: Function) -> None:
         self._module = module
+        self.few_steps = few_steps
         for name, function in functions.items():
             setattr(self, name, function)
 
@@ -40,9 +44,10 @@ class Namespace:
 def _unless(keep: Any, values: Any, function: Function, *arguments: Any) -> Any:
     """`values` where `keep` holds, and `function(*arguments)`, computed only there, elsewhere."""
     keep = np.asarray(keep)
-    if keep.all():
+    kept = np.count_nonzero(keep)
+    if kept == keep.size:
         return values
-    if not keep.any():
+    if not kept:
         return function(*arguments)
     arrays = [part for part in arguments if isinstance(part, np.ndarray)]
     shape = np.broadcast(keep, values, *arrays).shape
@@ -60,7 +65,7 @@ def _either(condition: Any, if_true: Function, if_false: Function, *arguments: A
 
 
 def _iterate(test: Function, step: Function, limit: int, state: State, *fixed: Any) -> State:
-    """Applies `step` to each element of `state` while `test` holds for it, `limit` times at most."""
+    """Applies `step` to each element of `state` while `test` holds, `limit` times at most."""
     shape = np.broadcast(*state).shape
     final = [np.array(_spread(part, shape)).reshape(-1) for part in state]
     index = chosen = np.flatnonzero(test(*final))
@@ -112,15 +117,17 @@ def _logaddexp_one(a: float, b: float) -> float:
     return a + math.log1p(math.exp(b - a)) if a > b else b + math.log1p(math.exp(a - b))
 
 
-_SHARED = ("copysign", "exp", "floor", "log", "log1p", "sqrt", "tan")
+_SHARED = ("copysign", "exp", "log", "log1p", "sqrt", "tan")
 
 arrays = Namespace(
     "scipy.special",
+    few_steps=1.0,
     **{name: getattr(np, name) for name in _SHARED},
-    any=np.any,
+    any=np.count_nonzero,
     clip=lambda x, low, high: np.minimum(np.maximum(x, low), high),
     either=_either,
     flip=lambda weights: weights[..., ::-1],
+    floor=np.floor,
     iterate=_iterate,
     logaddexp=np.logaddexp,
     reach=_reach,
@@ -130,11 +137,13 @@ arrays = Namespace(
 
 scalars = Namespace(
     "scipy.special.cython_special",
+    few_steps=40.0,
     **{name: getattr(math, name) for name in _SHARED},
     any=operator.truth,
     clip=lambda x, low, high: low if x < low else high if x > high else x,
     either=lambda condition, if_true, if_false, *rest: (if_true if condition else if_false)(*rest),
     flip=reversed,
+    floor=lambda x: x // 1.0,
     iterate=_iterate_one,
     logaddexp=_logaddexp_one,
     reach=_reach_one,

@@ -182,7 +182,7 @@ class Weibull(_Positive, shape=POSITIVE, scale=POSITIVE):
 
 
 def log_gamma_quantile(xp: Namespace, noise: Any, shape: Any) -> Any:
-    """The log of a gamma quantile of scale one. With a small shape the quantile itself underflows."""
+    """The log of a gamma quantile of scale one, which for a small shape would underflow."""
     near_zero = (xp.log_ndtr(noise) + xp.gammaln(shape + 1)) / shape
     return xp.unless(near_zero < LOG_NEGLIGIBLE, near_zero, _log_inverse, xp, noise, shape)
 

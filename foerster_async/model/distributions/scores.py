@@ -48,7 +48,7 @@ def noise_between(low: Any, high: Any, rng: np.random.Generator) -> Any:
 
 
 def deviance(count: Any, mean: Any, excess: Any) -> Any:
-    """`count * log(count / mean) + excess`, where `excess` is `mean - count`, without cancelling."""
+    """`count * log(count / mean) + excess` without cancelling; `excess` is `mean - count`."""
     ratio = excess / (count + mean)
     square = ratio * ratio
     series = 1 / 13
@@ -127,7 +127,7 @@ def _saddlepoint(half_square: Any, excess: Any, variance: Any, lean: Any, rest: 
 
 
 def search(score: Function, noise: Any, guess: Any, stride: int, top: Any, *parameters: Any) -> Any:
-    """The least whole number up to `top` whose score reaches `noise`, by strides and then halves."""
+    """The least whole number up to `top` whose score reaches `noise`: strides, then halves."""
 
     def narrow(below: Any, above: Any, probe: Any, stride: Any, noise: Any, *rest: Any) -> Any:
         short = score(probe, *rest) < noise
