@@ -1,7 +1,7 @@
 """Small layers over flat dictionaries of parameters. They take NumPy and JAX arrays alike.
 
-A dense layer `name` owns the matrix `name/w` and the bias `name/b`. The optimizer orthogonalises
-and decays the updates of whatever ends in `/w`, so give tables and gains other names.
+A dense layer `name` owns the matrix `name/w` and the bias `name/b`. The optimizer preconditions
+and decays whatever ends in `/w`, so give tables and gains other names.
 """
 
 from collections.abc import Collection

@@ -1,12 +1,14 @@
-"""Gradient updates: Muon for matrices, Adam for the rest, and a running average of the weights.
+"""Gradient updates by SOAP (Vyas and others, 2024), with a running average of the weights.
 
-Compilation is most of the cost of a short training, and grows with the number of kernels. So all
-trained parameters travel as one vector, matrices of one shape are orthogonalised together, and a
-single compiled loop with traced bounds serves every range of updates and the holdout too.
+SOAP is Adam in the principal axes of each matrix's gradients. Compilation is most of the cost of a
+short training, and grows with the number of kernels. So matrices are cut into square tiles that
+form one stack, all trained parameters travel as one vector, the axes are renewed now and then in
+NumPy, and a single compiled loop with traced bounds serves every range of updates and the holdout.
 """
 
 import functools
 import math
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,14 +23,14 @@ from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
 
 State = dict[str, Array]
-"""Each trained parameter under every prefix in `_PARTS`, and the fixed ones under their names."""
+"""`weights/NAME`, `average/NAME`, the fixed parameters, and the optimizer's own arrays."""
 
-_PARTS = ("weights/", "average/", "momentum/", "square/")
 _BLOCK_VALUES = 500_000
 _LONGEST_BLOCK = 50
+_TILE = 32
 _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.99
-_THINNEST_MATRIX = 16
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # from Jordan and others, "Muon" (2024)
+_EARLY_RENEWALS, _RENEWAL = (1, 4, 10, 25), 50
+_QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False}  # halves it, and runs as fast
 
 
 def averaged(state: State) -> Parameters:
@@ -50,17 +52,21 @@ class Updater:
         )
         self._packing = _Packing(network.shapes())
 
+    def state_shapes(self) -> Shapes:
+        packing = self._packing
+        shapes = packing.fixed | packing.optimizer
+        for part in ("weights/", "average/"):
+            shapes |= {part + name: shape for name, shape in packing.trained.items()}
+        return shapes
+
     def start(self, parameters: Parameters) -> State:
         dtype = self.network.backend.dtype
-        state = {name: np.array(parameters[name], dtype) for name in self._packing.fixed}
-        for part, factor in zip(_PARTS, (1, 1, 0, 0), strict=True):
-            for name in self._packing.trained:
-                state[part + name] = np.array(parameters[name] * factor, dtype)
+        state = {name: np.zeros(shape, dtype) for name, shape in self._packing.optimizer.items()}
+        state["axes"] += np.eye(_TILE, dtype=dtype)
+        for name, value in parameters.items():
+            for part in ("",) if name.startswith(FIXED) else ("weights/", "average/"):
+                state[part + name] = np.array(value, dtype)
         return state
-
-    def state_shapes(self) -> Shapes:
-        trained = self._packing.trained.items()
-        return self._packing.fixed | {p + name: shape for p in _PARTS for name, shape in trained}
 
     def advance(
         self,
@@ -74,88 +80,95 @@ class Updater:
         seed: int,
     ) -> tuple[State, Array]:
         """Run updates `start` to `stop - 1` of a block. The split of a range changes no bit."""
-        vectors, losses = self._run(
-            state, _PARTS, values, observed, rates, first_step, start, stop, seed
-        )
-        new = dict(state)
-        for part, vector in zip(_PARTS, vectors, strict=True):
-            new |= {part + name: value for name, value in self._packing.split(vector).items()}
-        return new, losses[start:stop].mean(1)
+        packing, losses = self._packing, [np.zeros(0)]
+        run = self._runner(state, values, observed, rates, first_step, seed)
+        packed = packing.pack(state, "weights/")
+        renewals = [j for j in range(start, stop) if _renews(first_step + j)]
+        for first, last in itertools.pairwise(sorted({start, *renewals, stop})):
+            if first in renewals:
+                packed = _with_new_axes(packed)
+            packed, found = run(packed, first, last)
+            losses.append(found[first:last].mean(1))
+        return state | packing.unpack(packed), np.concatenate(losses)
 
     def losses(self, state: State, values: Array, observed: Array, seed: int) -> Array:
         """(rows,) losses of the averaged weights, from updates at a rate of zero."""
         batch, size = self.recipe.batch, self.block * self.recipe.batch
-        parts = ("average/", *_PARTS[1:])
-        found = [np.zeros(0)]
+        packed, losses = self._packing.pack(state, "average/"), [np.zeros(0)]
         for first in range(0, len(values), size):
             count = min(size, len(values) - first)
             data, masks = (
                 pad_rows(array[first : first + size], size).reshape(self.block, batch, -1)
                 for array in (values, observed)
             )
-            rates, stop = np.zeros(self.block), math.ceil(count / batch)
-            _, losses = self._run(state, parts, data, masks, rates, first // batch, 0, stop, seed)
-            found.append(losses.ravel()[:count])
-        return np.concatenate(found)
+            run = self._runner(state, data, masks, np.zeros(self.block), first // batch, seed)
+            losses.append(run(packed, 0, math.ceil(count / batch))[1].ravel()[:count])
+        return np.concatenate(losses)
 
-    def _run(
-        self,
-        state: State,
-        parts: tuple[str, ...],
-        values: Array,
-        observed: Array,
-        rates: Array,
-        first_step: int,
-        start: int,
-        stop: int,
-        seed: int,
-    ) -> tuple[list[Array], Array]:
+    def _runner(
+        self, state: State, values: Array, observed: Array, rates: Array, first_step: int, seed: int
+    ) -> Callable[[State, int, int], tuple[State, Array]]:
         backend = self.network.backend
         steps = first_step + np.arange(self.block)
         # A key is a pair of words, and the generator is a cipher: (seed, step) needs no mixing.
         word = np.random.SeedSequence(seed).generate_state(1)[0]
-        keys = np.stack([np.full(self.block, word), steps], 1).astype(np.uint32)
         schedule = [
-            rates,
-            1 - rates * self.recipe.decay,
+            rates * np.sqrt(1 - _SQUARE_MOMENTUM ** (steps + 1)) / (1 - _MOMENTUM ** (steps + 2)),
+            rates * self.recipe.decay,
             1 / np.clip(steps / 10, 1, self.recipe.memory),
-            np.sqrt(1 - _SQUARE_MOMENTUM ** (steps + 1)) / (1 - _MOMENTUM ** (steps + 1)),
         ]
-        with placed(backend):
-            return jax.device_get(
-                _compiled(backend, self.network.layout)(
-                    [self._packing.join(state, part) for part in parts],
-                    {name: state[name] for name in self._packing.fixed},
-                    np.asarray(values, backend.dtype),
-                    np.asarray(observed, bool),
-                    np.stack(schedule, 1).astype(backend.dtype),
-                    keys,
-                    np.int32(start),
-                    np.int32(stop),
-                )
-            )
+        fixed = {name: state[name] for name in self._packing.fixed}
+        block = (
+            np.asarray(values, backend.dtype),
+            np.asarray(observed, bool),
+            np.stack([np.full(self.block, word), steps], 1).astype(np.uint32),
+            np.stack(schedule, 1).astype(backend.dtype),
+        )
+
+        def run(packed: State, start: int, stop: int) -> tuple[State, Array]:
+            with placed(backend):
+                compiled = _compiled(backend, self.network.layout)
+                return jax.device_get(compiled(packed, fixed, block, np.int32([start, stop])))
+
+        return run
 
 
 class _Packing:
-    """The place of each trained parameter in one vector: matrices by shape, then the rest."""
+    """Each trained parameter's place in one vector, matrices first, and in the stack of tiles."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.fixed = {name: shape for name, shape in shapes.items() if name.startswith(FIXED)}
-        self.stacks: dict[tuple[int, ...], int] = {}
-        matrices, rest = {}, {}
-        for name, shape in sorted(shapes.items(), key=lambda item: item[1][-2:]):
-            if name in self.fixed:
-                continue
-            if name.endswith(MATRIX) and min(shape[-2:]) >= _THINNEST_MATRIX:
-                matrices[name] = shape
-                self.stacks[shape[-2:]] = self.stacks.get(shape[-2:], 0) + math.prod(shape)
-            else:
-                rest[name] = shape
-        self.trained = matrices | rest
+        trained = {name: shape for name, shape in shapes.items() if name not in self.fixed}
+        self.matrices = {
+            name: shape for name, shape in trained.items() if name.endswith(MATRIX) and all(shape)
+        }
+        self.trained = self.matrices | trained
         self.ends = np.cumsum([math.prod(shape) for shape in self.trained.values()]).tolist()
+        self.matrix_entries = sum(math.prod(shape) for shape in self.matrices.values())
+        tiles = sum(
+            math.prod(shape[:-2]) * math.ceil(shape[-2] / _TILE) * math.ceil(shape[-1] / _TILE)
+            for shape in self.matrices.values()
+        )
+        rest = (self.ends[-1] - self.matrix_entries,)
+        self.optimizer: Shapes = {
+            "momentum": rest,
+            "square": rest,
+            "tile_momentum": (tiles, _TILE, _TILE),
+            "tile_square": (tiles, _TILE, _TILE),
+            "axes": (2, tiles, _TILE, _TILE),
+            "spread": (2, tiles, _TILE, _TILE),
+        }
 
-    def join(self, state: State, part: str) -> Array:
-        return np.concatenate([np.ravel(state[part + name]) for name in self.trained])
+    def tiles(self) -> Array:
+        """(tiles, side, side) indices into the vector, with -1 for padding."""
+        tiles = [np.zeros((0, _TILE, _TILE), int)]
+        indices = self.split(np.arange(self.ends[-1]))
+        for name, (*_, rows, columns) in self.matrices.items():
+            padding = ((0, 0), (0, -rows % _TILE), (0, -columns % _TILE))
+            padded = np.pad(indices[name].reshape(-1, rows, columns), padding, constant_values=-1)
+            cut = padded.reshape(-1, _TILE, padded.shape[2] // _TILE, _TILE)
+            tiles.append(cut.swapaxes(1, 2).reshape(-1, _TILE, _TILE))
+        return np.concatenate(tiles)
 
     def split(self, vector: Any) -> Parameters:
         pieces = vector.__array_namespace__().split(vector, self.ends[:-1])
@@ -164,62 +177,101 @@ class _Packing:
             for (name, shape), piece in zip(self.trained.items(), pieces, strict=True)
         }
 
+    def pack(self, state: State, weights: str) -> State:
+        return {name: state[name] for name in self.optimizer} | {
+            vector: np.concatenate([np.ravel(state[part + name]) for name in self.trained])
+            for vector, part in (("weights", weights), ("average", "average/"))
+        }
 
-def _orthogonalized(matrices: jax.Array) -> jax.Array:
-    """A stack of matrices with their singular values brought near one, then sized like Adam's."""
-    a, b, c = _NEWTON_SCHULZ
-    tall = matrices.shape[1] > matrices.shape[2]
+    def unpack(self, packed: State) -> State:
+        state = {name: packed[name] for name in self.optimizer}
+        for part in ("weights", "average"):
+            state |= {f"{part}/{name}": value for name, value in self.split(packed[part]).items()}
+        return state
 
-    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = b * gram + c * gram @ gram
-        return a * x + (x @ factor if tall else factor @ x)
 
-    norms = jnp.sqrt(jnp.sum(matrices**2, (1, 2), keepdims=True) + 1e-20)
-    size = 0.2 * math.sqrt(max(matrices.shape[1:]))
-    return size * jax.lax.fori_loop(0, 5, iterate, matrices / norms)
+def _renews(step: int) -> bool:
+    return step in _EARLY_RENEWALS or (step > 0 and step % _RENEWAL == 0)
+
+
+def _with_new_axes(packed: State) -> State:
+    """Turn each tile's axes so that the spread of its gradients is diagonal in them."""
+    if not np.isfinite(packed["spread"]).all():
+        return packed
+    sizes, turn = np.linalg.eigh(packed["spread"])
+    left, right = turn
+    axes = packed["axes"] @ turn
+    return packed | {
+        "axes": 1.5 * axes - 0.5 * axes @ (axes.mT @ axes),  # or rounding errors would pile up
+        "spread": sizes[..., None] * np.eye(_TILE, dtype=turn.dtype),
+        "tile_momentum": left.mT @ packed["tile_momentum"] @ right,
+        "tile_square": left.mT**2 @ packed["tile_square"] @ right**2,
+    }
+
+
+def _adam(momentum: Any, square: Any, gradient: Any) -> tuple[Any, Any, Any]:
+    momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+    square = _SQUARE_MOMENTUM * square + (1 - _SQUARE_MOMENTUM) * gradient**2
+    ahead = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient  # Nesterov
+    return momentum, square, ahead * jax.lax.rsqrt(square + 1e-14)
+
+
+@functools.cache
+def _compiler_options() -> dict[str, Any]:
+    """XLA's options come and go between releases, and this one only saves time."""
+    try:
+        jax.jit(lambda x: x).lower(0.0).compile(_QUICK_COMPILATION)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return _QUICK_COMPILATION
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
     network = backend.build(layout)
     packing = _Packing(network.shapes())
-    ends = np.cumsum(list(packing.stacks.values()), dtype=int).tolist()
-    matrix_entries = ends[-1] if ends else 0
+    tiles, entries = packing.tiles(), packing.matrix_entries
+    untile = np.argsort(tiles, None)[tiles.size - entries :]
 
     def objective(weights: Any, fixed: Parameters, values: Any, observed: Any, key: Any) -> Any:
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
         losses = network.loss(packing.split(weights) | fixed, values, observed, key)
         return losses.mean(), losses
 
-    def update(vectors: Any, gradient: Any, schedule: Any) -> Any:
-        weights, average, momentum, square = vectors
-        rate, shrink, blend, debias = schedule
+    def update(old: State, transposed: Any, gradient: Any, schedule: Any) -> State:
+        rate, shrink, blend = schedule
+        new, weights = dict(old), old["weights"]
+        (left, right), (left_back, right_back) = old["axes"], transposed
         norm = jnp.sqrt(gradient @ gradient)
         gradient = jnp.where(jnp.isfinite(norm), gradient / jnp.maximum(norm, 1), 0)
-        momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
-        square = _SQUARE_MOMENTUM * square + (1 - _SQUARE_MOMENTUM) * gradient**2
-        *stacks, _ = jnp.split(_MOMENTUM * momentum + (1 - _MOMENTUM) * gradient, ends)
-        directions = [
-            _orthogonalized(stack.reshape(-1, *shape)).ravel()
-            for stack, shape in zip(stacks, packing.stacks, strict=True)
-        ]
-        adam = debias * momentum[matrix_entries:] / (jnp.sqrt(square[matrix_entries:]) + 1e-8)
-        weights = jnp.where(jnp.arange(len(weights)) < matrix_entries, shrink * weights, weights)
-        weights = weights - rate * jnp.concatenate([*directions, adam])
-        return [weights, average + blend * (weights - average), momentum, square]
+        turned = left_back @ (gradient[tiles] * (tiles >= 0)) @ right
+        both = jnp.stack([turned, turned.mT])
+        new["spread"] = 0.98 * old["spread"] + both @ both.mT
+        new["tile_momentum"], new["tile_square"], step = _adam(
+            old["tile_momentum"], old["tile_square"], turned
+        )
+        new["momentum"], new["square"], rest = _adam(
+            old["momentum"], old["square"], gradient[entries:]
+        )
+        step = (left @ step @ right_back).ravel()[untile]
+        change = jnp.concatenate([rate * step + shrink * weights[:entries], rate * rest])
+        new["weights"] = weights - change
+        new["average"] = old["average"] + blend * (new["weights"] - old["average"])
+        return new
 
-    def run(vectors: Any, fixed: Parameters, values: Any, observed: Any, *timing: Any) -> Any:
-        schedule, keys, start, stop = timing
+    def run(packed: State, fixed: Parameters, block: Any, bounds: Any) -> Any:
+        transposed = packed["axes"].mT
 
         def step(j: Any, carried: Any) -> Any:
-            vectors, losses = carried
-            gradient, found = jax.grad(objective, has_aux=True)(
-                vectors[0], fixed, values[j], observed[j], keys[j]
+            packed, losses = carried
+            *batch, schedule = (
+                jax.lax.dynamic_index_in_dim(part, j, 0, False, allow_negative_indices=False)
+                for part in block
             )
-            return update(vectors, gradient, schedule[j]), losses.at[j].set(found)
+            gradient, found = jax.grad(objective, has_aux=True)(packed["weights"], fixed, *batch)
+            return update(packed, transposed, gradient, schedule), losses.at[j].set(found)
 
-        losses = jnp.zeros(values.shape[:2], values.dtype)
-        return jax.lax.fori_loop(start, stop, step, (vectors, losses))
+        losses = jnp.zeros(block[1].shape[:2], packed["weights"].dtype)
+        return jax.lax.fori_loop(bounds[0], bounds[1], step, (packed, losses))
 
-    return jax.jit(run)
+    return jax.jit(run, compiler_options=_compiler_options())
