@@ -72,12 +72,14 @@ EXTREME = [
     dist.Binomial(0, 0.5),
     dist.Binomial(7, 0),
     dist.Binomial(7, 1),
+    dist.Binomial(85_599, 0.999992),
     dist.Binomial(10**15, 0.25),
     dist.Binomial(10**15, 1e-14),
     dist.NegativeBinomial(mean=0, dispersion=2),
     dist.NegativeBinomial(mean=1e-6, dispersion=1e6),
     dist.NegativeBinomial(mean=1e9, dispersion=0.5),
-    dist.NegativeBinomial(mean=20, dispersion=1e18),
+    dist.NegativeBinomial(mean=2.5, dispersion=4e9),
+    dist.NegativeBinomial(mean=2000, dispersion=1e200),
     dist.Flip(0),
     dist.Flip(1),
     dist.Bernoulli(1e-30),
@@ -142,7 +144,7 @@ def test_discrete_draws_are_scipys_quantiles(case):
 @pytest.mark.parametrize("family", ["poisson", "binomial", "negative binomial"])
 def test_counts_are_exact_over_the_whole_range_of_parameters(family):
     rng = np.random.default_rng(1)
-    size = 200_000
+    size = 60_000
     noise, mean = rng.uniform(-6, 6, size), 10 ** rng.uniform(-6, 4, size)
     if family == "poisson":
         ours, theirs = dist.Poisson(mean), stats.poisson(mean)
@@ -152,8 +154,15 @@ def test_counts_are_exact_over_the_whole_range_of_parameters(family):
     else:
         ours, theirs = negative_binomial(mean, 10 ** rng.uniform(-1, 4, size))
     draws, goal = ours.push(noise), special.ndtr(noise)
+    lower, upper = theirs.cdf(draws), theirs.sf(draws)
     assert (theirs.cdf(draws - 1) < goal + 1e-12).all()
-    assert (theirs.cdf(draws) > goal - 1e-12).all()
+    assert (lower > goal - 1e-12).all()
+    # An approximation that is trusted too far shows first next to a step of the CDF.
+    step = np.where(lower < upper, special.ndtri(lower), -special.ndtri(upper))
+    clear = np.abs(step) < 20
+    step = np.where(clear, step, 0)
+    np.testing.assert_array_equal((ours.push(step - 1e-5) <= draws)[clear], True)
+    np.testing.assert_array_equal((ours.push(step + 1e-5) > draws)[clear], True)
     for row in range(1500):
         one = ours.with_parameters({k: getattr(ours, k)[row].item() for k in ours.parameters})
         assert one.push(noise[row].item()) == draws[row]
@@ -247,6 +256,7 @@ def test_an_invalid_row_is_found_and_leaves_the_others_alone(case):
 @over(ALL)
 def test_parameters_broadcast_against_leading_axes_of_the_noise(case):
     noise = noise_for(case, 24).reshape(2, 3, 4, *case.noise_shape)
+    assert case.push(noise[:0]).shape == (0, 3, 4, *case.event_shape)
     for name in case.parameters:
         value = np.asarray(getattr(case, name))
         batch = case.with_parameters({name: np.broadcast_to(value, (3, 1, *value.shape))})

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.model.distributions.namespaces import Function, Namespace
+from foerster_async.model.distributions.namespaces import Function, Namespace, State
 from foerster_async.model.distributions.scores import (
     LARGE_SHAPE,
     beta_score,
@@ -29,6 +29,8 @@ from foerster_async.model.supports import Count, Shape, Support
 _SIZE = Range(-math.ulp(0), math.nextafter(1e18, math.inf), "from 0 to 1e18")
 _LARGEST = 9e18
 """Where draws are capped, so that they fit 64 bits."""
+_ROUNDING = 1e-11
+"""More than rounding can change a sum of masses by."""
 
 
 class _Counts(Univariate):
@@ -57,90 +59,93 @@ class _Counts(Univariate):
         return noise_between(low, self._score(count, *parameters), rng)[()]
 
     def _possible(self, value: Any, *parameters: Any) -> Any:
-        return (value >= 0) & (value <= self._highest(*parameters)) & (value == np.floor(value))
+        return (value >= 0) & (value <= self._highest(parameters)) & (value == np.floor(value))
 
-    def _highest(self, *parameters: Any) -> Any:
+    def _highest(self, parameters: State) -> Any:
         return _LARGEST
 
-    def _size(self, *parameters: Any) -> Any:
+    def _size(self, parameters: State) -> Any:
         """What the arguments of the log-gamma functions in a mass exceed the count by."""
         return 1.0
 
-    def _quantile(self, xp: Namespace, noise: Any, mean: Any, spread: Any, *parameters: Any) -> Any:
+    def _quantile(self, xp: Namespace, noise: Any, mean: Any, spread: Any, given: State) -> Any:
         small = (mean < xp.few_steps) & (mean < 7 * spread)
-        return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, *parameters)
+        if type(small) is bool:  # `either` would cost a single draw a tenth of its time
+            return (self._count_up if small else self._expand)(xp, noise, mean, spread, given)
+        return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, given)
 
-    def _count_up(self, xp: Namespace, noise: Any, mean: Any, spread: Any, *parameters: Any) -> Any:
-        """By adding up the masses from zero, to either side of any rounding error."""
-        extra, goal = spread - 1 + 1e-300, xp.ndtr(noise)
-        cdf = mass = xp.exp(-mean * (xp.log1p(extra) / extra))
-        low, high = goal - 1e-12, goal + 1e-12
-        least = most = 0 * (cdf < high)
-        count, limit, some = 0.0, 5 * xp.few_steps, xp.any
-        while some(short := cdf < high) and count < limit:
-            least, most = least + (cdf < low), most + short
+    def _count_up(self, xp: Namespace, noise: Any, mean: Any, spread: Any, given: State) -> Any:
+        """By adding up the masses from zero."""
+        extra = spread - 1.0 + 1e-300
+        mass = xp.exp(-mean * (xp.log1p(extra) / extra))
+        surplus = mass - xp.ndtr(noise)
+        found, close = 0 * (surplus < 0.0), abs(surplus) < _ROUNDING
+        count, limit, some = 0.0, 5.0 * xp.few_steps, xp.any
+        while some(short := surplus < 0.0) and count < limit:
             mass = mass * (mean + extra * count) / (spread * (count := count + 1.0))
-            cdf = cdf + mass
-        sure = (least == most) & (cdf >= high)
-        return xp.unless(sure, most, self._expand, xp, noise, mean, spread, *parameters)
+            found, surplus = found + short, surplus + mass
+            close = close | (abs(surplus) < _ROUNDING)
+        sure = (surplus > 0.0) > close  # `and not`, for a bool and an array alike
+        return xp.unless(sure, found, self._expand, xp, noise, mean, spread, given)
 
-    def _expand(self, xp: Namespace, noise: Any, mean: Any, spread: Any, *parameters: Any) -> Any:
+    def _expand(self, xp: Namespace, noise: Any, mean: Any, spread: Any, given: State) -> Any:
         """By a Cornish-Fisher expansion, where its error cannot reach the next whole number."""
         variance = mean * spread + 1e-300
-        sd, lean, square = xp.sqrt(variance), 2 * spread - 1, noise * noise
+        sd, lean, square = xp.sqrt(variance), 2.0 * spread - 1.0, noise * noise
         lean2 = lean * lean
-        bend = noise * (square * (lean2 - 3) + 3 - 7 * lean2) / (144 * sd)
-        smooth = mean + sd * noise + lean * (square - 1) / 6 + bend + 0.5
+        bend = noise * (square * (lean2 - 3.0) + 3.0 - 7.0 * lean2) / (144.0 * sd)
+        smooth = mean + sd * noise + lean * (square - 1.0) / 6.0 + bend + 0.5
         count = xp.floor(smooth)
-        error = (1 + lean2 * abs(lean) / 4) * (4 + square * (2 + square)) / (100 * variance)
-        central = (variance > (1 + lean2) * (2 + square)) & (square < 800)
+        # About twice the largest error that any of the three families shows.
+        error = (0.01 + lean2 * abs(lean) / 800.0) * (4.0 + square * (2.0 + square)) / variance
+        central = (variance > (1.0 + lean2) * (2.0 + square)) & (square < 800.0)
         sure = central & (abs(smooth - count - 0.5) < 0.499 - error - 1e-15 * mean)
-        return xp.unless(sure, count, self._walk, xp, noise, mean, spread, sd, *parameters)
+        return xp.unless(sure, count, self._walk, xp, noise, mean, spread, sd, given)
 
-    def _walk(self, xp: Namespace, noise: Any, mean: Any, spread: Any, sd: Any, *rest: Any) -> Any:
+    def _walk(
+        self, xp: Namespace, noise: Any, mean: Any, spread: Any, sd: Any, given: State
+    ) -> Any:
         """From Wilson and Hilferty's guess, by Newton's jumps and then by single steps."""
-        skew = (2 * spread - 1) / (6 * sd)
+        skew = (2.0 * spread - 1.0) / (6.0 * sd)
         shifted = noise - skew
         bend = skew * shifted
-        guess = mean + sd * shifted * (1 + bend + bend * bend / 3) + 0.5
-        top, goal = self._highest(*rest), xp.ndtr(noise)
+        top, goal = self._highest(given), xp.ndtr(noise)
+        guess = mean + sd * shifted * (1.0 + bend + bend * bend / 3.0) + 0.5
         guess = xp.floor(xp.clip(guess, 0.0, top))
-        cdf, mass = self._cdf_and_mass(xp, guess, *rest)
-        state = xp.iterate(_is_far, self._jump, 8, (guess, cdf - goal, mass), xp, goal, top, *rest)
+        cdf, mass = self._cdf_and_mass(xp, guess, *given)
+        state = xp.iterate(_is_far, self._jump, 8, (guess, cdf - goal, mass), xp, goal, top, given)
+        error = _ROUNDING + 1e-13 * (state[0] + self._size(given)) * (abs(state[1]) + state[2])
         state = xp.iterate(_is_short, _step_up, 12, state, mean, spread)
         count, surplus, mass = xp.iterate(_is_over, _step_down, 12, state, mean, spread)
-        error = 1e-11 + 1e-13 * (count + self._size(*rest)) * (mass + abs(cdf - goal))
-        trusted = (mean < LARGE_SHAPE) | (abs(noise) < 4)
-        sure = (
-            (surplus > error) & (mass - surplus > error) & (count >= 0) & (count <= top) & trusted
-        )
-        return xp.unless(sure, count, self._search, noise, guess, *rest)
+        trusted = ((mean < LARGE_SHAPE) | (abs(noise) < 4.0)) & (count >= 0.0) & (count <= top)
+        sure = trusted & (surplus > error) & (mass - surplus > error)
+        return xp.unless(sure, count, self._search, noise, guess, given)
 
     def _jump(
-        self, count: Any, surplus: Any, mass: Any, xp: Namespace, goal: Any, top: Any, *rest: Any
+        self, count: Any, surplus: Any, mass: Any, xp: Namespace, goal: Any, top: Any, given: State
     ) -> Any:
-        target = xp.clip(count - surplus / mass + 0.5, count / 4, 4 * count + 16)
+        target = xp.clip(count - surplus / mass + 0.5, count / 4.0, 4.0 * count + 16.0)
         count = xp.floor(xp.clip(target, 0.0, top))
-        cdf, mass = self._cdf_and_mass(xp, count, *rest)
+        cdf, mass = self._cdf_and_mass(xp, count, *given)
         return count, cdf - goal, mass
 
     @np.errstate(all="ignore")
-    def _search(self, noise: Any, guess: Any, *parameters: Any) -> Any:
+    def _search(self, noise: Any, guess: Any, given: State) -> Any:
         def score(count: Any, *rest: Any) -> Any:
             return self._score(count.astype(float), *rest)
 
-        parameters = tuple(map(np.asarray, parameters))
-        top = np.where(np.isnan(guess), 0, self._highest(*parameters))
+        parameters = tuple(map(np.asarray, given))
+        top = np.where(np.isnan(guess), 0, self._highest(parameters))
         whole_guess, whole_top = (np.asarray(x).astype(np.int64).clip(0) for x in (guess, top))
         return search(score, noise, whole_guess, 1, whole_top, *parameters)
 
 
 def _is_far(count: Any, surplus: Any, mass: Any) -> Any:
-    return abs(surplus) > 6 * mass
+    return abs(surplus) > 6.0 * mass
 
 
 def _is_short(count: Any, surplus: Any, mass: Any) -> Any:
-    return surplus < 0
+    return surplus < 0.0
 
 
 def _is_over(count: Any, surplus: Any, mass: Any) -> Any:
@@ -164,7 +169,7 @@ class Poisson(_Counts, rate=_SIZE):
         self.rate = rate
 
     def _push(self, xp: Namespace, noise: Any, rate: Any) -> Any:
-        return self._quantile(xp, noise, rate, 1.0, rate)
+        return self._quantile(xp, noise, rate, 1.0, (rate,))
 
     def _cdf_and_mass(self, xp: Namespace, count: Any, rate: Any) -> Any:
         log_mass = xp.xlogy(count, rate) - rate - xp.gammaln(count + 1)
@@ -194,13 +199,13 @@ class Binomial(_Counts, n=_SIZE, p=PROBABILITY):
         n = self.n
         return Univariate.valid(self) & (type(n) is int or _is_whole(n))
 
-    def _highest(self, *parameters: Any) -> Any:
+    def _highest(self, parameters: State) -> Any:
         return parameters[0]
 
     _size = _highest
 
     def _push(self, xp: Namespace, noise: Any, n: Any, p: Any) -> Any:
-        return self._quantile(xp, noise, n * p, 1 - p, n, p)
+        return self._quantile(xp, noise, n * p, 1.0 - p, (n, p))
 
     def _cdf_and_mass(self, xp: Namespace, count: Any, n: Any, p: Any) -> Any:
         rest = n - count
@@ -228,11 +233,11 @@ class NegativeBinomial(_Counts, mean=_SIZE, dispersion=POSITIVE):
         self.mean = mean
         self.dispersion = dispersion
 
-    def _size(self, *parameters: Any) -> Any:
+    def _size(self, parameters: State) -> Any:
         return parameters[1]
 
     def _push(self, xp: Namespace, noise: Any, mean: Any, r: Any) -> Any:
-        return self._quantile(xp, noise, mean, 1 + mean / r, mean, r)
+        return self._quantile(xp, noise, mean, 1.0 + mean / r, (mean, r))
 
     def _cdf_and_mass(self, xp: Namespace, count: Any, mean: Any, r: Any) -> Any:
         total = mean + r
@@ -240,6 +245,7 @@ class NegativeBinomial(_Counts, mean=_SIZE, dispersion=POSITIVE):
         return xp.betainc(r, count + 1, r / total), xp.exp(log_mass) / (count + r)
 
     def _score(self, count: Any, mean: Any, r: Any) -> Any:
+        r = np.minimum(r, 1e30)  # a Poisson to every digit; SciPy fails on far larger shapes
         return beta_score(r, count + 1, r / (mean + r), mean / (mean + r))
 
     def _log_prob(self, count: Any, mean: Any, r: Any) -> Any:

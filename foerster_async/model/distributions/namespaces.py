@@ -45,12 +45,11 @@ def _unless(keep: Any, values: Any, function: Function, *arguments: Any) -> Any:
     """`values` where `keep` holds, and `function(*arguments)`, computed only there, elsewhere."""
     keep = np.asarray(keep)
     kept = np.count_nonzero(keep)
-    if kept == keep.size:
-        return values
     if not kept:
         return function(*arguments)
-    arrays = [part for part in arguments if isinstance(part, np.ndarray)]
-    shape = np.broadcast(keep, values, *arrays).shape
+    if kept == keep.size:
+        return values
+    shape = np.broadcast(keep, values, *_leaves(arguments)).shape
     index = np.flatnonzero(~_spread(keep, shape))
     mended = np.empty(shape)
     mended[...] = values
@@ -66,14 +65,14 @@ def _either(condition: Any, if_true: Function, if_false: Function, *arguments: A
 
 def _iterate(test: Function, step: Function, limit: int, state: State, *fixed: Any) -> State:
     """Applies `step` to each element of `state` while `test` holds, `limit` times at most."""
-    shape = np.broadcast(*state).shape
+    shape = np.broadcast(*state, *_leaves(fixed)).shape
     final = [np.array(_spread(part, shape)).reshape(-1) for part in state]
     index = chosen = np.flatnonzero(test(*final))
     state, within = tuple(final), shape
     for _ in range(limit):
         if not index.size:
             break
-        fixed = tuple(_pick(part, within, chosen) for part in fixed)
+        fixed = _pick(fixed, within, chosen)
         state = step(*[part[chosen] for part in state], *fixed)
         for whole, part in zip(final, state, strict=True):
             whole[index] = part
@@ -89,11 +88,18 @@ def _iterate_one(test: Function, step: Function, limit: int, state: State, *fixe
     return state
 
 
+def _leaves(parts: State) -> list[Any]:
+    nested = [leaf for part in parts if type(part) is tuple for leaf in _leaves(part)]
+    return nested + [part for part in parts if isinstance(part, np.ndarray)]
+
+
 def _spread(values: Any, shape: tuple[int, ...]) -> Any:
     return values if np.shape(values) == shape else np.broadcast_to(values, shape)
 
 
 def _pick(values: Any, shape: tuple[int, ...], index: Any) -> Any:
+    if type(values) is tuple:
+        return tuple(_pick(part, shape, index) for part in values)
     if isinstance(values, np.ndarray) and values.ndim:
         return _spread(values, shape).take(index)
     return values
