@@ -20,11 +20,11 @@ class UnknownNameError(InvalidValueError, KeyError):
 
 
 class SimulatorError(InvalidValueError):
-    """The simulator breaks a rule: a repeated name, an invalid parameter, changing sites."""
+    """The simulator breaks a rule: a repeated name, a forgotten `yield`, changing sites."""
 
 
-class SimulationError(FoersterError):
-    """A row timed out, was not finite or left its support."""
+class SimulationError(InvalidValueError):
+    """One row failed: it had an invalid parameter, timed out, or left its support."""
 
 
 class UnsupportedError(InvalidValueError):

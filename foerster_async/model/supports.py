@@ -1,4 +1,4 @@
-"""The values that a variable can take. Public as `fa.support`."""
+"""The values that a variable can take."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,10 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.runtime.arguments import whole_number
-
-__all__ = [
-    "Count", "Embedding", "Encoder", "Finite", "Interval", "Positive", "Real", "Simplex", "Support"
-]  # fmt: skip
 
 Shape = tuple[int, ...]
 Array = NDArray[Any]
@@ -233,7 +229,7 @@ class Embedding(Support):
         return "a finite number"
 
 
-def between(low: ArrayLike, high: ArrayLike, shape: Shape) -> Support:
+def between(low: Limit, high: Limit, shape: Shape) -> Support:
     """The plainest continuous support with these bounds."""
     if np.all(np.isposinf(high)):
         if np.all(np.isneginf(low)):

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from typing import TypeVar
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 
@@ -15,7 +16,7 @@ def whole_number(name: str, value: object, *, low: int = 0, high: float = math.i
         raise InvalidTypeError(f"{name} must be a whole number, not {value!r}.")
     if not math.isfinite(value) or value != math.floor(value):
         raise InvalidValueError(f"{name} must be a whole number, not {value!r}.")
-    whole = math.floor(value)
+    whole = int(math.floor(value))  # noqa: RUF046
     if not low <= whole <= high:
         limit = f"at least {low}" if whole < low else f"at most {high:,}"
         raise InvalidValueError(f"{name} must be {limit}, not {whole:,}.")
@@ -30,10 +31,10 @@ def positive_number(name: str, value: object) -> float:
     return float(value)
 
 
-def instance(name: str, value: object, kind: type[T], source: str) -> T:
+def instance(name: str, value: object, kind: Callable[..., T], source: str) -> T:
     """`value`, if it is a `kind`. `source` is the call that makes one, such as `fa.compile`."""
-    if isinstance(value, kind):
-        return value
+    if isinstance(kind, type) and isinstance(value, kind):
+        return cast(T, value)
     forgotten = " The `await` is missing." if hasattr(value, "__await__") else ""
     raise InvalidTypeError(
         f"{name} must be a {kind.__name__} from {source}, not {type(value).__name__}.{forgotten}"

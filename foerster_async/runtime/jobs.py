@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import anyio
+from anyio.abc import TaskGroup
 from anyio.lowlevel import RunVar, checkpoint_if_cancelled
 
 from foerster_async.errors import InvalidTypeError
@@ -42,6 +43,7 @@ class Job:
         self._wake = wake
         self._lock = threading.Lock()
         self._request: tuple[Callable[[], Any], Future[Any]] | None = None
+        self._side: _Side | None = None
         self._interruptible_thread: int | None = None
         self._started = time.monotonic()
         self._reported = -REPORT_INTERVAL
@@ -66,6 +68,28 @@ class Job:
             self._request = function, reply
         self._wake()
         return reply.result()
+
+    @contextlib.contextmanager
+    def beside(self, function: Callable[[], Awaitable[None]]) -> Iterator[Callable[[float], bool]]:
+        """Run `function()` as a task on the caller's loop while this thread goes on.
+
+        Gives `ended(seconds)`, which waits that long at most. Leaving cancels the task, waits for
+        it, and raises its error.
+        """
+        side = _Side(function)
+        with self._lock:
+            self.check()
+            self._side = side
+        self._wake()
+        try:
+            yield side.ended.wait
+        finally:
+            side.unwanted = True
+            self._wake()
+            side.ended.wait()
+        self.check()
+        if side.error:
+            raise side.error
 
     def report(self, phase: str, done: int, total: int | None, loss: float | None = None) -> None:
         """Check for cancellation, and tell `on_progress` unless it heard a moment ago."""
@@ -98,7 +122,9 @@ class Job:
         self._last = Progress(last.phase, last.done, last.total, self.seconds, last.loss, True)
         await self._tell_last()
 
-    async def _serve(self) -> None:
+    async def _serve(self, group: TaskGroup) -> None:
+        if (side := self._side) is not None:
+            side.tend(group)
         if self._request is None:
             return
         function, reply = self._request
@@ -114,6 +140,8 @@ class Job:
     def _stop(self) -> None:
         with self._lock:
             self.stopping = True
+            if self._side is not None:
+                self._side.ended.set()
             if self._request is not None:
                 self._request[1].set_exception(Stopped())
                 self._request = None
@@ -146,9 +174,7 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
     thread = threading.Thread(target=contextvars.copy_context().run, args=(body,), name="foerster")
     thread.start()
     try:
-        while not outcome.done():
-            await bell.wait()
-            await job._serve()
+        await _attend(job, outcome, bell)
     except GeneratorExit:
         job._stop()
         raise
@@ -173,6 +199,19 @@ async def run_quick(work: Callable[[Job], T]) -> T:
         return await run(work)
 
 
+async def _attend(job: Job, outcome: Future[Any], bell: "_Bell") -> None:
+    try:
+        async with anyio.create_task_group() as group:
+            while not outcome.done():
+                await bell.wait()
+                await job._serve(group)
+    except BaseExceptionGroup as errors:  # such as Ctrl-C under trio
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
+
+
 async def _outlast(outcome: Future[Any], bell: "_Bell") -> None:
     with anyio.CancelScope(shield=True):
         while not outcome.done():
@@ -181,6 +220,33 @@ async def _outlast(outcome: Future[Any], bell: "_Bell") -> None:
                 await bell.wait()
     if isinstance(error := outcome.exception(), Exception):
         logging.getLogger("foerster_async").error("Error during cancellation", exc_info=error)
+
+
+class _Side:
+    """A task that a job runs on the loop beside its own thread."""
+
+    def __init__(self, function: Callable[[], Awaitable[None]]) -> None:
+        self.ended = threading.Event()
+        self.unwanted = False
+        self.error: Exception | None = None
+        self._function = function
+        self._scope: anyio.CancelScope | None = None
+
+    def tend(self, group: TaskGroup) -> None:
+        if self._scope is None:
+            self._scope = anyio.CancelScope()
+            group.start_soon(self._run, self._scope)
+        if self.unwanted:
+            self._scope.cancel()
+
+    async def _run(self, scope: anyio.CancelScope) -> None:
+        try:
+            with scope:
+                await self._function()
+        except Exception as error:
+            self.error = error
+        finally:
+            self.ended.set()
 
 
 class _Bell:

@@ -1,0 +1,160 @@
+"""What a simulator yields."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
+
+from foerster_async.errors import InvalidTypeError, SimulatorError
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Shape, as_shape
+
+
+class Location(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+unyielded: ContextVar[dict["Effect", Location] | None] = ContextVar("unyielded", default=None)
+"""While compiling, the effects made and not yet yielded, with where each was made."""
+
+
+class Effect:
+    """A request to whoever runs the simulator. It does nothing until it is yielded."""
+
+    __slots__ = ()
+
+    def refuse_use(self, *_: object) -> NoReturn:
+        where = (unyielded.get() or {}).get(self)
+        raise SimulatorError(
+            f"{self}{f' at {where}' if where else ''} was never yielded, so it has no value. "
+            f"Write `value = yield {self}`."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = refuse_use
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = refuse_use
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __index__ = refuse_use
+    __getitem__ = __iter__ = __await__ = __array__ = refuse_use
+
+    def __repr__(self) -> str:
+        name = getattr(self, "name", None)
+        return f"{type(self).__name__.lower()}({'' if name is None else f'{name!r}, '}...)"
+
+
+class Sample(Effect):
+    __slots__ = ("distribution", "name", "shape")
+
+    def __init__(self, name: Name | None, distribution: Any, shape: Shape) -> None:
+        self.name = name
+        self.distribution = distribution
+        self.shape = shape
+
+
+class Observe(Sample):
+    __slots__ = ("value",)
+    value: Any
+
+
+class Deterministic(Effect):
+    __slots__ = ("name", "value")
+
+    def __init__(self, name: Name, value: Any) -> None:
+        self.name = name
+        self.value = value
+
+
+class Call(Effect):
+    __slots__ = ("args", "function", "kwargs", "scope")
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        scope: Name | None,
+    ) -> None:
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+        self.scope = scope
+
+
+class Rng(Effect):
+    __slots__ = ()
+
+
+class Result(Effect):
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def sample(name: Any, distribution: Any = None, shape: int | Iterable[int] = ()) -> Effect:
+    """A random variable. `shape` adds independent leading draws.
+
+    `sample(distribution)` is unnamed: it takes the name of the `result` field that holds it
+    directly, else `("site", i)`.
+    """
+    if distribution is None:
+        if isinstance(name, str | tuple):
+            raise InvalidTypeError(
+                f"sample({name!r}) has no distribution. Write sample({name!r}, dist.Normal(0, 1))."
+            )
+        name, distribution = None, name
+    plain = type(shape) is tuple and not shape
+    return _made(Sample(name, distribution, () if plain else as_shape(shape)))
+
+
+def observe(name: Name, distribution: Any, value: Any) -> Effect:
+    """A random variable with data written in.
+
+    Simulation draws it afresh, in the shape of `value`. `task.observed` keeps the written value.
+    """
+    effect = Observe(name, distribution, ())
+    effect.value = value
+    return _made(effect)
+
+
+def deterministic(name: Name, value: Any) -> Effect:
+    """A named derived value, recomputed for each posterior draw.
+
+    If it depends on a hidden site, an `await` or `rng()`, it is a variable in its own right and
+    can be observed. Use the value that the `yield` gives back, so that interventions take effect.
+    """
+    return _made(Deterministic(name, value))
+
+
+def call(
+    function: Callable[..., Any], *args: Any, scope: Name | None = None, **kwargs: Any
+) -> Effect:
+    """Run a sub-simulator, its names prefixed by `scope`, or any function as one step."""
+    if not callable(function):
+        raise InvalidTypeError(
+            f"call() takes a function and its arguments, not {function!r}. "
+            "Write call(f, x), not call(f(x))."
+        )
+    return _made(Call(function, args, kwargs, scope))
+
+
+def rng() -> Effect:
+    """A NumPy generator seeded for this row, for code that draws on its own."""
+    return _made(Rng())
+
+
+def result(value: Any) -> Effect:
+    """End the simulator with this value, as `return` would."""
+    return _made(Result(value))
+
+
+def _made(effect: Effect) -> Effect:
+    pending = unyielded.get()
+    if pending is not None:
+        frame = sys._getframe(2)
+        pending[effect] = Location(frame.f_code.co_filename, frame.f_lineno)
+    return effect
