@@ -1,13 +1,15 @@
 """What there is to learn, as plain data. It outlives the simulator, inside a saved model."""
 
 import functools
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.names import Name, NameIndex, parts
 from foerster_async.model.supports import Array, Shape, Support
 
 # ("site", name), ("constant", number or nested lists), ("take", formula, flat positions as nested
@@ -72,9 +74,35 @@ class Problem:
         """The variables and the derived values."""
         return NameIndex([*self.schema, *self.derived])
 
+    @functools.cached_property
+    def has_bounds(self) -> bool:
+        return any(variable.low or variable.high for variable in self.schema.values())
+
+    def check(self) -> None:
+        """Raise a ValueError or a LookupError unless the parts of a stored problem fit together."""
+        structure, sizes = self.structure, [math.prod(v.shape) for v in self.schema.values()]
+        everyone = set(range(len(sizes)))
+        named = [*self.targets, *self.known_inputs, *itertools.chain(*self.conditionings or ())]
+        parents = structure.parents or ((),) * len(sizes)
+        members = [pair for group in structure.exchangeable for member in group for pair in member]
+        fits = [
+            sizes and all(map(len, map(parts, self.schema))) and self.schema.keys() >= set(named),
+            set(itertools.chain(*structure.cliques)) == everyone and all(structure.cliques),
+            len(structure.mechanisms) == len(sizes) and everyone >= set(structure.mechanisms),
+            len(parents) == len(sizes)
+            and all(0 <= p < i for i, ps in enumerate(parents) for p in ps),
+            all(v in everyone and 0 <= element < sizes[v] for v, element in members),
+            len(set(members)) == len(members) and all(map(all, structure.exchangeable)),
+            self.conditionings != () and self.schema.keys().isdisjoint(self.derived),
+        ]
+        if not all(fits):
+            raise ValueError("its variables and its graph do not fit together")
+        if self.has_bounds:
+            self.within_bounds({name: np.ones((1, *v.shape)) for name, v in self.schema.items()})
+
     def within_bounds(self, columns: Mapping[Name, Array]) -> Array | bool:
         """For each row, whether every bound that one variable sets for another holds."""
-        inside: Array | bool = True
+        inside: Any = True
         for name, variable in self.schema.items():
             for formula, holds in (variable.low, np.greater_equal), (variable.high, np.less_equal):
                 if formula is not None:
@@ -98,4 +126,8 @@ def _evaluate(formula: Formula, columns: Mapping[Name, Array]) -> Array:
             values = _evaluate(source, columns)
             return values.reshape(-1, values.shape[-1])[np.asarray(positions)]
     function, *arguments = formula
+    if function not in FORMULA_FUNCTIONS or len(arguments) != getattr(
+        getattr(np, function), "nin", 3
+    ):
+        raise ValueError(f"a bound uses the unknown function {function!r}")
     return getattr(np, function)(*(_evaluate(argument, columns) for argument in arguments))

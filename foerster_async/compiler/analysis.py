@@ -1,0 +1,168 @@
+"""Probes, traces and verifies a simulator, and falls back as far as soundness demands."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.special.cython_special  # noqa: F401  (so that no draw on the loop has to import it)
+
+from foerster_async.compiler import verify
+from foerster_async.compiler.bytecode import UserCode
+from foerster_async.compiler.expressions import Expressions, ancestry, outline
+from foerster_async.compiler.interpreter import Site
+from foerster_async.compiler.probe import Probe, Prober, fields_of, lay_out_noise
+from foerster_async.compiler.program import Program
+from foerster_async.compiler.report import Compilation, Note
+from foerster_async.compiler.tracing.branches import MAX_PATHS
+from foerster_async.compiler.tracing.escape import USE_CALL, USE_RNG, ChangedSites, Escape, Unseeded
+from foerster_async.compiler.tracing.paths import Trace, trace
+from foerster_async.compiler.tracing.proxy import map_leaves
+from foerster_async.compiler.tracing.replay import Setting, describe
+from foerster_async.model.effects import Location
+from foerster_async.model.names import Name, as_name
+from foerster_async.runtime.jobs import Job
+
+OUTLIERS = 64
+TRACED_SITES = 200_000  # over all paths
+
+
+@dataclass(frozen=True)
+class Analysis:
+    sites: Sequence[Site]
+    probes: Sequence[Probe]
+    program: Program
+    compilation: Compilation
+    unseen_from: int
+    """The first site that randomness from outside the sites may reach."""
+    renames: dict[Name, Name]
+    needs_loop: bool
+
+
+def analyse(
+    simulator: Callable[..., Any], args: tuple[Any, ...], raw: Container[Name], job: Job
+) -> Analysis:
+    prober, user_code = Prober(simulator, args, raw, job), UserCode(simulator)
+    states = [verify.random_states((simulator, args), user_code)]
+    probes = prober.survey()
+    states.append(verify.random_states((simulator, args), user_code))
+    changed = verify.first_difference(prober, probes[0])
+    states.append(verify.random_states((simulator, args), user_code))
+    sites = lay_out_noise(probes[0])
+    waits = min((probe.suspended for probe in probes if probe.suspended), default=None)
+
+    setting = Setting(simulator, args, probes[0], _steady_calls(probes), user_code)
+    paths = 1 if waits else max(min(MAX_PATHS, TRACED_SITES // len(sites)), 2)
+    with job.interruptible():
+        traced = trace(setting, waits[0] if waits else len(sites), paths)
+    if isinstance(traced.escape, ChangedSites) and not waits:
+        prober.outliers(probes[0], OUTLIERS)  # refuses if it finds a real run with other sites
+    if waits and traced.escape is None:
+        reason = "The simulator awaits here, and the reply may depend on anything before."
+        repair = "Nothing, if it needs the reply. Sample independent causes before the await."
+        traced = _cut(traced, waits[0], Escape(reason, repair, random=True), waits[1])
+
+    # Another thread may use the global generators, but hardly in step with both sets of runs.
+    drew_unseeded = any(a != b != c for a, b, c in zip(*states, strict=False))
+    unseeded = isinstance(traced.escape, Unseeded) or drew_unseeded or bool(changed and not waits)
+    exact = len(traced.program.rules)
+    located = traced.escape is not None and traced.escape.random
+    if (changed and changed.index < exact) or (unseeded and not located):
+        where = (changed or sites[0]).location
+        reason = "Two runs on the same noise differ: there is hidden randomness or state."
+        traced = _cut(traced, 0, Escape(reason, USE_RNG, random=True), where)
+    traced = _verified(traced, prober, probes, sites, bool(setting.opaque), bool(waits))
+
+    escape, exact = traced.escape, len(traced.program.rules)
+    opaque = setting.opaque if traced.program.opaque_sites() else {}
+    notes = [Note(reason, *where, _OPAQUE_REPAIR) for where, reason in opaque.items()]
+    unseen = [probe.drew[0] for probe in probes if probe.drew] + [len(sites)]
+    if escape:
+        where = escape.location or sites[min(exact, len(sites) - 1)].location
+        notes.append(Note(escape.reason, *where, escape.repair))
+        unseen += [exact] if escape.random or prober.needs_loop else []
+    if unseeded and not any(note.repair == USE_RNG for note in notes):
+        reason = "The simulator has randomness or state that seed= does not control."
+        notes.append(Note(reason, *(changed or sites[-1]).location, USE_RNG))
+        unseen.append(exact)
+    compilation = Compilation(not notes, exact < len(sites), bool(waits), unseeded, tuple(notes))
+    renames = _names_from_result(traced, probes, sites)
+    return Analysis(
+        sites, probes, traced.program, compilation, min(unseen), renames, prober.needs_loop
+    )
+
+
+_OPAQUE_REPAIR = "The graph stays exact. For a batched program, write the step in NumPy or JAX."
+
+
+def _cut(traced: Trace, keep: int, escape: Escape, where: Location) -> Trace:
+    escape.location = where
+    expressions = traced.program.expressions if keep else Expressions()
+    return Trace(Program(expressions, traced.program.rules[:keep]), escape)
+
+
+def _verified(
+    traced: Trace, prober: Prober, probes: list[Probe], sites: list[Site], opaque: bool, waits: bool
+) -> Trace:
+    """The trace, or none of it if it differs from the plain runs anywhere."""
+    program = traced.program
+    if not program.rules:
+        return traced
+    whole = traced.escape is None and not opaque
+    runs = [*probes, *prober.outliers(probes[0], OUTLIERS)] if whole else probes
+    reason = "The traced program differs from the plain generator at site {!r}."
+    try:
+        wrong = verify.first_mismatch(program, sites, runs)
+    except Exception as error:
+        wrong, reason = (
+            sites[0],
+            "The traced program failed. " + describe(error).replace("{", "{{").replace("}", "}}"),
+        )
+    if wrong is None and not waits:
+        parents = {
+            sites[i].name: _random_parents(program, sites, i) for i in program.opaque_sites()
+        }
+        wrong = verify.first_moved(prober, probes, parents)
+    if wrong is None:
+        return traced
+    repair = "Look before it for `is`, type() or state that outlives a run. " + USE_CALL
+    return _cut(traced, 0, Escape(reason.format(wrong.name), repair), wrong.location)
+
+
+def _random_parents(program: Program, sites: Sequence[Site], index: int) -> Iterator[Name]:
+    """Lazily, since only a few sites are checked."""
+    seen, stack = {index}, [index]
+    while stack:
+        for node in ancestry(outline(program.rules[stack.pop()])[1]) or ():
+            if node.site is not None and node.site not in seen:
+                seen.add(node.site)
+                stack += [] if sites[node.site].random else [node.site]
+                yield sites[node.site].name
+
+
+def _steady_calls(probes: Sequence[Probe]) -> bool:
+    def shapes(probe: Probe) -> Any:
+        return map_leaves(lambda leaf: (leaf is None, getattr(leaf, "shape", ())), probe.returned)
+
+    return all(shapes(probe) == shapes(probes[0]) for probe in probes)
+
+
+def _names_from_result(
+    traced: Trace, probes: Sequence[Probe], sites: list[Site]
+) -> dict[Name, Name]:
+    """An unnamed site takes the name of the result's field that holds it directly."""
+    unnamed = [site for site in sites if site.name in probes[0].unnamed_sites]
+    renames: dict[Name, Name] = {}
+    for field in fields_of(probes[0].result) if unnamed else ():
+        if field in traced.held:
+            holders = [site for site in unnamed if site.index == traced.held[field]]
+        else:
+            holders = [site for site in unnamed if all(_holds(p, field, site) for p in probes)]
+        if len(holders) == 1 and isinstance(field, str | tuple) and field not in probes[0].visits:
+            renames.setdefault(holders[0].name, as_name(field))
+    return renames
+
+
+def _holds(probe: Probe, field: str, site: Site) -> bool:
+    held, value = fields_of(probe.result).get(field), probe.visits[site.name].value
+    return held is value or (bool(site.shape) and np.array_equal(np.asarray(held), value))

@@ -1,0 +1,113 @@
+"""What can be read off a function's code without running it."""
+
+import dis
+import functools
+import itertools
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType, TracebackType
+
+from foerster_async.model.effects import Location
+
+_OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), "<frozen")
+
+
+class UserCode:
+    """Tells the simulator's own code from that of libraries."""
+
+    def __init__(self, simulator: object) -> None:
+        file = getattr(getattr(simulator, "__code__", None), "co_filename", "")
+        # A simulator may itself be part of an installed package.
+        self._home = str(Path(file).parent) if _is_library(file) else None
+
+    def owns(self, file: str) -> bool:
+        if file.startswith(_OWN_FOLDER):
+            return False
+        return not _is_library(file) or (self._home is not None and file.startswith(self._home))
+
+    def line_of(self, frame: FrameType | None) -> Location | None:
+        """The innermost line of the user's on a live stack."""
+        while frame is not None and not self.owns(frame.f_code.co_filename):
+            frame = frame.f_back
+        return frame and Location(frame.f_code.co_filename, frame.f_lineno)
+
+    def line_in(self, traceback: TracebackType | None) -> Location | None:
+        """The innermost line of the user's in a traceback."""
+        found = None
+        for step in steps(traceback):
+            if self.owns(file := step.tb_frame.f_code.co_filename):
+                found = Location(file, step.tb_lineno)
+        return found
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
+
+
+def steps(traceback: TracebackType | None) -> Iterator[TracebackType]:
+    while traceback is not None:
+        yield traceback
+        traceback = traceback.tb_next
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """A code object and all those defined inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The global and attribute names that a function mentions."""
+    return list(dict.fromkeys(name for inner in nested(code) for name in inner.co_names))
+
+
+@functools.lru_cache(maxsize=1024)
+def may_await(code: CodeType) -> bool:
+    return any(step.opname in ("GET_AWAITABLE", "GET_ANEXT") for step in dis.get_instructions(code))
+
+
+def waits(function: object) -> bool:
+    """Whether a function, or a callable object, is async and has an `await` of its own."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code is not None and may_await(code)
+
+
+def compares_identity(code: CodeType) -> bool:
+    """Whether it uses `is` on anything but None. No stand-in can answer that."""
+    return any(
+        step.opname == "IS_OP" and (before.opname != "LOAD_CONST" or before.argval is not None)
+        for before, step in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def guarded_lines(code: CodeType) -> frozenset[int]:
+    """The lines inside a `try` that has an `except`."""
+    bytecode = dis.Bytecode(code)
+    instructions = list(bytecode)
+    position = {step.offset: index for index, step in enumerate(instructions)}
+    lines = set()
+    for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
+        handler = (step.opname for step in instructions[position[entry.target] :])
+        names = list(itertools.takewhile(lambda name: name != "RERAISE", handler))
+        catches = names[1:2] == ["POP_TOP"] or {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"} & set(names)
+        if names[:1] == ["PUSH_EXC_INFO"] and names[1:2] != ["WITH_EXCEPT_START"] and catches:
+            lines |= {
+                step.positions.lineno
+                for step in instructions
+                if entry.start <= step.offset < entry.end and step.positions
+            }
+    return frozenset(line for line in lines if line is not None)
+
+
+def raised_by_statement(error: BaseException, user_code: UserCode) -> bool:
+    """Whether the user's own `raise` or `assert` made this error."""
+    *_, last = steps(error.__traceback__)
+    code = last.tb_frame.f_code
+    raising = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return raising and user_code.owns(code.co_filename)

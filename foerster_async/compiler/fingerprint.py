@@ -1,0 +1,132 @@
+"""A digest of what a task means. Stored models and banks are matched by it: it must not drift."""
+
+import ast
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Mapping
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import UserCode, names_in
+
+MAX_DEPTH = 32
+
+
+def fingerprint(simulator: Any, *facts: Any) -> str:
+    """Covers the simulator's code, that of the user's functions that it names, and `facts`."""
+    described = _Describer(UserCode(simulator)).describe((simulator, facts), 0)
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+class _Describer:
+    def __init__(self, user_code: UserCode) -> None:
+        self._user_code = user_code
+        self._functions: set[CodeType] = set()
+
+    def describe(self, value: Any, depth: int) -> Any:
+        def each(items: Any) -> list[Any]:
+            return [self.describe(item, depth + 1) for item in items]
+
+        if depth > MAX_DEPTH:
+            return None
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, enum.Enum | type):
+            return getattr(value, "name", None) if isinstance(value, enum.Enum) else value.__name__
+        if value is None or isinstance(value, bool | int | float | str | bytes | range):
+            return value
+        if isinstance(value, Mapping):
+            return sorted(zip(map(repr, each(value)), map(repr, each(value.values())), strict=True))
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, each(value)))
+        if isinstance(value, list | tuple):
+            return each(value)
+        if isinstance(value, FunctionType):
+            return self._function(value, depth)
+        if isinstance(value, MethodType):
+            return each([value.__func__, value.__self__])
+        if isinstance(value, functools.partial):
+            return each([value.func, value.args, value.keywords])
+        if hasattr(value, "__array__"):
+            array = np.asarray(value)
+            numeric = array.dtype.kind != "O"
+            content = (
+                hashlib.sha256(array.tobytes()).hexdigest() if numeric else each(array.ravel())
+            )
+            return array.dtype.str, array.shape, content, each(getattr(value, "columns", ()))
+        if dataclasses.is_dataclass(value):
+            fields = [field.name for field in dataclasses.fields(value) if field.compare]
+            return type(value).__name__, each(getattr(value, name) for name in fields)
+        # The rest of an object, such as a client's connections, changes from run to run.
+        plain = {
+            name: item
+            for name, item in getattr(value, "__dict__", {}).items()
+            if not name.startswith("_") and isinstance(item, int | float | str | tuple | np.ndarray)
+        }
+        code = [getattr(value, "__wrapped__", None), getattr(type(value), "__call__", None)]  # noqa: B004
+        return type(value).__name__, each(
+            [plain, *(f for f in code if isinstance(f, FunctionType))]
+        )
+
+    def _function(self, function: FunctionType, depth: int) -> Any:
+        code = function.__code__
+        if code in self._functions or not self._user_code.owns(code.co_filename):
+            return function.__name__
+        self._functions.add(code)
+        named = [function.__globals__.get(name) for name in names_in(code)]
+        held = [
+            value
+            for value in inspect.getclosurevars(function).nonlocals.values()
+            # Integers and containers in a closure are mostly counters and logs, which change.
+            if isinstance(value, float | np.ndarray | FunctionType)
+        ]
+        helpers = [getattr(value, "__wrapped__", value) for value in named if callable(value)]
+        uses = [[h for h in helpers if isinstance(h, FunctionType)], held, function.__defaults__]
+        return _source(code), self.describe(uses, depth + 1)
+
+
+def _source(code: CodeType) -> Any:
+    """The code without its comments, layout and place; its bytecode where there is no source."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError, TypeError):
+        return _bytecode(code)
+    if code.co_name == "<lambda>":  # its line may hold anything else too
+        return _bytecode(code)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and ast.get_docstring(node):
+            node.body = node.body[1:]
+    # Fields that are empty are left out: each Python release adds some.
+    return [
+        (
+            type(node).__name__,
+            [(name, _leaf(value)) for name, value in ast.iter_fields(node) if value],
+        )
+        if not isinstance(node, ast.Constant)
+        else repr(node.value)
+        for node in ast.walk(tree)
+    ]
+
+
+def _leaf(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_leaf(item) for item in value]
+    return None if isinstance(value, ast.AST) else value
+
+
+def _bytecode(code: CodeType) -> Any:
+    constants = [
+        _bytecode(c)
+        if isinstance(c, CodeType)
+        else sorted(map(repr, c))
+        if isinstance(c, frozenset)
+        else c
+        for c in code.co_consts
+    ]
+    return code.co_code, code.co_names, code.co_varnames, constants

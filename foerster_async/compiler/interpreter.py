@@ -1,0 +1,190 @@
+"""Interpreters: what a run does at each site, written once for single rows and for batches."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import may_await
+from foerster_async.errors import SimulationError, SimulatorError
+from foerster_async.model.distributions import Distribution
+from foerster_async.model.driver import PLAIN_NUMBERS, Handler, NeedsLoop, concrete, draw_shape
+from foerster_async.model.effects import Location, Sample
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Shape
+
+Rows = int | slice
+CHANGING_SITES = (
+    "The sites and their shapes must be the same in every run. Draw the site always and ignore it "
+    "where it is not needed, or wrap the simulator in fa.boundary."
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One name in a simulator. A random site owns a slice of each row's noise."""
+
+    name: Name
+    index: int
+    shape: Shape
+    location: Location
+    noise_shape: Shape | None
+    """None for a deterministic site."""
+    raw: bool = False
+    """Its value is anything at all, for an encoder to read."""
+    noise_start: int = 0
+    noise_stop: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        size = 0 if self.noise_shape is None else math.prod(self.noise_shape)
+        object.__setattr__(self, "noise_stop", self.noise_start + size)
+
+    @property
+    def random(self) -> bool:
+        return self.noise_shape is not None
+
+    def noise_in(self, noise: Array) -> Array:
+        """This site's part of one row of noise, or of a batch of rows."""
+        part = noise[..., self.noise_start : self.noise_stop]
+        return part.reshape(noise.shape[:-1] + (self.noise_shape or ()))
+
+
+class Interpreter:
+    """Draws each site from its noise, except those that are `given`.
+
+    Subclasses change what a site does. For one row, `rows` is an int and the values are the
+    simulator's own. For a batch it is a slice, and everything has a leading axis of rows.
+    """
+
+    def __init__(self, rows: Rows = 0, given: Mapping[Name, Array] | None = None) -> None:
+        self.rows = rows
+        self.given = given or {}
+        self.doubtful: Array | bool = False
+        """In a batch, the rows that the plain generator has to run instead."""
+
+    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+        if self.given and site.name in self.given:
+            return self.select(self.given[site.name])
+        valid = distribution.valid()
+        if valid is not True:
+            self.check(site, distribution, valid)
+        return distribution.push(noise)
+
+    def deterministic(self, site: Site, value: Any) -> Any:
+        return self.select(self.given[site.name]) if site.name in self.given else value
+
+    def select(self, column: Array) -> Any:
+        """This run's part of a column."""
+        part = column[self.rows]
+        return part.item() if isinstance(part, np.generic) else part
+
+    def check(self, site: Site, distribution: Distribution, valid: Any) -> None:
+        if np.all(valid):
+            return
+        if isinstance(self.rows, int):
+            raise invalid_parameters(site.name, site.location, distribution)
+        batch_axes = 1 + len(site.shape) - len(distribution.event_shape)
+        by_row = np.ndim(valid) == batch_axes
+        self.doubtful = self.doubtful | (~valid.reshape(len(valid), -1).all(1) if by_row else True)
+
+
+class Enough(BaseException):
+    """Ends a run that has reached its last wanted site."""
+
+
+class RowHandler(Handler):
+    """Runs the plain generator under an interpreter, and holds it to the compiled sites."""
+
+    def __init__(
+        self,
+        sites: Mapping[Name, Site],
+        interpreter: Interpreter,
+        noise: Array,
+        make_rng: Callable[[], np.random.Generator],
+    ) -> None:
+        self.values: dict[Name, Any] = {}
+        self.has_loop = False
+        self.last_wanted: Name | None = None
+        self._sites = sites
+        self._interpreter = interpreter
+        self._noise = noise
+        self._make_rng = make_rng
+        self._rng: np.random.Generator | None = None
+
+    def sample(self, name: Name, effect: Sample) -> Any:
+        site = self._sites.get(name)
+        if site is None or name in self.values or site.noise_shape is None:
+            raise self._misplaced(name)
+        given = effect.distribution
+        distribution = concrete(name, given)
+        # Unchanged by `concrete`, it has only Python numbers as parameters.
+        if distribution is given and site.noise_shape == () and not effect.shape:
+            noise = self._noise.item(site.noise_start)
+        else:
+            shape = draw_shape(name, effect, distribution)
+            if shape + distribution.noise_shape != site.noise_shape:
+                raise changed_shape(site, shape + distribution.event_shape, self.location)
+            noise = site.noise_in(self._noise)
+            noise = noise if noise.ndim else noise.item()
+        return self._keep(name, self._interpreter.sample(site, distribution, noise))
+
+    def deterministic(self, name: Name, value: Any) -> Any:
+        site = self._sites.get(name)
+        if site is None or name in self.values or site.random:
+            raise self._misplaced(name)
+        value = self._interpreter.deterministic(site, value)
+        if not site.raw and (site.shape or type(value) not in PLAIN_NUMBERS):
+            kept = np.array(value)
+            if kept.shape != site.shape:
+                raise changed_shape(site, kept.shape, self.location)
+            self._keep(name, kept)
+            return value
+        return self._keep(name, value)
+
+    def rng(self) -> np.random.Generator:
+        self._rng = self._rng or self._make_rng()
+        return self._rng
+
+    def entering(self, code: CodeType | None) -> None:
+        if not self.has_loop and (code is None or may_await(code)):
+            raise NeedsLoop
+
+    def finish(self) -> None:
+        """Refuse a run that left out a site."""
+        if len(self.values) < len(self._sites):
+            site = next(site for name, site in self._sites.items() if name not in self.values)
+            raise sometimes_absent(site.name, site.location)
+
+    def _keep(self, name: Name, value: Any) -> Any:
+        self.values[name] = value
+        if name == self.last_wanted:
+            raise Enough
+        # The simulator may write into an array that it is given.
+        return value.copy() if type(value) is np.ndarray else value
+
+    def _misplaced(self, name: Name) -> SimulatorError:
+        return self.repeated(name) if name in self.values else sometimes_absent(name, self.location)
+
+
+def sometimes_absent(name: Name, location: Location) -> SimulatorError:
+    return SimulatorError(f"Site {name!r} at {location} exists in only some runs. {CHANGING_SITES}")
+
+
+def changed_shape(site: Site, shape: Shape, location: Location) -> SimulatorError:
+    return SimulatorError(
+        f"Site {site.name!r} at {location} has shape {site.shape} in one run, and shape {shape} or "
+        f"another kind of distribution in another. {CHANGING_SITES}"
+    )
+
+
+def invalid_parameters(name: Name, where: Location, distribution: Distribution) -> SimulationError:
+    with np.printoptions(threshold=12):
+        shown = repr(distribution)
+    return SimulationError(
+        f"Site {name!r} at {where} has {shown}, but needs {distribution.requirement}. Keep its "
+        "parameters valid for every draw, or pass failures=fa.Failures(drop=True) to drop such "
+        "rows."
+    )

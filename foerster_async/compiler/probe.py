@@ -1,0 +1,268 @@
+"""Plain runs of the simulator. They define its sites, and everything traced is held to them."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import types
+from collections.abc import Callable, Container, Coroutine, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import may_await
+from foerster_async.compiler.interpreter import (
+    Site,
+    changed_shape,
+    invalid_parameters,
+    sometimes_absent,
+)
+from foerster_async.errors import SimulatorError
+from foerster_async.model import effects
+from foerster_async.model.distributions import Distribution
+from foerster_async.model.driver import (
+    Handler,
+    NeedsLoop,
+    concrete,
+    draw_shape,
+    drive,
+    start,
+    without_loop,
+)
+from foerster_async.model.effects import Location
+from foerster_async.model.names import Name, parts
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream, generator
+
+MAX_SITES = 100_000
+MAX_ELEMENTS = 1_000_000
+# Successful runs on different noise: always the fewest, and up to the most while they are cheap.
+FEWEST_PROBES, MOST_PROBES, PROBE_SECONDS = 2, 32, 0.5
+# Runs that may fail before the simulator's error is taken to be certain.
+FAILURES, AWAITING_FAILURES = 24, 5
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One site in one run."""
+
+    site: Site
+    value: Any
+    distribution: Distribution | None = None
+    noise: Any = None
+
+
+class Probe(Handler):
+    """One plain run, with everything that happened in it."""
+
+    def __init__(
+        self, number: int, spread: float, fixed: Mapping[Name, Any], raw: Container[Name]
+    ) -> None:
+        self.number = number
+        self.visits: dict[Name, Visit] = {}
+        self.observed: dict[Name, Any] = {}
+        self.unnamed_sites: dict[Name, None] = {}
+        self.returned: list[Any] = []
+        """What each `call` gave back, in order."""
+        self.result: Any = None
+        self.has_loop = False
+        self.suspended: tuple[int, Location] | None = None
+        """The number of sites before the first real `await`, and where that was."""
+        self.drew: tuple[int, Location] | None = None
+        """The same for the first `rng()`."""
+        self._spread = spread
+        self._fixed = fixed
+        self._raw = raw
+        self._noise = generator(0, Stream.PROBE, 0, number)
+        self._rng = generator(0, Stream.PROBE, 1, number)
+        self._elements = 0
+
+    def sample(self, name: Name, effect: effects.Sample) -> Any:
+        distribution = concrete(name, effect.distribution)
+        batch = draw_shape(name, effect, distribution)
+        noise_shape = batch + distribution.noise_shape
+        site = self._site(name, batch + distribution.event_shape, noise_shape)
+        if not np.all(distribution.valid()):
+            raise invalid_parameters(name, site.location, distribution)
+        if effect.name is None:
+            self.unnamed_sites[name] = None
+        if isinstance(effect, effects.Observe):
+            self.observed[name] = effect.value
+        noise = self._spread * self._noise.standard_normal(noise_shape or None)
+        value = self._fixed[name] if name in self._fixed else distribution.push(noise)
+        self.visits[name] = Visit(site, value, distribution, noise)
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    def deterministic(self, name: Name, value: Any) -> Any:
+        if name in self._raw or parts(name)[0] in self._raw:
+            site = dataclasses.replace(self._site(name, (), None), raw=True)
+            self.visits[name] = Visit(site, value)
+            return value
+        try:
+            kept = np.array(value)
+        except SimulatorError:
+            raise
+        except ValueError as error:
+            raise SimulatorError(
+                f"Site {name!r} at {self.location} has rows of different lengths. Give it a number "
+                "or a rectangular array."
+            ) from error
+        self.visits[name] = Visit(self._site(name, kept.shape, None), kept if kept.ndim else value)
+        return self._fixed.get(name, value)
+
+    def rng(self) -> np.random.Generator:
+        self.drew = self.drew or (len(self.visits), self.location)
+        return self._rng
+
+    def call(self, effect: effects.Call) -> Any:
+        self.returned.append(super().call(effect))
+        return self.returned[-1]
+
+    def entering(self, code: types.CodeType | None) -> None:
+        if not self.has_loop and (code is None or may_await(code)):
+            raise NeedsLoop
+
+    def _site(self, name: Name, shape: tuple[int, ...], noise: tuple[int, ...] | None) -> Site:
+        if name in self.visits:
+            raise self.repeated(name)
+        self._elements += math.prod(shape)
+        if len(self.visits) >= MAX_SITES or self._elements > MAX_ELEMENTS or 0 in shape:
+            raise SimulatorError(
+                f"Site {name!r} at {self.location}, of shape {shape}, is past the limits: "
+                f"{MAX_SITES:,} sites and {MAX_ELEMENTS:,} numbers a row, and no empty site. Bound "
+                "the loop, or draw the bulk with rng() and keep a summary with deterministic()."
+            )
+        return Site(name, len(self.visits), shape, self.location, noise)
+
+
+class Prober:
+    """Runs probes: in this thread, or on the caller's loop once the simulator may await."""
+
+    def __init__(
+        self, simulator: Callable[..., Any], args: tuple[Any, ...], raw: Container[Name], job: Job
+    ) -> None:
+        self.simulator = simulator
+        self.args = args
+        self.needs_loop = False
+        self._raw = raw
+        self._job = job
+
+    def run(
+        self, number: int, spread: float = 1.0, fixed: Mapping[Name, Any] | None = None
+    ) -> Probe:
+        """One run. `number` picks the noise, `spread` widens it, and `fixed` sets sites."""
+        probe = Probe(number, spread, fixed or {}, self._raw)
+        if self.needs_loop:
+            probe.has_loop = True
+            self._job.on_loop(lambda: _noting_suspension(self._drive(probe), probe))
+            return probe
+        try:
+            with self._job.interruptible():
+                without_loop(self._drive(probe))
+        except NeedsLoop:
+            self.needs_loop = True
+            return self.run(number, spread, fixed)
+        return probe
+
+    def survey(self) -> list[Probe]:
+        """Successful runs with the same sites. If none succeeds, the first error is raised."""
+        probes: list[Probe] = []
+        errors: list[Exception] = []
+        began = time.monotonic()
+        while len(errors) < (AWAITING_FAILURES if self.needs_loop else FAILURES):
+            try:
+                probes.append(self.run(len(probes) + len(errors)))
+            except SimulatorError:
+                raise
+            except Exception as error:
+                errors.append(error)
+                continue
+            require_same_sites(probes[0], probes[-1])
+            costly = probes[-1].suspended or time.monotonic() - began > PROBE_SECONDS
+            if len(probes) >= (FEWEST_PROBES if costly else MOST_PROBES):
+                break
+        if not probes:
+            raise errors[0]
+        if not probes[0].visits:
+            raise SimulatorError("The simulator has no sites. Yield sample(name, distribution).")
+        return probes
+
+    def outliers(self, like: Probe, count: int) -> list[Probe]:
+        """Those runs on widened noise that succeed. They reach rare branches."""
+        probes = []
+        began = time.monotonic()
+        for number in range(count):
+            try:
+                probes.append(self.run(1000 + number, spread=3.0))
+            except SimulatorError:
+                raise
+            except Exception:
+                continue
+            require_same_sites(like, probes[-1])
+            if time.monotonic() - began > PROBE_SECONDS:
+                break
+        return probes
+
+    async def _drive(self, probe: Probe) -> None:
+        pending: dict[effects.Effect, Location] = {}
+        token = effects.unyielded.set(pending)
+        try:
+            with np.errstate(all="ignore"):
+                probe.generator = start(self.simulator, self.args)
+                probe.result = await drive(probe.generator, probe)
+            for effect in pending:
+                effect.refuse_use()
+        except SimulatorError:
+            raise
+        except Exception as error:
+            error.add_note(f"In a trial run by compile, after site {probe.last_name!r}.")
+            raise
+        finally:
+            effects.unyielded.reset(token)
+
+
+def require_same_sites(first: Probe, other: Probe) -> None:
+    for name in [*other.visits, *first.visits]:
+        if name not in first.visits or name not in other.visits:
+            site = (first.visits.get(name) or other.visits[name]).site
+            raise sometimes_absent(name, site.location)
+        one, two = first.visits[name].site, other.visits[name].site
+        if (one.shape, one.noise_shape) != (two.shape, two.noise_shape):
+            raise changed_shape(one, two.shape, two.location)
+
+
+def lay_out_noise(probe: Probe) -> list[Site]:
+    """The sites in order, each with its place in a row of noise."""
+    sites, width = [], 0
+    for visit in probe.visits.values():
+        sites.append(dataclasses.replace(visit.site, noise_start=width))
+        width = sites[-1].noise_stop
+    return sites
+
+
+def fields_of(result: Any) -> Mapping[Any, Any]:
+    """The named parts of a result: a mapping, a named tuple or a dataclass."""
+    if dataclasses.is_dataclass(type(result)):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    named = result._asdict() if hasattr(type(result), "_asdict") else result
+    return named if issubclass(type(named), Mapping) else {}
+
+
+@types.coroutine
+def _noting_suspension(run: Coroutine[Any, Any, None], probe: Probe) -> Generator[Any, Any, None]:
+    """Await `run`, and note where it first really waits."""
+    resume, value = run.send, None
+    with contextlib.closing(run):
+        while True:
+            try:
+                signal = resume(value)
+            except StopIteration:
+                return
+            probe.suspended = probe.suspended or (len(probe.visits), probe.location)
+            try:
+                resume, value = run.send, (yield signal)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                resume, value = run.throw, error

@@ -1,0 +1,71 @@
+"""The user's policy: what is never observed, what always is, and which patterns to train on."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from foerster_async.compiler.problem import Variable
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.supports import Embedding
+
+
+@dataclass(frozen=True)
+class Roles:
+    targets: tuple[Name, ...]
+    known_inputs: tuple[Name, ...]
+    conditionings: tuple[frozenset[Name], ...] | None
+
+
+def resolve_roles(
+    schema: Mapping[Name, Variable],
+    names: NameIndex,
+    hidden: Iterable[Name],
+    targets: Any,
+    known_inputs: Any,
+    conditionings: Any,
+) -> Roles:
+    """`names` also has the hidden and the derived sites."""
+    hidden = set(hidden)
+
+    def expand(given: Any, where: str, observed: bool) -> tuple[Name, ...]:
+        found = names.expand(given, where)
+        for name in found:
+            if name in hidden:
+                raise InvalidValueError(f"{name!r} is both hidden and in {where}. Choose one.")
+            if observed and name not in schema:
+                raise cannot_observe_derived(name)
+            if observed and name in wanted:
+                raise InvalidValueError(
+                    f"{name!r} is both a target, which is never observed, and in {where}."
+                )
+        return tuple(name for name in found if name in schema)
+
+    wanted: tuple[Name, ...] = ()
+    wanted = expand(() if targets is None else targets, "targets", observed=False)
+    for name in wanted:
+        if isinstance(schema[name].support, Embedding):
+            raise InvalidValueError(f"{name!r} is an embedding, which can only be observed.")
+    known = expand(known_inputs, "known_inputs", observed=True)
+    if all(name in known or isinstance(v.support, Embedding) for name, v in schema.items()):
+        raise InvalidValueError("Nothing is left to infer: each site is hidden, known or embedded.")
+    if isinstance(conditionings, str) and conditionings == "any":
+        return Roles(wanted, known, None)
+    if (
+        isinstance(conditionings, str)
+        or not isinstance(conditionings, Iterable)
+        or not conditionings
+    ):
+        raise InvalidValueError(
+            f"conditionings must be 'any' or a list of sets of names, such as [{{'x'}}, "
+            f"{{'x', 'y'}}]; got {conditionings!r}."
+        )
+    sets = (frozenset((*expand(c, "conditionings", observed=True), *known)) for c in conditionings)
+    return Roles(wanted, known, tuple(dict.fromkeys(sets)))
+
+
+def cannot_observe_derived(name: Name) -> InvalidValueError:
+    return InvalidValueError(
+        f"{name!r} is computed from the other sites, so it cannot be observed. To use it as data, "
+        "list the sites that it summarises in compile(hidden=...)."
+    )

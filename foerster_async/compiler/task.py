@@ -1,0 +1,89 @@
+"""A simulator together with all that the compiler learned about it."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from foerster_async.compiler.graph import Edges
+from foerster_async.compiler.interpreter import Site
+from foerster_async.compiler.problem import Problem, Variable
+from foerster_async.compiler.program import Plan, Program
+from foerster_async.compiler.report import Compilation
+from foerster_async.model.names import Name
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """How to call a simulator that the compiler does not look into."""
+
+    project: Callable[[Any], Any] | None
+    simulate_observed: bool
+    batched: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Task:
+    """What `compile` and `boundary` give, and all else takes."""
+
+    problem: Problem
+    parents: Mapping[Name, frozenset[Name]]
+    compilation: Compilation
+    simulator: Callable[..., Any] | None
+    sites: Mapping[Name, Site]
+    """Every site in program order, hidden and derived ones included."""
+    args: tuple[Any, ...] = ()
+    observed: Mapping[Name, Any] = field(default_factory=dict)
+    """The values written into `observe`."""
+    causal: bool = False
+    program: Program | None = None
+    renames: Mapping[Name, Name] = field(default_factory=dict)
+    needs_loop: bool = False
+    """The simulator has an `await`, whether or not it was seen to wait."""
+    boundary: Boundary | None = None
+
+    @property
+    def schema(self) -> Mapping[Name, Variable]:
+        return self.problem.schema
+
+    @property
+    def fingerprint(self) -> str:
+        return self.problem.fingerprint
+
+    @property
+    def targets(self) -> tuple[Name, ...]:
+        return self.problem.targets
+
+    @property
+    def known_inputs(self) -> tuple[Name, ...]:
+        return self.problem.known_inputs
+
+    @functools.cached_property
+    def attention_edges(self) -> Set[tuple[Name, Name]]:
+        """Parent and child both ways, co-parents both ways, and each variable with itself."""
+        return Edges(list(self.schema), self.problem.structure.cliques)
+
+    @functools.cached_property
+    def ordered_sites(self) -> Sequence[Site]:
+        return list(self.sites.values())
+
+    @property
+    def noise_width(self) -> int:
+        """The number of standard normal draws behind one row."""
+        return self.ordered_sites[-1].noise_stop
+
+    def plan(self, wanted: Sequence[Name] | None = None, given: Sequence[Name] = ()) -> Plan | None:
+        """The batched program for `wanted` (by default all sites), if there is one."""
+        if self.program is None or (wanted is None and not self.compilation.vectorized):
+            return None
+        names = self.sites if wanted is None else wanted
+        indices = (frozenset(self.sites[name].index for name in part) for part in (names, given))
+        return self.program.plan(*indices)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers run the plain generator, so the program stays behind."""
+        return {**vars(self), "program": None}
+
+    def __repr__(self) -> str:
+        speed = "batched" if self.compilation.vectorized else "row by row"
+        return f"<Task of {len(self.schema):,} variables, {speed}, {self.fingerprint[:8]}>"

@@ -1,0 +1,135 @@
+"""Explores every path through a simulator, and merges them into one rule for each site."""
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from foerster_async.compiler.expressions import Choice, Expressions, Law, Node, Rule
+from foerster_async.compiler.probe import fields_of
+from foerster_async.compiler.program import Program
+from foerster_async.compiler.tracing.branches import Decision
+from foerster_async.compiler.tracing.escape import Escape
+from foerster_async.compiler.tracing.recorder import TOO_MANY_BRANCHES
+from foerster_async.compiler.tracing.replay import (
+    ProxyRun,
+    Setting,
+    describe,
+    is_refusal,
+    went_through_jax,
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    """The rules of the sites that come before `escape`; of all sites if there is none."""
+    escape: Escape | None = None
+    held: Mapping[str, int | None] = field(default_factory=dict)
+    """The result's sampled fields, each with the index of the site that it holds directly."""
+
+
+def trace(setting: Setting, limit: int, max_paths: int) -> Trace:
+    """The rules of as many of the first `limit` sites as can be had soundly."""
+    found, used_jax = _explore(setting, limit, max_paths)
+    if used_jax and limit == len(setting.visits):
+        try:
+            from foerster_async.compiler.tracing.jax_replay import trace_with_jax
+
+            return Trace(trace_with_jax(dataclasses.replace(setting, expressions=Expressions())))
+        except (Escape, Exception) as error:
+            found = dataclasses.replace(found, escape=_as_escape(error, setting))
+    return found
+
+
+def _explore(setting: Setting, limit: int, max_paths: int) -> tuple[Trace, bool]:
+    runs: list[ProxyRun] = []
+    escape, used_jax, first_limit = None, False, limit
+    # Earliest forks first: if there are too many, the sites before the rest are still exact.
+    waiting: list[tuple[int, int, list[bool], Any]] = [(0, 0, [], None)]
+    order = itertools.count(1)
+    while waiting and waiting[0][0] < limit + (limit == len(setting.visits) and not escape):
+        position, _, forced, location = heapq.heappop(waiting)
+        if len(runs) == max_paths:
+            limit, escape = position, Escape(*TOO_MANY_BRANCHES)
+            escape.location = location
+            break
+        run = ProxyRun(setting, forced, limit)
+        try:
+            run.execute()
+        except (Escape, Exception) as error:
+            if forced and is_refusal(error, setting.user_code):
+                run.recorder.guard()
+            else:
+                limit, escape = min(limit, run.reached), _as_escape(error, setting)
+                used_jax |= went_through_jax(error)
+        finally:
+            run.recorder.closed = True
+        if setting.watch.saw_identity and not run.recorder.plain_bools:
+            return _explore(setting, first_limit, max_paths)
+        runs.append(run)
+        decisions = run.recorder.decisions
+        for step, decision in enumerate(decisions[len(forced) :], len(forced)):
+            other = [*(earlier.answer for earlier in decisions[:step]), not decision.answer]
+            heapq.heappush(waiting, (decision.position, next(order), other, decision.location))
+    paths = [(run.recorder.decisions, run.rules[:limit]) for run in runs]
+    rules = _merge(setting.expressions, paths, 0) if paths else []
+    guards = list(dict.fromkeys(guard for run in runs for guard in run.recorder.guards))
+    program = Program(setting.expressions, rules, () if escape else guards)
+    return Trace(program, escape, {} if escape else _held(runs)), used_jax
+
+
+def _as_escape(error: BaseException, setting: Setting) -> Escape:
+    escape = error if isinstance(error, Escape) else Escape(describe(error))
+    escape.location = setting.user_code.line_in(error.__traceback__)
+    return escape.with_traceback(None)
+
+
+def _held(runs: Sequence[ProxyRun]) -> dict[str, int | None]:
+    held: dict[str, int | None] = {}
+    for run in runs:
+        sites = {id(value): index for index, value in enumerate(run.given_back)}
+        for name, value in fields_of(run.result).items():
+            if run.recorder.owns(value):
+                index = sites.get(id(value))
+                held[name] = index if held.get(name, index) == index else None
+    return held
+
+
+def _merge(
+    expressions: Expressions, paths: list[tuple[list[Decision], list[Rule]]], depth: int
+) -> list[Rule]:
+    """`paths` agree on their first `depth` decisions. A path that raised has fewer rules."""
+    going_on = [path for path in paths if len(path[0]) > depth]
+    if not going_on or len(paths) == 1:
+        return paths[0][1]
+    sides = [
+        _merge(expressions, side, depth + 1)
+        for answer in (True, False)
+        if (side := [path for path in going_on if path[0][depth].answer == answer])
+    ]
+    if len(sides) == 1:
+        return sides[0]
+    condition = going_on[0][0][depth].condition
+    pairs = itertools.zip_longest(*sides)
+    return [_either(expressions, condition, true or false, false or true) for true, false in pairs]
+
+
+def _either(expressions: Expressions, condition: Node, true: Any, false: Any) -> Rule:
+    if true is false:
+        return true
+    if isinstance(true, Node):
+        return expressions.where(condition, true, false)
+    if isinstance(true, Law) and isinstance(false, Law) and true.key == false.key:
+        parameters = {
+            key: expressions.where(condition, node, false.parameters[key])
+            for key, node in true.parameters.items()
+        }
+        return Law(true.key, true.template, parameters)
+    if isinstance(true, Choice) and isinstance(false, Choice) and true.condition is false.condition:
+        sides = (true.true, false.true), (true.false, false.false)
+        merged: list[Any] = [_either(expressions, condition, *side) for side in sides]
+        return Choice(true.condition, *merged)
+    return Choice(condition, true, false)

@@ -1,0 +1,289 @@
+"""One run of the simulator on stand-ins, which gives a rule for each site that it reaches."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import UserCode, raised_by_statement, steps
+from foerster_async.compiler.expressions import Expressions, Law, Node, Operation, Rule, static_key
+from foerster_async.compiler.interpreter import Enough
+from foerster_async.compiler.probe import Probe, Visit
+from foerster_async.compiler.tracing.branches import MAX_PATHS
+from foerster_async.compiler.tracing.escape import ChangedSites, Escape
+from foerster_async.compiler.tracing.proxy import leaves, map_leaves
+from foerster_async.compiler.tracing.recorder import Recorder, read_only
+from foerster_async.compiler.tracing.rewiring import Rewiring, TooMuch, reachable
+from foerster_async.compiler.tracing.shims import Dialect
+from foerster_async.compiler.tracing.watch import Watch
+from foerster_async.model import effects
+from foerster_async.model.distributions import Distribution, as_distribution
+from foerster_async.model.driver import (
+    Handler,
+    NeedsLoop,
+    concrete,
+    draw_shape,
+    drive,
+    start,
+    without_loop,
+)
+from foerster_async.model.effects import Location
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Count, Finite
+
+
+@dataclass
+class Setting:
+    """What all the runs of one compilation share."""
+
+    simulator: Callable[..., Any]
+    args: tuple[Any, ...]
+    probe: Probe
+    """The plain run that gives the shadows."""
+    steady_calls: bool
+    """Each `call` gave the same shapes in all plain runs."""
+    user_code: UserCode
+    expressions: Expressions = field(default_factory=Expressions)
+    opaque: dict[Location, str] = field(default_factory=dict)
+    """Steps whose inputs are known and whose workings are not, with the reason."""
+
+    def __post_init__(self) -> None:
+        self.visits = list(self.probe.visits.values())
+        self.watch = Watch(self.user_code)
+
+
+class Run(Handler):
+    """Follows the plain run's sites, up to `limit` of them."""
+
+    def __init__(self, setting: Setting, dialect: Dialect, limit: int) -> None:
+        self.setting = setting
+        self.rewire = Rewiring(dialect, setting.user_code)
+        self.reached = 0
+        self.result: Any = None
+        self._limit = limit
+
+    def execute(self) -> None:
+        setting = self.setting
+        simulator, args = self.rewire(setting.simulator), tuple(map(self.rewire, setting.args))
+        try:
+            with setting.watch.watching(), np.errstate(all="ignore"):
+                self.generator = start(simulator, args)
+                self.result = without_loop(drive(self.generator, self))
+        except Enough:
+            return
+        except NeedsLoop:
+            raise Escape("The simulator awaits in some runs.", random=True) from None
+        if self.reached < len(setting.visits):
+            raise ChangedSites
+
+    def rng(self) -> np.random.Generator:
+        raise Escape(
+            "What is drawn from rng() cannot be seen.",
+            "For a batched program and an exact graph, make each draw a site and list it in "
+            "hidden=.",
+            random=True,
+        )
+
+    def call(self, effect: effects.Call) -> Any:
+        function = effect.function
+        function = function if self.rewire.made(function) else self.rewire(function)
+        return function(*effect.args, **effect.kwargs)
+
+    def expect(self, name: Name, random: bool) -> Visit:
+        visits = self.setting.visits
+        site = visits[self.reached].site if self.reached < len(visits) else None
+        if site is None or site.name != name or site.random != random:
+            raise ChangedSites
+        return visits[self.reached]
+
+    def advance(self) -> None:
+        self.reached += 1
+        if self.reached == self._limit < len(self.setting.visits):
+            raise Enough
+
+
+class ProxyRun(Run):
+    """One path through the simulator."""
+
+    def __init__(self, setting: Setting, forced: Sequence[bool], limit: int) -> None:
+        self.recorder = Recorder(setting.expressions, setting.user_code, forced)
+        self.recorder.plain_bools = setting.watch.saw_identity
+        self.rules: list[Rule] = []
+        self.given_back: list[Any] = []
+        super().__init__(setting, self.recorder, limit)
+
+    def sample(self, name: Name, effect: effects.Sample) -> Any:
+        visit, recorder = self.expect(name, random=True), self.recorder
+        given = as_distribution(effect.distribution)
+        nodes = {key: recorder.node(getattr(given, key)) for key in given.parameters}
+        others = {key: item for key, item in vars(given).items() if key not in nodes}
+        if captured := self._captured(others):
+            reason = f"The distribution of {name!r} uses a site outside its `parameters`."
+            self.setting.opaque[self.location] = reason
+            law = Law(
+                object(), None, {str(i): n for i, n in enumerate([*nodes.values(), *captured])}
+            )
+        else:
+            law = law_of(visit, effect, given.with_parameters(recorder.plain(others)), nodes)
+        node = self._add(law, site_shadow(visit))
+        values = _few_values(law, visit)
+        if values is not None:
+            recorder.domains[node] = values
+        if node.dtype.kind in "biuf":
+            self.given_back.append(recorder.wrap(node))
+        elif node.shape or values is None:
+            raise Escape("An array of labels is not traced.", "Sample integers and look them up.")
+        else:
+            self.given_back.append(recorder.choose(node, values))
+        return self.given_back[-1]
+
+    def deterministic(self, name: Name, value: Any) -> Any:
+        visit, rule = self.expect(name, random=False), self.recorder.node(value)
+        if visit.site.raw and rule.shape:
+            raise Escape("An encoder takes one row at a time.", "Give the embedding no encoder.")
+        if rule.shape != visit.site.shape:
+            raise ChangedSites
+        node = self._add(rule, rule.shadow)
+        self.given_back.append(None)
+        return self.recorder.wrap(node) if rule.dtype.kind in "biuf" else value
+
+    def call(self, effect: effects.Call) -> Any:
+        function, recorder = effect.function, self.recorder
+        if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
+            return super().call(effect)
+        try:
+            recorder.may_fork = False
+            with self.setting.watch.watching():  # an escape raised by the watch also ends it
+                return super().call(effect)
+        except (Escape, Exception) as error:
+            if getattr(error, "random", False):
+                raise
+            with self.setting.watch.watching(False):
+                return self._whole_call(effect, error)
+        finally:
+            recorder.may_fork = True
+
+    def _whole_call(self, effect: effects.Call, error: BaseException) -> Any:
+        """Record a function that cannot be followed as one step."""
+        recorder, arguments = self.recorder, (effect.args, effect.kwargs)
+        inputs = [recorder.node(leaf) for leaf in leaves(arguments) if recorder.owns(leaf)]
+        hidden = [leaf for leaf in leaves(arguments) if not recorder.owns(leaf)]
+        captured = self._captured([effect.function, hidden])
+        if captured or self.rewire.made(effect.function):
+            raise error
+
+        def run(*values: Any) -> Any:
+            feed = iter(values)
+            args, kwargs = map_leaves(lambda v: next(feed) if recorder.owns(v) else v, arguments)
+            return effect.function(*args, **kwargs)
+
+        if went_through_jax(error):
+            try:
+                return self._jax_call(run, inputs)
+            except Exception:
+                pass  # it may still run on plain numbers
+        if not self.setting.steady_calls:
+            raise Escape("The result of call() changes its shape.", "Return arrays of fixed shape.")
+        inputs_or_none = inputs or [recorder.expressions.constant(0.0)]
+        step = recorder.expressions.add(Operation(object()), inputs_or_none, 0)
+        self.setting.opaque[self.location] = f"The function in call() is opaque: {describe(error)}"
+
+        def output(leaf: Any) -> Any:
+            if not isinstance(leaf, int | float | np.generic) and not hasattr(leaf, "__array__"):
+                raise Escape(
+                    f"call() gave a {type(leaf).__name__}.",
+                    "Return numbers, arrays or tuples of them.",
+                )
+            shadow = leaf if isinstance(leaf, int | float) else np.asarray(leaf)[()]
+            return recorder.record(Operation(object()), [step], shadow)
+
+        return map_leaves(output, run(*(read_only(node.shadow) for node in inputs)))
+
+    def _jax_call(self, run: Callable[..., Any], inputs: list[Node]) -> Any:
+        from foerster_async.compiler.tracing import jaxprs
+
+        returned: list[Any] = []
+
+        def flat(*values: Any) -> list[Any]:
+            returned.append(run(*values))
+            return leaves(returned[0])
+
+        outputs = iter(jaxprs.record(self.setting.expressions, flat, inputs))
+        return map_leaves(lambda _: self.recorder.wrap(next(outputs)), returned[0])
+
+    def _captured(self, value: Any) -> list[Node]:
+        """The sampled values that an object holds, however deep."""
+        nodes = []
+        for item in reachable(value, self.setting.user_code, self.recorder) if value else ():
+            if item is TooMuch:
+                raise Escape("An object is too large to search for sampled values.")
+            if self.recorder.owns(item) and not (node := self.recorder.node(item)).constant:
+                nodes.append(node)
+        return nodes
+
+    def _add(self, rule: Rule, shadow: Any) -> Node:
+        self.rules.append(rule)
+        self.recorder.position += 1
+        self.advance()
+        return self.setting.expressions.site(self.reached - 1, shadow)
+
+
+def law_of(
+    visit: Visit, effect: effects.Sample, given: Distribution, nodes: dict[str, Node]
+) -> Law:
+    site = visit.site
+    template = concrete(site.name, given.with_parameters({k: n.shadow for k, n in nodes.items()}))
+    if draw_shape(site.name, effect, template) + template.noise_shape != site.noise_shape:
+        raise ChangedSites
+    others = {key: item for key, item in vars(template).items() if key not in nodes}
+    shapes = tuple(node.shape for node in nodes.values())
+    return Law((type(template), static_key(others), shapes), template, nodes)
+
+
+def site_shadow(visit: Visit) -> Any:
+    """A site's value, in the type of its whole column."""
+    support = visit.distribution and visit.distribution.support(visit.site.shape)
+    if not isinstance(support, Finite):
+        return visit.value
+    labels = support.labels
+    if visit.site.shape:
+        return np.asarray(visit.value, labels.dtype)
+    shadow = np.empty((), labels.dtype)
+    shadow[()] = visit.value
+    return shadow.item() if labels.dtype.kind in "biuf" else shadow
+
+
+def _few_values(law: Law, visit: Visit) -> Sequence[Any] | None:
+    """The values of a site on this path, where they are few and certain."""
+    shape, template = visit.site.shape, law.template
+    if template is None or visit.distribution is None:
+        return None
+    limit = template.bounds[1]
+    discrete = isinstance(visit.distribution.support(shape), Finite | Count)
+    if not discrete or (limit is not None and not law.parameters[limit].constant):
+        return None
+    support = template.support(shape)
+    if isinstance(support, Count) and not support.signed and np.max(support.high) < MAX_PATHS:
+        return range(int(np.max(support.high)) + 1)
+    return support.values if isinstance(support, Finite) else None
+
+
+def went_through_jax(error: BaseException) -> bool:
+    modules = [step.tb_frame.f_globals.get("__name__", "") for step in steps(error.__traceback__)]
+    names = [type(error).__module__, *modules]
+    said = isinstance(error, TypeError) and "abstract array" in str(error)
+    return said or any(name.partition(".")[0] in ("jax", "equinox", "diffrax") for name in names)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, Escape):
+        return error.reason
+    first_line = str(error).partition("\n")[0][:160]
+    return f"On a stand-in for a sampled value it raised {type(error).__name__}: {first_line}"
+
+
+def is_refusal(error: BaseException, user_code: UserCode) -> bool:
+    """Whether the simulator itself gives up on this path, as it would in a plain run."""
+    return isinstance(error, Exception) and raised_by_statement(error, user_code)

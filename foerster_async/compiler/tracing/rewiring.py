@@ -1,0 +1,132 @@
+"""Copies of the user's functions whose globals and closures lead to the shims.
+
+The originals are never changed, so other tasks and threads can run them meanwhile.
+"""
+
+import builtins
+import contextlib
+import functools
+import gc
+from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import UserCode, names_in
+from foerster_async.compiler.tracing.shims import (
+    NUMERIC_MODULES,
+    RANDOM_MODULES,
+    Dialect,
+    ModuleShim,
+    Shims,
+)
+
+LARGEST_LIFTED = 1_000_000
+MAX_REACHED = 100_000
+
+
+class Rewiring:
+    """Maps each value to its version for one run, and each only once."""
+
+    def __init__(self, dialect: Dialect, user_code: UserCode) -> None:
+        self._dialect = dialect
+        self._shims = Shims(dialect)
+        self._user_code = user_code
+        self._done: dict[int, tuple[Any, Any]] = {}  # holds the original, so that its id stays
+        self._globals: dict[tuple[int, bool], dict[str, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if self._dialect.owns(value):
+            return value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, self._rewire(value)
+        return self._done[id(value)][1]
+
+    def _rewire(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType and self._user_code.owns(value.__code__.co_filename):
+            return self._function(value)
+        if kind is MethodType and type(function := self(value.__func__)) is FunctionType:
+            if function is not value.__func__:
+                return MethodType(function, value.__self__)
+        elif kind is functools.partial:
+            keywords = {key: self(item) for key, item in value.keywords.items()}
+            return functools.partial(self(value.func), *map(self, value.args), **keywords)
+        elif kind is ModuleType:
+            file = getattr(value, "__file__", None)
+            known = value.__name__ in NUMERIC_MODULES | RANDOM_MODULES
+            return (
+                ModuleShim(value, self) if known or (file and self._user_code.owns(file)) else value
+            )
+        elif kind is np.ndarray:
+            return self._dialect.lift(value) if value.size <= LARGEST_LIFTED else value
+        elif kind in (list, tuple) and value and all(type(v) in (int, float) for v in value):
+            return self._shims.table(value)
+        return self._shims.replace(value)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        code = function.__code__
+        names = names_in(code)
+        casts = "type" not in names
+        key = id(function.__globals__), casts
+        if key not in self._globals:
+            shimmed = self._shims.builtins(casts) | {"__import__": self._import}
+            self._globals[key] = {**function.__globals__, "__builtins__": shimmed}
+        fresh = [cell for cell in function.__closure__ or () if id(cell) not in self._done]
+        self._done.update({id(cell): (cell, CellType()) for cell in fresh})
+        closure = tuple(self._done[id(cell)][1] for cell in function.__closure__ or ())
+        copy = FunctionType(code, self._globals[key], function.__name__, None, closure)
+        self._done[id(function)] = function, copy  # before its globals, which may lead back to it
+        self._done[id(copy)] = copy, copy
+        copy.__dict__.update(function.__dict__)
+        copy.__defaults__ = tuple(map(self, function.__defaults__ or ()))
+        copy.__kwdefaults__ = function.__kwdefaults__
+        for cell in fresh:
+            with contextlib.suppress(ValueError):  # the cell is still empty
+                self._done[id(cell)][1].cell_contents = self(cell.cell_contents)
+        for name in names:
+            if name in function.__globals__:
+                self._globals[key][name] = self(function.__globals__[name])
+        return copy
+
+    def made(self, function: Any) -> bool:
+        """Whether a function was defined during this run, and so already sees the shims."""
+        own = getattr(function, "__globals__", None)
+        return any(own is namespace for namespace in self._globals.values())
+
+    def _import(self, *args: Any, **kwargs: Any) -> Any:
+        module = builtins.__import__(*args, **kwargs)
+        # C code imports through the calling frame's builtins too, and passes a list.
+        return module if len(args) > 3 and type(args[3]) is list else self(module)
+
+
+def reachable(root: Any, user_code: UserCode, dialect: Dialect | None = None) -> Iterator[Any]:
+    """All that a value holds, through containers, closures and the globals that functions name.
+
+    It does not look inside modules, classes or the stand-ins of `dialect`.
+    """
+    seen, stack = {id(root)}, [root]
+    while stack and len(seen) < MAX_REACHED:
+        yield (value := stack.pop())
+        if type(value) is FunctionType:
+            held = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            if user_code.owns(value.__code__.co_filename):
+                held += [value.__globals__.get(name) for name in names_in(value.__code__)]
+        elif (dialect and dialect.owns(value)) or _is_plumbing(value):
+            held = []
+        else:
+            held = gc.get_referents(value)
+        stack += [item for item in held if id(item) not in seen]
+        seen.update(map(id, held))
+    if stack:
+        yield TooMuch
+
+
+class TooMuch:
+    """Ends `reachable` where it gave up."""
+
+
+def _is_plumbing(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, type | ModuleType) or kind.__module__.startswith(__package__ or "")
