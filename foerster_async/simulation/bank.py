@@ -1,0 +1,102 @@
+"""Simulated rows."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name, NameIndex, as_name
+from foerster_async.model.supports import Array, Finite
+from foerster_async.runtime.arguments import instance
+from foerster_async.simulation.failures import Dropped, Failures
+from foerster_async.simulation.tables import TableReader
+
+
+def lookup(columns: Mapping[Name, Array], names: NameIndex, name: Name, where: str) -> Array:
+    """A site's column, or those of a stem's sites stacked after the rows."""
+    members = names.members(name, where)
+    if not names.is_stem(as_name(name)):
+        return columns[members[0]]
+    shapes = {columns[member].shape for member in members}
+    if len(shapes) > 1:
+        raise InvalidValueError(
+            f"The sites of {name!r} have different shapes. Ask for one, such as {members[0]!r}."
+        )
+    rows, *shape = shapes.pop()
+    stacked = np.stack([columns[member] for member in members], 1)
+    return stacked.reshape(rows, *names.stacked_shape(as_name(name)), *shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bank:
+    """`bank[name]` is a read-only array, rows first. A stem stacks its sites."""
+
+    problem: Problem
+    columns: Mapping[Name, Array]
+    seed: int | None = None
+    """None for rows made elsewhere."""
+    failures: Failures = field(default_factory=Failures)
+    dropped: Dropped = field(default_factory=Dropped)
+    outcome: str = "complete"
+    """Or `"time-limit"`, where `seconds=` ran out first."""
+
+    def __post_init__(self) -> None:
+        for column in self.columns.values():
+            column.flags.writeable = False
+
+    @classmethod
+    def from_columns(cls, task: Task, columns: Any) -> "Bank":
+        """Rows made elsewhere: a mapping of columns, a DataFrame or a list of mappings."""
+        problem = instance("task", task, Task, "fa.compile or fa.boundary").problem
+        table = TableReader(problem, "missing", None, "The table").many(columns)
+        for name in problem.schema:
+            if name not in table.values or not table.rows:
+                raise InvalidValueError(
+                    f"The table has no values for {name!r}, and needs them all."
+                )
+            if not table.present[name].all():
+                raise InvalidValueError(
+                    f"{name!r} is empty or NaN in row {np.argwhere(~table.present[name])[0][0]}. "
+                    "Training needs complete rows: fill it in or remove that row."
+                )
+        return cls(problem, {name: table.values[name].copy() for name in problem.schema})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: Name) -> Array:
+        return lookup(self.columns, self._names, name, "The bank")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[Name]:
+        return iter(self.columns)
+
+    @functools.cached_property
+    def _names(self) -> NameIndex:
+        return NameIndex(self.columns)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        cut_short = f"Time ran out after {len(self):,} rows."
+        return (*self.dropped.warnings, *([cut_short] if self.outcome == "time-limit" else []))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the task and of every variable's values."""
+        digest = hashlib.sha256(self.problem.fingerprint.encode())
+        for name, variable in self.problem.schema.items():
+            column, support = self.columns[name], variable.support
+            numbers = support.codes(column) if isinstance(support, Finite) else column
+            digest.update(np.ascontiguousarray(numbers).data)
+        return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        return f"<Bank of {len(self):,} rows and {len(self.columns):,} sites>"

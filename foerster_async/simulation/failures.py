@@ -1,0 +1,55 @@
+"""What to do about rows that fail, and the record of those that were dropped."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from foerster_async.model.names import Name
+from foerster_async.runtime.arguments import positive_number, whole_number
+
+KEPT_EXAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Failures:
+    """A row that raises, takes over `timeout` seconds or is not finite is an error by default.
+
+    It is first run again up to `retries` times, on the same noise. With `drop` it is then left
+    out, which makes everything learned conditional on success.
+    """
+
+    retries: int = 0
+    timeout: float | None = None
+    drop: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "retries", whole_number("retries", self.retries))
+        if self.timeout is not None:
+            object.__setattr__(self, "timeout", positive_number("timeout", self.timeout))
+
+
+@dataclass(frozen=True)
+class FailedRow:
+    row: int
+    reason: str
+    values: Mapping[Name, Any] = field(default_factory=dict)
+    """The scalar sites that it had drawn."""
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """How many of the attempted rows were dropped, and the first thousand of them."""
+
+    count: int = 0
+    attempted: int = 0
+    examples: tuple[FailedRow, ...] = ()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if not self.count:
+            return ()
+        return (
+            f"{self.count:,} of {self.attempted:,} simulations ({self.count / self.attempted:.0%}) "
+            "failed and were dropped, so every result is conditional on the simulator succeeding. "
+            f"The first: {self.examples[0].reason}",
+        )

@@ -1,0 +1,176 @@
+"""One row from the plain simulator: a generator of effects, or a boundary's function."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from types import AsyncGeneratorType, CodeType
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import may_await
+from foerster_async.compiler.interpreter import Enough, Interpreter, RowHandler, invalid_parameters
+from foerster_async.compiler.probe import fields_of
+from foerster_async.compiler.task import Task
+from foerster_async.errors import SimulatorError, UnsupportedError
+from foerster_async.model.driver import Handler, NeedsLoop, concrete, draw_shape, drive, start
+from foerster_async.model.effects import Observe, Sample
+from foerster_async.model.names import Name, as_name
+from foerster_async.model.supports import Array
+from foerster_async.simulation.seeding import Seeding
+
+
+class Row:
+    """One attempt at one row. `values` keeps what was drawn, also after an error."""
+
+    def __init__(self, task: Task, seeding: Seeding, index: int, noise: Array) -> None:
+        self.index = index
+        self.values: dict[Name, Any] = {}
+        self._task = task
+        self._seeding = seeding
+        self._noise = noise
+
+    async def run(
+        self, has_loop: bool, interpreter: Interpreter | None = None, until: Name | None = None
+    ) -> None:
+        """Raises `NeedsLoop` if the simulator may await and there is no loop."""
+        task, seeding = self._task, self._seeding
+        if task.simulator is None:
+            raise no_simulator()
+        interpreter = interpreter or Interpreter(self.index, seeding.given)
+        try:
+            if task.boundary is not None:
+                await self._run_boundary(has_loop, interpreter)
+                return
+            make_rng = functools.partial(seeding.row_rng, self.index)
+            handler = RowHandler(task.sites, interpreter, self._noise, make_rng)
+            handler.has_loop, handler.renames, handler.last_wanted = has_loop, task.renames, until
+            self.values = handler.values
+            await drive(start(task.simulator, task.args), handler)
+            handler.finish()
+        except Enough:
+            pass
+        except Exception as error:
+            error.add_note(self.describe())
+            raise
+
+    def describe(self) -> str:
+        last = f", after site {next(reversed(self.values))!r}" if self.values else ""
+        return f"In row {self.index} of seed {self._seeding.seed}{last}."
+
+    async def _run_boundary(self, has_loop: bool, interpreter: Interpreter) -> None:
+        task, rng = self._task, self._seeding.row_rng(self.index)
+        given = {name: interpreter.select(column) for name, column in interpreter.given.items()}
+        assert task.simulator and task.boundary
+        if inspect.isasyncgenfunction(task.simulator):
+            handler = _FreeRun(rng, given, task.boundary.simulate_observed, has_loop)
+            self.values = handler.values
+            returned = await drive(start(task.simulator, ()), handler)
+            outputs = handler.values if returned is None else returned
+            if task.boundary.project is None and returned is not None:
+                outputs = {**handler.values, **fields_of(returned)}
+        else:
+            self.values = dict(given)
+            outputs = await call_boundary(task, (rng,), given, has_loop)
+        self.values = outputs_by_name(task, outputs, given, ())
+
+
+async def call_boundary(
+    task: Task, args: tuple[Any, ...], given: Mapping[Name, Any], has_loop: bool
+) -> Any:
+    """Call a boundary's function. Sites that are set reach it as `parameters`."""
+    assert task.simulator is not None
+    if given and "parameters" not in inspect.signature(task.simulator).parameters:
+        raise UnsupportedError(
+            f"The boundary must be run with {', '.join(map(repr, given))} set. Give its function "
+            "the keyword `parameters=None`, which then holds them by name."
+        )
+    outputs = task.simulator(*args, **({"parameters": given} if given else {}))
+    if isinstance(outputs, AsyncGeneratorType):
+        raise SimulatorError("A boundary's generator takes no arguments. Use `yield rng()` in it.")
+    if not inspect.isawaitable(outputs):
+        return outputs
+    if not has_loop and (not inspect.iscoroutine(outputs) or may_await(outputs.cr_code)):
+        getattr(outputs, "close", int)()
+        raise NeedsLoop
+    return await outputs
+
+
+def outputs_by_name(
+    task: Task, outputs: Any, given: Mapping[Name, Any], rows: tuple[int, ...]
+) -> dict[Name, Any]:
+    """The schema's values among a boundary's outputs, which have the leading shape `rows`."""
+    assert task.boundary is not None
+    if task.boundary.project is not None:
+        outputs = task.boundary.project(outputs)
+    found = dict(outputs.items() if hasattr(outputs, "items") else fields_of(outputs).items())
+    names = task.problem.names
+    for key in [key for key in found if key in names and names.is_stem(key)]:
+        members, stacked = names.members(key, "The outputs"), np.asarray(found[key])
+        grid = len(rows) + len(names.stacked_shape(as_name(key)))
+        if stacked.shape[len(rows) : grid] == names.stacked_shape(as_name(key)):
+            flat = stacked.reshape(*rows, len(members), *stacked.shape[grid:])
+            found.update(zip(members, np.moveaxis(flat, len(rows), 0), strict=True))
+    found.update(given)
+    values = {}
+    for name, site in task.sites.items():
+        if name not in found:
+            gave = list(found)[:12] if found else type(outputs).__name__
+            raise SimulatorError(
+                f"The boundary gave no value for {name!r}; it gave {gave}. Return a mapping with "
+                "every name in the schema, or adapt the result with project=."
+            )
+        values[name] = found[name] if site.raw else np.array(found[name])
+        if not site.raw and values[name].shape != rows + site.shape:
+            raise SimulatorError(
+                f"The boundary gave {name!r} the shape {values[name].shape}, where the schema "
+                "needs "
+                f"{rows + site.shape}. Pad or summarise it to a fixed shape, or correct the schema."
+            )
+    return values
+
+
+def no_simulator() -> UnsupportedError:
+    return UnsupportedError(
+        "This task has no simulator. Pass its rows instead: fa.Bank.from_columns(task, columns)."
+    )
+
+
+class _FreeRun(Handler):
+    """Runs a boundary's generator, whose sites may differ from row to row."""
+
+    def __init__(
+        self, rng: np.random.Generator, given: Mapping[Name, Any], redraw: bool, has_loop: bool
+    ) -> None:
+        self.values: dict[Name, Any] = {}
+        self._rng = rng
+        self._given = given
+        self._redraw = redraw
+        self._has_loop = has_loop
+
+    def sample(self, name: Name, effect: Sample) -> Any:
+        if isinstance(effect, Observe) and not self._redraw:
+            raise SimulatorError(
+                f"observe({name!r}) at {self.location} is inside a boundary, where fixed data "
+                "would "
+                "become unweighted training rows. Pass simulate_observed=True to draw it afresh."
+            )
+        distribution = concrete(name, effect.distribution)
+        if not np.all(distribution.valid()):
+            raise invalid_parameters(name, self.location, distribution)
+        shape = draw_shape(name, effect, distribution) + distribution.noise_shape
+        return self.deterministic(name, distribution.push(self._rng.standard_normal(shape or None)))
+
+    def deterministic(self, name: Name, value: Any) -> Any:
+        if name in self.values:
+            raise self.repeated(name)
+        value = self._given.get(name, value)
+        self.values[name] = value.copy() if isinstance(value, np.ndarray) else value
+        return value
+
+    def rng(self) -> np.random.Generator:
+        return self._rng
+
+    def entering(self, code: CodeType | None) -> None:
+        if not self._has_loop and (code is None or may_await(code)):
+            raise NeedsLoop
