@@ -1,0 +1,184 @@
+"""Which rows a training run learns from and is checked on, at first and when it is resumed."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidValueError
+from foerster_async.runtime.arguments import whole_number
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream
+from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.failures import Dropped, Failures
+from foerster_async.simulation.rows import no_simulator
+from foerster_async.simulation.seeding import Seeding
+from foerster_async.simulation.simulate import Options, collect
+from foerster_async.training.budget import Holdout
+from foerster_async.training.codec import Columns
+from foerster_async.training.fitted import Provenance
+
+ROW_BY_ROW_SIMULATIONS = 10_000
+FEWEST_ROWS = 2
+HOLDOUT_SHARE = 0.1
+HOLDOUT_ROWS = 4096
+POOL_ROWS, POOL_VALUES = 8192, 2**21
+
+
+def streams(task: Task) -> bool:
+    """Whether fresh rows are nearly free. A batched boundary may still be costly."""
+    return task.plan() is not None
+
+
+def plan_data(
+    task: Task, simulations: int | Bank | None, holdout: Holdout, seed: int
+) -> tuple[Provenance, tuple[str, ...]]:
+    """What to run and what to set aside, with anything that the user should hear about it."""
+    bank = simulations if isinstance(simulations, Bank) else None
+    count = len(_own(bank, task)) if bank is not None else _count(task, simulations)
+    failures = bank.failures if bank is not None else Failures()
+    set_aside = extra = 0
+    notes: tuple[str, ...] = ()
+    if holdout.fraction is not None:
+        if count is None:
+            raise InvalidValueError("Holdout(fraction=) splits a bank. Give simulations= as well.")
+        set_aside = max(round(holdout.fraction * count), 1)
+    elif holdout.simulations is not None:
+        given = holdout.simulations
+        extra = len(_own(given, task)) if isinstance(given, Bank) else given
+    elif count is None or (streams(task) and (bank is None or bank.seed is not None)):
+        extra = min(HOLDOUT_ROWS, pool_rows(task))
+    else:
+        set_aside = min(int(HOLDOUT_SHARE * count), HOLDOUT_ROWS)
+        if bank is not None and set_aside:
+            notes = (
+                f"The bank's last {set_aside:,} rows were set aside to notice overfitting. If its "
+                "rows depend on each other, give a separate bank with Holdout(simulations=bank). "
+                "Holdout(fraction=) sets the share, and Holdout(simulations=0) trains on all.",
+            )
+    if count is not None and count - set_aside < FEWEST_ROWS:
+        raise InvalidValueError(f"Training needs at least {FEWEST_ROWS} rows beside the holdout.")
+    held = holdout.simulations
+    return Provenance(
+        seed,
+        count,
+        None if bank is None else bank.fingerprint,
+        set_aside,
+        extra,
+        held.fingerprint if isinstance(held, Bank) else None,
+        holdout.every,
+        holdout.cases,
+        failures,
+        Dropped() if bank is None else bank.dropped,
+    ), notes
+
+
+def same_data(
+    task: Task, before: Provenance, simulations: int | Bank | None, holdout: Holdout
+) -> Provenance:
+    """`before`, once what the user gives on resuming is seen to be the same."""
+    if isinstance(simulations, Bank):
+        if simulations.fingerprint != before.bank:
+            was = "another bank" if before.bank else "rows of its own: leave simulations= out"
+            raise InvalidValueError(
+                f"The bank's fingerprint differs: this model was trained on {was}. To learn from "
+                "other rows, train a new model."
+            )
+    elif before.bank is not None:
+        raise InvalidValueError("This model was trained on a bank. Give it again, as simulations=.")
+    elif simulations not in (None, before.simulations):
+        was = f"{before.simulations:,} rows" if before.simulations else "a stream"
+        raise InvalidValueError(f"The bank differs: this model was trained on {was}.")
+    if holdout.simulations is not None or holdout.fraction is not None or before.holdout_bank:
+        now, _ = plan_data(task, simulations or before.simulations, holdout, before.seed)
+        if any(
+            getattr(now, f) != getattr(before, f)
+            for f in ("set_aside", "holdout_rows", "holdout_bank")
+        ):
+            repair = "Give the same holdout bank again." if before.holdout_bank else "Leave it out."
+            raise InvalidValueError(f"The holdout differs from the one used before. {repair}")
+    every, cases = holdout.every or before.every, holdout.cases or before.cases
+    return dataclasses.replace(before, every=every, cases=cases)
+
+
+@dataclass(frozen=True)
+class Data:
+    training: Columns
+    """The bank's rows, or the first pool of a stream."""
+    holdout: Columns | None
+
+
+def gather(
+    task: Task, plan: Provenance, simulations: int | Bank | None, holdout: Holdout, job: Job
+) -> Data:
+    if isinstance(simulations, Bank):
+        rows = _variables(simulations)
+    elif plan.simulations is None:
+        rows = stream_pool(task, plan.seed, 0, job)
+    else:
+        rows = _simulate(task, range(plan.simulations), plan, Stream.TRAIN_ROWS, "simulate", job)
+    if plan.set_aside:
+        cut = -plan.set_aside
+        return Data({n: c[:cut] for n, c in rows.items()}, {n: c[cut:] for n, c in rows.items()})
+    if isinstance(holdout.simulations, Bank):
+        return Data(rows, _variables(holdout.simulations))
+    extra, phase = range(plan.holdout_rows), None if streams(task) else "simulate"
+    return Data(
+        rows, _simulate(task, extra, plan, Stream.HOLDOUT_ROWS, phase, job) if extra else None
+    )
+
+
+def pool_rows(task: Task) -> int:
+    """A power of two, so that pools are made of the program's whole blocks."""
+    width = sum(math.prod(variable.shape) for variable in task.schema.values())
+    return min(POOL_ROWS, 1 << max((POOL_VALUES // width).bit_length() - 1, 6))
+
+
+def pool_passes(task: Task) -> int:
+    """How often a streamed row is used, each time under a new mask: more, the more it costs."""
+    plan = task.plan()
+    assert plan is not None and task.program is not None
+    cost = plan.cost + 100 * task.noise_width + 5000 * task.program.expressions.rounds_coarsely
+    return int(np.clip(math.ceil(cost / 1000), 1, 6))
+
+
+def stream_pool(task: Task, seed: int, number: int, job: Job) -> Columns:
+    size = pool_rows(task)
+    rows = range(number * size, (number + 1) * size)
+    seeding = Seeding(seed, Stream.TRAIN_ROWS)
+    return _variables(collect(task, rows, seeding, Options(phase=None), job).bank())
+
+
+def _simulate(
+    task: Task, rows: range, plan: Provenance, stream: Stream, phase: str | None, job: Job
+) -> Columns:
+    options = Options(plan.failures, phase=phase)
+    return _variables(collect(task, rows, Seeding(plan.seed, stream), options, job).bank())
+
+
+def _variables(bank: Bank) -> Columns:
+    return {name: bank.columns[name] for name in bank.problem.schema}
+
+
+def _count(task: Task, simulations: object) -> int | None:
+    if task.simulator is None:
+        raise no_simulator()
+    if simulations is not None:
+        return whole_number("simulations, unless it is a Bank,", simulations, low=FEWEST_ROWS)
+    if task.compilation.awaits:
+        raise InvalidValueError(
+            "This simulator awaits something, so each run may cost time or money. Say how often to "
+            "run it: train(task, simulations=5000), or pass a bank from fa.simulate."
+        )
+    return None if streams(task) else ROW_BY_ROW_SIMULATIONS
+
+
+def _own(bank: Bank, task: Task) -> Bank:
+    if bank.problem.fingerprint != task.fingerprint:
+        raise InvalidValueError(
+            "The bank was made for another task: their fingerprints differ. If its rows suit this "
+            "one too, rebuild it with fa.Bank.from_columns(task, bank.columns)."
+        )
+    return bank

@@ -1,0 +1,98 @@
+"""Batches of encoded rows and masks. Each is a function of the seed and the step alone."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream, generator
+from foerster_async.training.codec import Codec, Columns, Slots
+from foerster_async.training.masks import MaskSampler
+
+SCALING, WEIGHTS, MASKS, ORDER, SPREAD, HOLDOUT = range(6)
+"""Paths within the network's random stream."""
+ENCODED_AT_ONCE = 2**20
+
+
+def mask_sampler(slots: Slots) -> MaskSampler:
+    sets = slots.problem.conditionings
+    allowed = None if sets is None else np.array([slots.mask_of(names) for names in sets])
+    return MaskSampler(slots.layout, allowed, slots.whole())
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Rows as they look when observed, and as they should be drawn."""
+
+    seen: Array
+    drawn: Array
+
+    @classmethod
+    def of(
+        cls, codec: Codec, columns: Columns, dtype: str, rng: np.random.Generator, job: Job
+    ) -> "Encoded":
+        rows = len(next(iter(columns.values())))
+        seen = np.empty((rows, codec.slots.count), dtype)
+        drawn = np.empty_like(seen) if codec.spreads_values else seen
+        step = max(ENCODED_AT_ONCE // codec.slots.count, 1)
+        for start in range(0, rows, step):
+            job.check()
+            part, count = slice(start, start + step), min(step, rows - start)
+            piece = {name: column[part] for name, column in columns.items()}
+            seen[part] = codec.encode(piece, count)
+            if drawn is not seen:
+                drawn[part] = codec.encode_as_drawn(piece, count, rng)
+        return cls(seen, drawn)
+
+    def masked(self, rows: Array, observed: Array) -> Array:
+        if self.drawn is self.seen:
+            return self.seen[rows]
+        return np.where(observed, self.seen[rows], self.drawn[rows])
+
+
+class Feed:
+    """Shuffled passes over a pool of rows. A stream takes a new pool after `passes` of them."""
+
+    def __init__(
+        self, pool: Callable[[int], Encoded], passes: int | None, masks: MaskSampler, seed: int
+    ) -> None:
+        self.finite = passes is None
+        self._pool = functools.lru_cache(maxsize=1)(pool)
+        self._passes = passes
+        self._masks = masks
+        self._seed = seed
+        self.rows = len(self._pool(0).seen)
+        self._order = functools.lru_cache(maxsize=1)(
+            lambda epoch: generator(seed, Stream.NETWORK, ORDER, epoch).permutation(self.rows)
+        )
+
+    def block(self, number: int, size: int) -> tuple[Array, Array]:
+        """The values and masks of the `number`th run of `size` examples."""
+        observed, _ = self._masks.draw(generator(self._seed, Stream.NETWORK, MASKS, number), size)
+        parts, done = [], 0
+        while done < size:
+            epoch, offset = divmod(number * size + done, self.rows)
+            rows = self._order(epoch)[offset : offset + size - done]
+            pool = self._pool(epoch // self._passes if self._passes else 0)
+            parts.append(pool.masked(rows, observed[done : done + len(rows)]))
+            done += len(rows)
+        return np.concatenate(parts), observed
+
+
+@dataclass(frozen=True)
+class Cases:
+    """The holdout: fixed pairs of a row and a mask."""
+
+    values: Array
+    observed: Array
+    kind: Array
+    kinds: tuple[str, ...]
+
+    @classmethod
+    def of(cls, rows: Encoded, count: int, masks: MaskSampler, seed: int) -> "Cases":
+        observed, kind = masks.draw(generator(seed, Stream.NETWORK, HOLDOUT), count)
+        values = rows.masked(np.arange(count) % len(rows.seen), observed)
+        return cls(values, observed, kind, masks.kinds)

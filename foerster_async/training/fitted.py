@@ -1,0 +1,159 @@
+"""A trained model, and the account of how it came to be."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from foerster_async.backends.contract import Backend, Network, Parameters
+from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidTypeError, UnsupportedError
+from foerster_async.model.supports import Array
+from foerster_async.simulation.failures import Dropped, Failures
+from foerster_async.training.codec import Codec
+from foerster_async.training.novelty import Familiar
+
+EXHAUSTED, TIME_LIMIT, PLATEAU, FAILURE = OUTCOMES = (
+    "budget-exhausted", "time-limit", "validation-plateau", "numerical-failure"
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Check:
+    """The losses at one step. `training` is the mean since the check before."""
+
+    step: int
+    seconds: float
+    training: float | None
+    holdout: float | None
+
+
+@dataclass(frozen=True)
+class MaskLoss:
+    loss: float
+    cases: int
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """`updates` and `seconds` count all runs so far, resumed ones included."""
+
+    updates: int = 0
+    seconds: float = 0.0
+    selected_step: int = 0
+    history: tuple[Check, ...] = ()
+    losses_by_mask: Mapping[str, MaskLoss] = field(default_factory=dict)
+    """The selected state's holdout loss under each kind of mask."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Enough to make the same training and holdout rows again, or to know them when given."""
+
+    seed: int
+    simulations: int | None
+    """The size of the bank, or None for a stream."""
+    bank: str | None
+    """The fingerprint of a bank that the user supplied."""
+    set_aside: int
+    """The number of the bank's last rows that are holdout."""
+    holdout_rows: int
+    """The number of other holdout rows."""
+    holdout_bank: str | None
+    every: int | None
+    cases: int | None
+    failures: Failures
+    dropped: Dropped
+    sample_means: tuple[float, ...] = ()
+    """Of the first encoded rows: a fingerprint of generated rows that forgives rounding."""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """A validator's verdict. `passed=None` attaches a report and certifies nothing.
+
+    `checks` holds plain data: each check's masks, data, tolerance and result.
+    """
+
+    passed: bool | None
+    checks: Any = ()
+
+    def __post_init__(self) -> None:
+        passed = self.passed.item() if hasattr(self.passed, "item") else self.passed  # type: ignore[union-attr]
+        if not isinstance(passed, bool | None):
+            raise InvalidTypeError(f"passed must be True, False or None, not {self.passed!r}.")
+        object.__setattr__(self, "passed", passed)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    """Immutable: `resume` and `validate` give a new one."""
+
+    codec: Codec
+    backend: Backend
+    state: Mapping[str, Array]
+    """The weights, their running average and the optimizer's moments, at the selected step."""
+    familiar: Familiar
+    outcome: str
+    receipt: Receipt
+    provenance: Provenance
+    notes: tuple[str, ...] = ()
+    assessments: tuple[Assessment, ...] = ()
+    task: Task | None = None
+
+    def __post_init__(self) -> None:
+        for array in self.state.values():
+            array.flags.writeable = False
+
+    @property
+    def problem(self) -> Problem:
+        return self.codec.slots.problem
+
+    @property
+    def deployment_status(self) -> str:
+        verdicts = [a.passed for a in self.assessments if a.passed is not None]
+        if not verdicts:
+            return "unvalidated"
+        return "validation-passed" if verdicts[-1] else "validation-failed"
+
+    @property
+    def assessment(self) -> Assessment | None:
+        """The latest."""
+        return self.assessments[-1] if self.assessments else None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (*self.notes, *self.posterior_warnings)
+
+    @property
+    def posterior_warnings(self) -> tuple[str, ...]:
+        """Those that every posterior repeats."""
+        failed = "This model failed its validation: see fitted.assessments."
+        verdict = [failed] if self.deployment_status == "validation-failed" else []
+        return (*self.provenance.dropped.warnings, *verdict)
+
+    @functools.cached_property
+    def network(self) -> Network:
+        return self.backend.build(self.codec.layout)
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        """The weights that inference uses."""
+        from foerster_async.training.updates import averaged
+
+        return averaged(dict(self.state))
+
+    def require_task(self, action: str) -> Task:
+        if self.task is None:
+            raise UnsupportedError(
+                f"{action} needs the simulator, which a saved model does not hold. Compile it, and "
+                "load the model with fa.load(path, task=task)."
+            )
+        return self.task
+
+    def __repr__(self) -> str:
+        return (
+            f"<Fitted {type(self.backend).__name__} for {len(self.problem.schema):,} variables: "
+            f"{self.outcome} after {self.receipt.updates:,} updates, {self.deployment_status}>"
+        )

@@ -1,0 +1,95 @@
+"""Brings each slot to about zero mean and unit spread, in float64, whatever its tails."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from foerster_async.backends.layout import CONTEXT, Layout
+from foerster_async.model.supports import Array
+
+POOLED_VALUES = 200_000
+LIGHT_TAIL = 5.0
+"""A slot is left linear if its 0.1% tails lie within this many robust deviations."""
+SOFTNESS = 2.0
+FARTHEST = 30.0
+_NORMAL_IQR = 1.349
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """`(soften((x - centre) / scale) - shift) / stretch`, with one entry of each for each slot.
+
+    Softening is an asinh, where `heavy`. A scale of zero marks a slot that never varied.
+    """
+
+    centre: Array
+    scale: Array
+    heavy: Array
+    shift: Array
+    stretch: Array
+
+    def _standard(self, reals: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return (reals - self.centre) / np.where(self.scale > 0, self.scale, np.inf)
+
+    def forward(self, reals: Array) -> Array:
+        """Unclipped; networks get at most `FARTHEST`."""
+        values = self._standard(reals)
+        if self.heavy.any():
+            values[..., self.heavy] = SOFTNESS * np.arcsinh(values[..., self.heavy] / SOFTNESS)
+        return (values - self.shift) / self.stretch
+
+    def inverse(self, values: Array, slots: slice) -> Array:
+        values = values * self.stretch[slots] + self.shift[slots]
+        if (heavy := self.heavy[slots]).any():
+            values = np.where(
+                heavy, SOFTNESS * np.sinh(np.clip(values / SOFTNESS, -300, 300)), values
+            )
+        return values * self.scale[slots] + self.centre[slots]
+
+    def log_slope(self, reals: Array) -> Array:
+        """log |d forward / d real| for each slot."""
+        softened = np.log(np.hypot(1, self._standard(reals) / SOFTNESS)) * self.heavy
+        return -softened - np.log(np.where(self.scale > 0, self.scale, 1) * self.stretch)
+
+
+def fit_scaling(reals: Array, layout: Layout) -> Scaling:
+    """From training rows. Slots that share weights or are exchangeable share one scaling."""
+    fields = _fit_columns(reals)
+    centre, scale = fields[0].copy(), fields[1].copy()
+    mechanism = np.asarray(layout.mechanisms)[layout.variable]
+    order = np.argsort(mechanism, kind="stable")
+    pools = [
+        slots
+        for slots in np.split(order, np.flatnonzero(np.diff(mechanism[order])) + 1)
+        if len(slots) > 1 and layout.role[slots[0]] != CONTEXT
+        if 0 < scale[slots].max() <= 2 * scale[slots].min() >= np.ptp(centre[slots]) * 2
+    ]
+    pooled = np.zeros(layout.slots, bool)
+    pooled[np.concatenate([np.zeros(0, int), *pools])] = True
+    pools += [
+        slots for group in layout.exchangeable for slots in group.T if not pooled[slots].all()
+    ]
+    for slots in pools:
+        values = reals[: max(POOLED_VALUES // len(slots), 1), slots].reshape(-1, 1)
+        for field, shared in zip(fields, _fit_columns(values), strict=True):
+            field[slots] = shared
+    for field, plain in zip(fields, (0, 1, False, 0, 1), strict=True):
+        field[layout.classes > 0] = plain
+    return Scaling(*fields)
+
+
+def _fit_columns(reals: Array) -> list[Array]:
+    low_tail, lower, centre, upper, high_tail = np.quantile(
+        reals, [0.001, 0.25, 0.5, 0.75, 0.999], 0
+    )
+    away = np.abs(reals - centre)
+    # Where most values are one and the same, the others set the scale.
+    typical = away.sum(0) / np.maximum(np.count_nonzero(away, 0), 1)
+    scale = np.where(upper > lower, (upper - lower) / _NORMAL_IQR, typical)
+    heavy = np.maximum(high_tail - centre, centre - low_tail) > LIGHT_TAIL * scale
+    heavy |= away.max(0) > FARTHEST * scale
+    unshifted = Scaling(centre, scale, heavy, np.zeros_like(scale), np.ones_like(scale))
+    softened = unshifted.forward(reals)
+    stretch = softened.std(0)
+    return [centre, scale, heavy, softened.mean(0), np.where(stretch > 0, stretch, 1.0)]

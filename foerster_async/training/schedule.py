@@ -1,0 +1,89 @@
+"""The learning rate of each update, when to check the holdout, and when to stop."""
+
+import enum
+import math
+
+import numpy as np
+
+from foerster_async.backends.contract import Recipe
+from foerster_async.model.supports import Array
+from foerster_async.training.budget import Budget
+
+WARM_UP = 50
+DECAY_SHARE = 0.7
+"""The rate falls to zero over this last share of the budget."""
+STALLED_SHARE, FEWEST_STALLED_CHECKS = 0.4, 4
+COOLING_SHARE, SHORTEST_COOLING = 0.3, 100
+
+
+class Verdict(enum.Enum):
+    GO_ON = enum.auto()
+    REWIND = enum.auto()
+    """Return to the best state, and cool down from there."""
+    STOP = enum.auto()
+
+
+class Schedule:
+    """One run from the step `start`. `rows` is the bank's size, or None for a stream."""
+
+    def __init__(
+        self, budget: Budget, recipe: Recipe, rows: int | None, start: int, every: int | None
+    ) -> None:
+        self._budget, self._recipe, self._start = budget, recipe, start
+        limits = [n for n in (budget.updates, sum(s.updates for s in budget.stages)) if n]
+        length = min(limits, default=math.inf if budget.seconds else recipe.updates)
+        self.end = start + length
+        """The step at which the budget is spent; infinite if only time limits it."""
+        self.cooling = False
+        self._decay = start + (1 - DECAY_SHARE) * length, self.end
+        self._watches = rows is not None and not limits and budget.patience is None
+        usual = max(recipe.updates // 12, 1)
+        self._every = every or (
+            usual if rows is None else min(max(rows // recipe.batch, 50), usual)
+        )
+        self._best, self._best_step, self._stalled = math.inf, start, 0
+
+    def rates(self, steps: Array, time_share: Array) -> Array:
+        """`time_share` is the part of the budget in seconds that will be gone at each step."""
+        stages = self._budget.stages
+        if stages:
+            ends = self._start + np.cumsum([stage.updates for stage in stages])
+            rates = np.take(
+                [s.rate for s in stages], np.searchsorted(ends, steps, "right"), mode="clip"
+            )
+            return rates * np.minimum((steps + 1) / WARM_UP, 1)
+        warm_up = min(WARM_UP, 1 + (self.end - self._start) / 5)
+        share = np.minimum((steps - self._start + 1) / warm_up, (1 - time_share) / DECAY_SHARE)
+        first, last = self._decay
+        if last < math.inf:
+            share = np.minimum(share, (last - steps) / (last - first))
+        return self._recipe.rate * np.clip(share, 0, 1)
+
+    def next_check(self, step: int) -> int:
+        return int(min((step // self._every + 1) * self._every, self.end))
+
+    def judge(self, step: int, loss: float) -> Verdict:
+        """What a holdout loss means for the run."""
+        if loss < self._best - self._budget.min_delta:
+            self._best, self._best_step, self._stalled = loss, step, 0
+            return Verdict.GO_ON
+        self._stalled += 1
+        if self._budget.patience is not None and self._stalled >= self._budget.patience:
+            return Verdict.STOP
+        stalled_long = step - self._best_step >= STALLED_SHARE * (self._best_step - self._start)
+        if (
+            self._watches
+            and not self.cooling
+            and self._stalled >= FEWEST_STALLED_CHECKS
+            and stalled_long
+        ):
+            return Verdict.REWIND
+        return Verdict.GO_ON
+
+    def cool_from(self, step: int) -> None:
+        """Anneal quickly from `step`, and end there."""
+        length = max(int(COOLING_SHARE * (step - self._start)), SHORTEST_COOLING)
+        first, last = self._decay
+        share = 1 if last == math.inf else np.clip((last - step) / (last - first), 0.01, 1)
+        self.cooling, self.end = True, step + length
+        self._decay = self.end - length / (share / 2), self.end

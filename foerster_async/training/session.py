@@ -1,0 +1,161 @@
+"""One run of training, from rows to a `Fitted`, with its checkpoints. This imports JAX."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from foerster_async.backends.choice import default_backend
+from foerster_async.backends.contract import Backend
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidValueError, StorageError
+from foerster_async.runtime.files import write_atomically
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream, generator
+from foerster_async.training import feed
+from foerster_async.training.artifacts import freeze
+from foerster_async.training.budget import Budget
+from foerster_async.training.codec import Codec, Columns
+from foerster_async.training.data import Data, pool_passes, stream_pool
+from foerster_async.training.feed import Cases, Encoded, Feed
+from foerster_async.training.fitted import FAILURE, TIME_LIMIT, Fitted, Provenance, Receipt
+from foerster_async.training.loop import Loop
+from foerster_async.training.novelty import Familiar
+from foerster_async.training.updates import Updater
+
+CHECKPOINT_SECONDS = 2.0
+HOLDOUT_BATCHES = 16
+INITIAL_VALUES = 4_000_000
+FEW_UPDATES = 100
+
+
+def begin(
+    task: Task, backend: Backend | None, data: Data, plan: Provenance, job: Job
+) -> tuple[Fitted, Encoded]:
+    """An untrained model for these rows, and the rows encoded."""
+    codec = Codec.fit(task.problem, data.training, _rng(plan, feed.SCALING))
+    rows = _bank_rows(plan)
+    backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows)
+    network = backend.build(codec.layout)
+    encoded = Encoded.of(codec, data.training, backend.dtype, _rng(plan, feed.SPREAD, 0), job)
+    sample = encoded.drawn[: max(INITIAL_VALUES // codec.slots.count, 256)]
+    parameters = network.initialize(_rng(plan, feed.WEIGHTS), sample)
+    state = Updater(network, network.recipe(rows)).start(parameters)
+    plan = dataclasses.replace(plan, sample_means=_sample_means(encoded))
+    familiar = Familiar.fit(codec, encoded.seen)
+    return Fitted(codec, backend, state, familiar, TIME_LIMIT, Receipt(), plan, task=task), encoded
+
+
+def encode_again(fitted: Fitted, task: Task, data: Data, job: Job) -> Encoded:
+    """The rows of a resumed run. Those that the task made itself must have come out as before."""
+    plan = fitted.provenance
+    rng = _rng(plan, feed.SPREAD, 0)
+    encoded = Encoded.of(fitted.codec, data.training, fitted.backend.dtype, rng, job)
+    repeatable = not (task.compilation.awaits or task.compilation.unseeded)
+    if repeatable and not np.allclose(_sample_means(encoded), plan.sample_means, atol=1e-4):
+        raise InvalidValueError(
+            "The bank differs: the simulator no longer gives the rows that this model was trained "
+            "on. Undo the change to its globals, or compile with a new version= and train again."
+        )
+    return encoded
+
+
+def carry_on(
+    start: Fitted,
+    encoded: Encoded,
+    holdout: Columns | None,
+    budget: Budget,
+    checkpoint: Path | None,
+    job: Job,
+    began: float,
+) -> Fitted:
+    """Train `start` further. However this ends, `checkpoint` has the work done so far."""
+    loop = _loop(start, encoded, holdout, budget, job, began)
+    due = 0.0
+
+    def model(outcome: str, interrupted: bool = False) -> Fitted:
+        selected = loop.selected(interrupted)
+        receipt = loop.receipt(selected)
+        notes = (*start.notes, *_notes(outcome, receipt, interrupted))
+        return dataclasses.replace(
+            start, state=selected.state, outcome=outcome, receipt=receipt, notes=notes
+        )
+
+    def keep(fitted: Fitted) -> Fitted:
+        try:
+            if checkpoint is not None:
+                write_atomically(checkpoint, freeze(fitted))
+        except StorageError as error:
+            error.fitted = fitted  # type: ignore[attr-defined]
+            error.add_note("The model so far is this error's `fitted`.")
+            raise
+        return fitted
+
+    def now_and_then() -> None:
+        nonlocal due
+        if checkpoint is not None and (before := job.seconds) >= due:
+            keep(model(TIME_LIMIT, interrupted=True))
+            due = job.seconds + max(CHECKPOINT_SECONDS, 20 * (job.seconds - before))
+
+    try:
+        outcome = loop.run(now_and_then)
+    except StorageError:
+        raise
+    except BaseException:
+        keep(model(TIME_LIMIT, interrupted=True))
+        raise
+    return keep(model(outcome))
+
+
+def _loop(
+    start: Fitted, first: Encoded, holdout: Columns | None, budget: Budget, job: Job, began: float
+) -> Loop:
+    plan, codec, task = start.provenance, start.codec, start.require_task("Training")
+    rows = _bank_rows(plan)
+    recipe, masks = start.network.recipe(rows), feed.mask_sampler(codec.slots)
+
+    def encode(columns: Columns, *path: int) -> Encoded:
+        return Encoded.of(codec, columns, start.backend.dtype, _rng(plan, *path), job)
+
+    def pool(number: int) -> Encoded:
+        if not number:
+            return first
+        return encode(stream_pool(task, plan.seed, number, job), feed.SPREAD, number)
+
+    cases = None
+    if holdout is not None:
+        held = encode(holdout, feed.HOLDOUT, 0)
+        count = plan.cases or min(4 * len(held.seen), HOLDOUT_BATCHES * recipe.batch)
+        cases = Cases.of(held, count, masks, plan.seed)
+    batches = Feed(pool, None if rows else pool_passes(task), masks, plan.seed)
+    updater, state = Updater(start.network, recipe), dict(start.state)
+    return Loop(
+        updater, state, start.receipt, batches, cases, budget, plan.every, plan.seed, job, began
+    )
+
+
+def _notes(outcome: str, receipt: Receipt, interrupted: bool) -> list[str]:
+    if interrupted:
+        return ["This checkpoint is of unfinished training. Continue it with fa.resume."]
+    if outcome == FAILURE:
+        return [
+            f"The loss diverged; this is the last good state, from step {receipt.selected_step}. "
+            "Resume it at a lower rate: Budget(stages=[Stage(updates, rate)])."
+        ]
+    if outcome == TIME_LIMIT and receipt.updates < FEW_UPDATES:
+        return [
+            f"Time ran out after only {receipt.updates} updates, so the model has learned little."
+        ]
+    return []
+
+
+def _bank_rows(plan: Provenance) -> int | None:
+    return None if plan.simulations is None else plan.simulations - plan.set_aside
+
+
+def _sample_means(encoded: Encoded) -> tuple[float, ...]:
+    return tuple(encoded.seen[:1024].mean(0, dtype=float).tolist())
+
+
+def _rng(plan: Provenance, *path: int) -> np.random.Generator:
+    return generator(plan.seed, Stream.NETWORK, *path)

@@ -1,0 +1,133 @@
+"""`fa.train`, `fa.resume` and `fa.validate`."""
+
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable
+
+from foerster_async.backends.contract import Backend
+from foerster_async.backends.devices import find_device
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidTypeError
+from foerster_async.runtime import jobs
+from foerster_async.runtime.arguments import instance
+from foerster_async.runtime.files import PathLike, as_path
+from foerster_async.runtime.progress import OnProgress
+from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.simulation.bank import Bank
+from foerster_async.training.artifacts import save
+from foerster_async.training.budget import Budget, Holdout
+from foerster_async.training.data import gather, plan_data, same_data
+from foerster_async.training.fitted import FAILURE, Assessment, Fitted
+
+Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
+
+
+async def train(
+    task: Task,
+    backend: Backend | None = None,
+    *,
+    simulations: int | Bank | None = None,
+    budget: Budget | None = None,
+    holdout: Holdout | None = None,
+    validator: Validator | None = None,
+    on_progress: OnProgress | None = None,
+    checkpoint: PathLike | None = None,
+    seed: int | None = 0,
+) -> Fitted:
+    """Train a network that draws everything unobserved, given what is observed.
+
+    `simulations` is a count or a `Bank`, and caps the training rows. Left out, a batched simulator
+    streams fresh rows, a row-wise one runs 10,000, and one that awaits is refused. A spent budget
+    returns a model whose `outcome` says so. Cancellation writes `checkpoint`, then propagates.
+    """
+    instance("task", task, Task, "fa.compile or fa.boundary")
+    if backend is not None:
+        instance("backend", backend, Backend, "fa.backends.Flow() or fa.backends.GSDM()")
+    if validator is not None:
+        _require_callable(validator)
+    limits, held = _checked(budget, holdout)
+    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
+    chosen_seed = resolve_seed(seed)
+
+    def work(job: jobs.Job) -> Fitted:
+        plan, notes = plan_data(task, simulations, held, chosen_seed)
+        if backend is not None and backend.device is not None:
+            find_device(backend.device)  # before any simulation is spent
+        preparing = job.seconds
+        data = gather(task, plan, simulations, held, job)
+        began = 0.0 if plan.simulations is None else job.seconds - preparing
+        from foerster_async.training import session
+
+        start, encoded = session.begin(task, backend, data, plan, job)
+        start = dataclasses.replace(start, notes=notes)
+        return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
+
+    fitted = await jobs.run(work, on_progress)
+    if validator is None or fitted.outcome == FAILURE:
+        return fitted
+    try:
+        fitted = await validate(fitted, validator)
+    except Exception as error:
+        error.fitted = fitted  # type: ignore[attr-defined]
+        error.add_note("Training had finished: the unvalidated model is this error's `fitted`.")
+        raise
+    if path is not None:
+        await save(fitted, path)
+    return fitted
+
+
+async def resume(
+    fitted: Fitted,
+    *,
+    budget: Budget | None = None,
+    simulations: int | Bank | None = None,
+    holdout: Holdout | None = None,
+    on_progress: OnProgress | None = None,
+    checkpoint: PathLike | None = None,
+) -> Fitted:
+    """Continue from the selected state, with its scaling and optimizer state, for `budget` more.
+
+    Generated rows are made again; a bank that was supplied must be given again. Any validation is
+    cleared. Cancellation writes `checkpoint`, then propagates.
+    """
+    task = instance("fitted", fitted, Fitted, "fa.train or fa.load").require_task("Resuming")
+    limits, held = _checked(budget, holdout)
+    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
+
+    def work(job: jobs.Job) -> Fitted:
+        plan = same_data(task, fitted.provenance, simulations, held)
+        data = gather(task, plan, simulations, held, job)
+        began = 0.0 if plan.simulations is None else job.seconds
+        from foerster_async.training import session
+
+        start = dataclasses.replace(fitted, provenance=plan, notes=(), assessments=())
+        encoded = session.encode_again(start, task, data, job)
+        return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
+
+    return await jobs.run(work, on_progress)
+
+
+async def validate(fitted: Fitted, validator: Validator) -> Fitted:
+    """A new `Fitted` that carries the validator's assessment. Cancellation propagates."""
+    instance("fitted", fitted, Fitted, "fa.train or fa.load")
+    told = _require_callable(validator)(fitted)
+    verdict = await told if inspect.isawaitable(told) else told
+    assessment = instance(
+        "A validator's result", verdict, Assessment, "fa.Assessment(passed, checks)"
+    )
+    return dataclasses.replace(fitted, assessments=(*fitted.assessments, assessment))
+
+
+def _checked(budget: Budget | None, holdout: Holdout | None) -> tuple[Budget, Holdout]:
+    return (
+        instance("budget", Budget() if budget is None else budget, Budget, "fa.Budget(...)"),
+        instance("holdout", Holdout() if holdout is None else holdout, Holdout, "fa.Holdout(...)"),
+    )
+
+
+def _require_callable(validator: Validator) -> Validator:
+    if not callable(validator):
+        raise InvalidTypeError(
+            f"validator must be a function such as fa.checks.calibration(), not {validator!r}."
+        )
+    return validator
