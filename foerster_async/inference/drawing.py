@@ -1,0 +1,151 @@
+"""Draws for a chunk of observations: from the network, inside all bounds, with derived values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from foerster_async.compiler.interpreter import Interpreter
+from foerster_async.compiler.task import Task
+from foerster_async.errors import UnsupportedError
+from foerster_async.inference.query import Query
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Embedding
+from foerster_async.runtime.jobs import Job
+from foerster_async.simulation.replay import replay
+from foerster_async.simulation.tables import Table
+from foerster_async.training.fitted import Fitted
+
+REDRAWS, FEWEST_REDRAWN = 8, 256
+
+
+@dataclass(frozen=True)
+class Drawn:
+    table: Table
+    values: dict[Name, Array]
+    """(rows, draws, ...) for each variable, observed ones included, and each derived value."""
+    warnings: dict[int, list[str]]
+
+
+def draw(
+    fitted: Fitted,
+    table: Table,
+    draws: int,
+    rngs: Sequence[np.random.Generator],
+    derived: Sequence[Name],
+    job: Job,
+) -> Drawn:
+    query = Query.of(fitted, table)
+    values = _from_network(fitted, table, query, draws, rngs, job)
+    warnings = _unusual(fitted, query)
+    if fitted.problem.has_bounds:
+        inside = _inside(fitted, values, table.rows, draws)
+        values = {
+            name: column if column.flags.writeable else column.copy()
+            for name, column in values.items()
+        }
+        for row in np.flatnonzero(~inside.all(1)).tolist():
+            one = table.part(slice(row, row + 1))
+            if not _redraw(
+                fitted, one, {n: c[row] for n, c in values.items()}, inside[row], rngs[row], job
+            ):
+                warnings.setdefault(row, []).append(
+                    "Few or no draws respect the bounds that sites set for each other, so this "
+                    "observation is all but impossible under the simulator."
+                )
+    if derived and fitted.task is not None:
+        flat = {name: column.reshape(-1, *column.shape[2:]) for name, column in values.items()}
+        for name, column in derive(fitted.task, flat, derived, job).items():
+            values[name] = column.reshape(table.rows, draws, *column.shape[1:])
+    return Drawn(table, values, warnings)
+
+
+def derive(
+    task: Task, values: dict[Name, Array], names: Sequence[Name], job: Job
+) -> dict[Name, Array]:
+    """Derived values for draws of the variables. No noise reaches them, so none is drawn."""
+    noise = np.broadcast_to(0.0, (len(next(iter(values.values()))), task.noise_width))
+    return replay(task, noise, lambda rows: Interpreter(rows, values), job, names, list(values))
+
+
+def _from_network(
+    fitted: Fitted,
+    table: Table,
+    query: Query,
+    draws: int,
+    rngs: Sequence[np.random.Generator],
+    job: Job,
+) -> dict[Name, Array]:
+    codec, unknown = fitted.codec, np.asarray(query.wanted.any(0))
+    if unknown.any():
+        slots = fitted.network.draw(
+            fitted.parameters, query.values, query.observed, query.wanted, draws, rngs, job.check
+        )
+    values = {}
+    for name, variable in fitted.problem.schema.items():
+        if isinstance(variable.support, Embedding):
+            continue
+        place = codec.slots.of[name]
+        if not unknown[place].any():
+            shape = (table.rows, draws, *variable.shape)
+            values[name] = np.broadcast_to(table.values[name][:, None], shape)
+            continue
+        if name in table.values:
+            slots[..., place] = np.where(query.wanted[:, None, place], slots[..., place], 0)
+        if not np.isfinite(slots[..., place]).all():
+            raise UnsupportedError(
+                f"The network's draws of {name!r} are not finite. Train it again."
+            )
+        values[name] = codec.decode(slots, name)
+        if name in table.values:
+            seen = table.present[name][:, None]
+            values[name] = np.where(seen, table.values[name][:, None], values[name])
+    return values
+
+
+def _inside(fitted: Fitted, values: dict[Name, Array], rows: int, draws: int) -> Array:
+    flat = {
+        name: column.reshape(rows * draws, *column.shape[2:]) for name, column in values.items()
+    }
+    return np.reshape(fitted.problem.within_bounds(flat), (rows, draws))
+
+
+def _redraw(
+    fitted: Fitted,
+    one: Table,
+    values: dict[Name, Array],
+    inside: Array,
+    rng: np.random.Generator,
+    job: Job,
+) -> bool:
+    """Replace the draws that break a bound. Rejection only removes what the network got wrong."""
+    query, bad = Query.of(fitted, one), np.flatnonzero(~inside)
+    count = max(len(inside), FEWEST_REDRAWN)
+    for _ in range(REDRAWS):
+        fresh = _from_network(fitted, one, query, count, [rng], job)
+        good = np.flatnonzero(_inside(fitted, fresh, 1, count))[: len(bad)]
+        for name, column in values.items():
+            column[bad[: len(good)]] = fresh[name][0, good]
+        bad = bad[len(good) :]
+        if not len(bad):
+            return True
+    good = np.setdiff1d(np.arange(len(inside)), bad)
+    if len(good):
+        copies = rng.choice(good, len(bad))
+        for column in values.values():
+            column[bad] = column[copies]
+    return False
+
+
+def _unusual(fitted: Fitted, query: Query) -> dict[int, list[str]]:
+    flagged = fitted.familiar.unusual(query.reals, query.observed)
+    warnings = {}
+    for row in np.flatnonzero(flagged.any(1)).tolist():
+        names = list(fitted.problem.schema)
+        variables = np.unique(fitted.codec.layout.variable[flagged[row]])
+        listed = ", ".join(repr(names[variable]) for variable in variables[:8])
+        warnings[row] = [
+            f"The observed {listed} is unlike anything simulated, so this posterior is an "
+            "extrapolation. Check the value and its units, or widen the simulator's priors."
+        ]
+    return warnings

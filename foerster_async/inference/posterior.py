@@ -1,0 +1,114 @@
+"""Draws of everything that was not observed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.compile import Names
+from foerster_async.errors import UnknownNameError
+from foerster_async.inference import exports
+from foerster_async.inference.summary import Statistics, Summary, describe, json_ready
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Finite
+from foerster_async.simulation.bank import lookup
+from foerster_async.simulation.tables import Table
+from foerster_async.training.fitted import Fitted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """`posterior[name]` is an array, draws first, in the user's units. A stem stacks its sites.
+
+    Observed elements repeat their value in every draw. Iterating gives the names that were drawn
+    or derived, as far as `targets` shows them.
+    """
+
+    fitted: Fitted
+    observation: Table
+    """What was observed, as a table of one row."""
+    columns: Mapping[Name, Array]
+    """Every variable and derived value, shown or not."""
+    targets: tuple[Name, ...] | None = None
+    own_warnings: tuple[str, ...] = ()
+    own_diagnostics: Mapping[str, Any] = field(default_factory=dict)
+    log_marginal: float | None = None
+    """The log density of the observation. Only `refine` can estimate it."""
+
+    def __getitem__(self, name: Name) -> Array:
+        problem = self.fitted.problem
+        for member in problem.names.members(name, "The posterior"):
+            if (
+                self.targets is not None
+                and member not in self.targets
+                and not self.observed(member).all()
+            ):
+                raise UnknownNameError(f"{member!r} was left out by targets=. Add it there.")
+            if member not in self.columns:
+                if member in problem.derived:
+                    self.fitted.require_task(f"The derived value {member!r}")
+                raise UnknownNameError(f"{member!r} is an embedding, which is never drawn.")
+        return lookup(self.columns, problem.names, name, "The posterior")
+
+    def __iter__(self) -> Iterator[Name]:
+        if self.targets is not None:
+            return (name for name in self.targets if name in self.columns)
+        return (name for name in self.columns if not self.observed(name).all())
+
+    def keys(self) -> list[Name]:
+        return list(self)
+
+    def items(self) -> list[tuple[Name, Array]]:
+        return [(name, self.columns[name]) for name in self]
+
+    def __contains__(self, name: Name) -> bool:
+        names = self.fitted.problem.names
+        return name in names and not set(names.members(name, "")).isdisjoint(self)
+
+    @property
+    def draws(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def observed(self, name: Name) -> Array:
+        """Which elements of a site were observed."""
+        present = self.observation.present.get(name)
+        shape = self.columns[name].shape[1:] if name in self.columns else ()
+        return np.zeros(shape, bool) if present is None else present[0, ...]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (*self.own_warnings, *self.fitted.posterior_warnings)
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        return {
+            "backend": type(self.fitted.backend).__name__,
+            "outcome": self.fitted.outcome,
+            "deployment_status": self.fitted.deployment_status,
+            "dropped_simulations": self.fitted.provenance.dropped.count,
+            "draws": self.draws,
+            **self.own_diagnostics,
+        }
+
+    def summary(self, names: Names | None = None) -> Summary:
+        """Mean, sd and quantiles of each element that was not observed, or only of `names`."""
+        rows: dict[str, Statistics] = {}
+        for name in self if names is None else self.fitted.problem.names.expand(names, "names"):
+            column = self[name]
+            support = getattr(self.fitted.problem.schema.get(name), "support", None)
+            labels = support.values if isinstance(support, Finite) else None
+            rows |= describe(name, column, ~self.observed(name), labels)
+        return Summary(rows, self.warnings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: `draws` by name, `warnings`, `diagnostics` and `log_marginal`."""
+        parts = "warnings", "diagnostics", "log_marginal"
+        return json_ready({"draws": dict(self.items())} | {p: getattr(self, p) for p in parts})
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each draw, and columns such as `state[3]`."""
+        return exports.to_pandas(dict(self.items()))
+
+    def __repr__(self) -> str:
+        return f"Posterior of {self.draws:,} draws\n{self.summary()!r}"

@@ -1,0 +1,84 @@
+"""Observations, checked against what the model was trained for and encoded for its network."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foerster_async.backends.layout import CONTEXT
+from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.roles import cannot_observe_derived
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.model.supports import Array
+from foerster_async.runtime.arguments import instance
+from foerster_async.runtime.jobs import Job
+from foerster_async.simulation.tables import Table, TableReader
+from foerster_async.training.fitted import FAILURE, Fitted
+
+
+def usable(fitted: Any) -> Fitted:
+    if instance("fitted", fitted, Fitted, "fa.train or fa.load").outcome == FAILURE:
+        raise UnsupportedError(
+            "Training ended in a numerical failure, so this model gives no posteriors. Resume it "
+            "at "
+            "a lower rate: fa.resume(fitted, budget=fa.Budget(stages=[fa.Stage(updates, rate)]))."
+        )
+    return fitted
+
+
+def read_observations(problem: Problem, given: Any, nan: str, job: Job, many: bool) -> Table:
+    reader = TableReader(problem, nan, job, "The observations" if many else "The observation")
+    table = reader.many(given) if many else reader.one(given)
+    if reader.derived:
+        raise cannot_observe_derived(reader.derived[0])
+    for name in problem.targets:
+        if name in table.present and table.present[name].any():
+            raise InvalidValueError(
+                f"{name!r} is a target, so it is never observed. Leave it out, or compile without "
+                "it in targets=."
+            )
+    for name in problem.known_inputs if table.rows else ():
+        if name not in table.present or not table.present[name].all():
+            raise InvalidValueError(
+                f"{name!r} is a known input, and is missing. Give all of it in every observation."
+            )
+    return table
+
+
+@dataclass(frozen=True)
+class Query:
+    """Rows of slots. Those `wanted` are to be drawn."""
+
+    reals: Array
+    values: Array
+    observed: Array
+    wanted: Array
+
+    @classmethod
+    def of(cls, fitted: Fitted, table: Table) -> "Query":
+        slots = fitted.codec.slots
+        observed = slots.mask(table.present, table.rows)
+        _require_trained(fitted, observed)
+        reals = slots.reals(table.values, table.rows)
+        values = np.where(observed, fitted.codec.standardise(reals), 0).astype(fitted.backend.dtype)
+        return cls(reals, values, observed, ~observed & (slots.layout.role != CONTEXT))
+
+
+def _require_trained(fitted: Fitted, observed: Array) -> None:
+    sets, slots = fitted.problem.conditionings, fitted.codec.slots
+    if sets is None:
+        return
+    known = np.any([(observed == slots.mask_of(names)).all(1) for names in sets], 0)
+    if not known.all():
+        row = observed[np.argmin(known)]
+        seen = [
+            repr(name) + ("" if row[place].all() else " with gaps")
+            for name, place in slots.of.items()
+            if row[place].any()
+        ]
+        allowed = [sorted(names, key=repr)[:12] for names in sets[:8]]
+        raise InvalidValueError(
+            f"This model was trained only for the conditionings {allowed}, and the observation has "
+            f"{', '.join(seen[:12]) or 'nothing'}. Give one of those, or compile with "
+            "conditionings='any'."
+        )

@@ -1,0 +1,119 @@
+"""Summaries of draws, as data and as a table."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from foerster_async.model.names import Name, label, parts
+from foerster_async.model.supports import Array
+
+SHOWN_LINES = 60
+
+
+@dataclass(frozen=True)
+class Statistics(Mapping[str, Any]):
+    """Of one element. Numbers have the first five; labels and bools have `probabilities`."""
+
+    mean: float | None = None
+    sd: float | None = None
+    q05: float | None = None
+    median: float | None = None
+    q95: float | None = None
+    probabilities: dict[Any, float] | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, value in asdict(self).items() if value is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def element_label(name: Name, element: tuple[int, ...]) -> str:
+    return label((*parts(name), *element))
+
+
+def describe(name: Name, draws: Array, shown: Array, labels: Any) -> dict[str, Statistics]:
+    """The statistics of each element where `shown`. `labels` are a finite variable's values."""
+    elements = [tuple(element) for element in np.argwhere(shown).tolist()]
+    columns = draws[:, shown].reshape(len(draws), -1)
+    rows: list[list[Any]] = [[None] * 5 for _ in elements]
+    if draws.dtype.kind in "biuf":
+        numbers = columns.astype(float, copy=False)
+        ordered = np.sort(numbers, 0)
+        places = np.array([0.05, 0.5, 0.95]) * (len(draws) - 1)
+        below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+        with np.errstate(all="ignore"):
+            quantiles = below + (places % 1)[:, None] * (above - below)
+            rows = np.vstack([numbers.mean(0), numbers.std(0), quantiles]).T.tolist()
+    elif labels is None:
+        labels = dict.fromkeys(columns.ravel().tolist())
+    for row, column in zip(rows, columns.T, strict=True):
+        seen = column.tolist() if labels else []
+        row.append({value: seen.count(value) / len(seen) for value in labels} if labels else None)
+    return {element_label(name, e): Statistics(*row) for e, row in zip(elements, rows, strict=True)}
+
+
+class Summary(Mapping[str, Statistics]):
+    """Statistics by element, such as `summary["state[3]"].mean`. It prints as a table."""
+
+    def __init__(self, rows: dict[str, Statistics], warnings: tuple[str, ...]) -> None:
+        self._rows = rows
+        self.warnings = warnings
+
+    def __getitem__(self, name: Name) -> Statistics:
+        return self._rows[label(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Ready for JSON."""
+        return {name: json_ready(dict(row)) for name, row in self._rows.items()}
+
+    def __repr__(self) -> str:
+        shown = {printable(name): row for name, row in list(self._rows.items())[:SHOWN_LINES]}
+        width = max(map(len, shown), default=0)
+        lines = [" " * width + "".join(f"{h:>12}" for h in ("mean", "sd", "5%", "median", "95%"))]
+        lines += [f"{name:<{width}}{_cells(row)}" for name, row in shown.items()]
+        if len(self._rows) > len(shown):
+            lines.append(f"... and {len(self._rows) - len(shown):,} more")
+        return "\n".join([*lines, *(f"Warning: {printable(text)}" for text in self.warnings)])
+
+
+def _cells(row: Statistics) -> str:
+    if row.probabilities is not None:
+        likeliest = sorted(row.probabilities.items(), key=lambda item: -item[1])[:6]
+        return "    " + printable(", ".join(f"{value!r}: {p:.3f}" for value, p in likeliest))
+    numbers = np.array([row.mean, row.sd, row.q05, row.median, row.q95], float)
+    with np.errstate(all="ignore"):  # enough digits to show the spread of a large mean
+        digits = int(np.clip(np.nan_to_num(np.log10(abs(numbers[0]) / numbers[1])) + 3, 4, 12))
+    return "".join(f" {x:>11.{3 if i == 1 else digits}g}" for i, x in enumerate(numbers))
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a terminal shows and never obeys it."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def json_ready(value: Any) -> Any:
+    """JSON has no NaN, no tuple keys and no enumerations."""
+    if isinstance(value, np.ndarray | np.generic):
+        plain = value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all())
+        return value.tolist() if plain else json_ready(value.tolist())
+    if isinstance(value, Mapping):
+        return {
+            label(k) if isinstance(k, tuple) else str(k): json_ready(v) for k, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [json_ready(item) for item in value]
+    if isinstance(value, float):
+        return value if np.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)
