@@ -32,6 +32,8 @@ class Recipe:
     updates: int
     decay: float = 0.01
     """Matrices shrink by this times the rate at each update."""
+    penalty: float = 0.0
+    """Half of this times the squares of all weights is added to the mean loss."""
     memory: int = 200
     """The most updates that the weight average spans."""
 

@@ -7,8 +7,8 @@ NumPy, and a single compiled loop with traced bounds serves every range of updat
 """
 
 import functools
-import math
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +115,7 @@ class Updater:
         schedule = [
             rates * np.sqrt(1 - _SQUARE_MOMENTUM ** (steps + 1)) / (1 - _MOMENTUM ** (steps + 2)),
             rates * self.recipe.decay,
+            np.full(self.block, self.recipe.penalty),
             1 / np.clip(steps / 10, 1, self.recipe.memory),
         ]
         fixed = {name: state[name] for name in self._packing.fixed}
@@ -239,9 +240,10 @@ def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
         return losses.mean(), losses
 
     def update(old: State, transposed: Any, gradient: Any, schedule: Any) -> State:
-        rate, shrink, blend = schedule
+        rate, shrink, penalty, blend = schedule
         new, weights = dict(old), old["weights"]
         (left, right), (left_back, right_back) = old["axes"], transposed
+        gradient += penalty * weights
         norm = jnp.sqrt(gradient @ gradient)
         gradient = jnp.where(jnp.isfinite(norm), gradient / jnp.maximum(norm, 1), 0)
         turned = left_back @ (gradient[tiles] * (tiles >= 0)) @ right

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from foerster_async.backends.contract import Backend, Network
-from foerster_async.backends.layout import CONTEXT, Layout
+from foerster_async.backends.layout import Layout
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 
 _LARGEST = {"width": 4096, "depth": 64, "components": 256}
@@ -43,10 +43,7 @@ class Flow(Backend):
             object.__setattr__(self, name, int(size))
 
     def sized(self, layout: Layout, rows: int | None) -> Self:
-        small = (layout.role != CONTEXT).sum() <= 3
-        return dataclasses.replace(
-            self, width=self.width or (64 if small else 96), depth=self.depth or 2
-        )
+        return dataclasses.replace(self, width=self.width or 64, depth=self.depth or 2)
 
     def build(self, layout: Layout) -> Network:
         return _built(self, layout)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.backends.contract import Parameters
-from foerster_async.backends.layers import MATRIX, silu
+from foerster_async.backends.layers import MATRIX, Shapes, dense_shapes, silu
 
 
 def namespace(array: Any) -> Any:
@@ -35,6 +35,16 @@ def gate(x: Any) -> Any:
     """Half the features switch the other half."""
     switch, signal = namespace(x).split(x, 2)
     return silu(switch) * signal
+
+
+def gated_shapes(name: str, inputs: int, outputs: int) -> Shapes:
+    switch, signal = (dense_shapes(f"{name}/{part}", inputs, outputs) for part in ("on", "of"))
+    return switch | signal
+
+
+def gated(parameters: Parameters, name: str, x: Any) -> Any:
+    """A gate between two affine maps. One map cut in two would cost copies in the gradient."""
+    return silu(affine(parameters, f"{name}/on", x)) * affine(parameters, f"{name}/of", x)
 
 
 def unit(x: Any) -> Any:

@@ -15,9 +15,16 @@ from typing import Any
 import numpy as np
 
 from foerster_async.backends.contract import Parameters
-from foerster_async.backends.flow.arrays import affine, gate, log_sum_exp, namespace, product
+from foerster_async.backends.flow.arrays import (
+    gate,
+    gated,
+    gated_shapes,
+    log_sum_exp,
+    namespace,
+    product,
+)
 from foerster_async.backends.flow.structure import Structure
-from foerster_async.backends.layers import Shapes, dense_shapes
+from foerster_async.backends.layers import Shapes
 from foerster_async.model.supports import Array
 
 TRACES = 3
@@ -37,20 +44,20 @@ class Decoder:
         structure, width = self.structure, self.width
         kinds, outputs = max(structure.kinds, 1), 3 * self.components + self.labels
         shapes = {
-            "kind/gain": (kinds, self.summary),
+            "kind/gain": (kinds, 2 * width),
             "kind/bias": (kinds, 2, 2 * width),
             "kind/head": (kinds, outputs),
             "prompt/w": (self.summary, 2 * width),
             "traces": (structure.drawn_end, TRACES, 2 * width),
             "coupling": (self.coupled + 1, self.coupled),
-            **dense_shapes("inner", width, 2 * width),
+            **gated_shapes("inner", width, width),
             "head/w": (width, outputs),
         }
         if structure.neighbours.size:
             shapes["neighbours/w"] = (2 * structure.neighbours.shape[1], 2 * width)
         for index, group in enumerate(structure.groups):
             features = 2 * group.columns.shape[1]
-            shapes |= dense_shapes(f"member{index}", features, 2 * _MEMBER_FEATURES)
+            shapes |= gated_shapes(f"member{index}", features, _MEMBER_FEATURES)
             shapes[f"members{index}/w"] = (_MEMBER_FEATURES + 1, 2 * width)
         return shapes
 
@@ -70,7 +77,7 @@ class Decoder:
     def prompt(self, parameters: Parameters, summary: Any, kinds: Any, centre: Any) -> Any:
         """(features, queries, rows), for `kinds` (queries,) and `centre` (queries, rows)."""
         gain, bias = parameters["kind/gain"][kinds].T, parameters["kind/bias"][kinds].T
-        read = product(parameters["prompt/w"], summary[:, None] * (1 + gain[..., None]))
+        read = product(parameters["prompt/w"], summary)[:, None] * (1 + gain[..., None])
         return read + bias[:, 0, :, None] + bias[:, 1, :, None] * centre
 
     def traces(self, x: Any, residual: Any) -> Any:
@@ -84,7 +91,7 @@ class Decoder:
 
     def member(self, parameters: Parameters, group: int, x: Any, known: Any) -> Any:
         """What later members learn of one that has been drawn."""
-        return gate(affine(parameters, f"member{group}", namespace(x).concatenate([x, known])))
+        return gated(parameters, f"member{group}", namespace(x).concatenate([x, known]))
 
     def members(self, parameters: Parameters, group: int, total: Any, count: Any) -> Any:
         """The term for `count` earlier members, whose features sum to `total`."""
@@ -96,7 +103,7 @@ class Decoder:
     def law(self, parameters: Parameters, inputs: Any, kinds: Any) -> "Law":
         """`inputs` is (features, queries, ...); one kind may stand for all queries."""
         hidden = gate(inputs)
-        hidden += gate(affine(parameters, "inner", hidden))
+        hidden += gated(parameters, "inner", hidden)
         outputs = product(parameters["head/w"], hidden)
         outputs += parameters["kind/head"][kinds].T[..., None]
         return Law(outputs, self.components)

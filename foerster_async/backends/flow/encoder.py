@@ -2,20 +2,20 @@
 
 Plain columns enter a residual network of gated blocks directly. Members of a group, and patches of
 a series or image, pass through one small network each and are averaged, so their number costs no
-parameters; a group also reports its first two moments and how many members were seen.
+parameters; a group also reports its mean, its spread and how many members were seen.
 """
 
 from typing import Any, NamedTuple
 
 from foerster_async.backends.contract import Parameters
-from foerster_async.backends.flow.arrays import affine, gate, namespace, unit
+from foerster_async.backends.flow.arrays import affine, gated, gated_shapes, namespace, unit
 from foerster_async.backends.flow.gaussian import Gaussian
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layers import Shapes, dense_shapes
 from foerster_async.backends.layout import TARGET
 
 _EMBEDDING_FEATURES = 32
-_FEW_MEMBERS = 150
+_FEW_MEMBERS = 64
 
 
 class Encoded(NamedTuple):
@@ -40,20 +40,22 @@ class Encoder:
             structure.drawn_end - structure.target_end,
             structure.plain_end - structure.target_end + sum(map(len, self.groups)),
         )
+        self.silent = {"frame", *(f"block{block}/out" for block in range(depth))}
+        """Layers that start at zero."""
         self.embedding = len(structure.column_place) - structure.context_start
 
     def shapes(self) -> Shapes:
         width, shapes = self.width, self.gaussian.shapes()
         inputs = self.gaussian.features + self.gaussian.inputs + 1
-        sets = [(2 * len(columns), columns.shape[1]) for columns in self.groups] + [
+        sets = [(3 * len(columns), columns.shape[1]) for columns in self.groups] + [
             (2 * patches.columns.shape[1] + patches.positions.shape[1], len(patches.columns))
             for patches in self.structure.patches
         ]
         for index, (features, members) in enumerate(sets):
-            pooled = width if members <= 16 else min(max(features, 16), width) // 8 * 8 + 8
-            shapes |= dense_shapes(f"set{index}/first", features, 2 * pooled)
+            pooled = 16 if members > _FEW_MEMBERS and features <= 6 else max(32, width // 2)
+            shapes |= gated_shapes(f"set{index}/first", features, pooled)
             if members <= _FEW_MEMBERS:
-                shapes |= dense_shapes(f"set{index}/second", pooled, 2 * pooled)
+                shapes |= gated_shapes(f"set{index}/second", pooled, pooled)
             inputs += pooled
         inputs += 3 * sum(map(len, self.groups))
         if self.embedding:
@@ -61,7 +63,7 @@ class Encoder:
             inputs += _EMBEDDING_FEATURES + len(self.structure.embedding_starts)
         shapes |= dense_shapes("input", inputs, width)
         for block in range(self.depth):
-            shapes |= dense_shapes(f"block{block}/gate", width, 2 * width)
+            shapes |= gated_shapes(f"block{block}/gate", width, width)
             shapes |= dense_shapes(f"block{block}/out", width, width)
         return shapes | dense_shapes("frame", width, 2 * self.structure.drawn_end)
 
@@ -87,10 +89,14 @@ class Encoder:
         features = [damping * linear, damping * missing, share]
         sets = []
         for columns in self.groups:
-            count = seen[columns].sum(1)
-            squares = (x[columns] ** 2).sum(1) / xp.maximum(count, 1)
-            features += [xp.log(squares + 0.05), xp.log1p(count) - 2, 2 / xp.sqrt(count + 1)]
-            sets.append((x[columns], seen[columns], []))
+            values, shown = x[columns], seen[columns]
+            count = shown.sum(1)
+            weights = shown / xp.maximum(count, 1)[:, None]
+            deviations = (values - (values * weights).sum(1, keepdims=True)) * shown
+            variance = (deviations**2 * weights).sum(1) + 1e-8
+            spread = xp.where(count > 1, 0.5 * xp.log(variance) + 1, 0)
+            features += [spread, xp.log1p(count) - 2, 2 / xp.sqrt(count + 1)]
+            sets.append((values, shown, [deviations / xp.sqrt(variance)[:, None]]))
         for patches in structure.patches:
             columns = patches.columns.T
             inside = seen[columns] * (columns >= 0)[..., None]
@@ -105,7 +111,7 @@ class Encoder:
 
         hidden = affine(parameters, "input", xp.concatenate(features))
         for block in range(self.depth):
-            inner = gate(affine(parameters, f"block{block}/gate", unit(hidden)))
+            inner = gated(parameters, f"block{block}/gate", hidden)
             hidden = hidden + affine(parameters, f"block{block}/out", inner)
         summary = unit(hidden)
         shift, stretch = xp.split(affine(parameters, "frame", summary), 2)
@@ -114,7 +120,7 @@ class Encoder:
 
 def _pooled(parameters: Parameters, name: str, members: Any, present: Any) -> Any:
     """The mean of a small network over the present members of (features, members, rows)."""
-    hidden = gate(affine(parameters, f"{name}/first", members))
-    if f"{name}/second/b" in parameters:
-        hidden = hidden + gate(affine(parameters, f"{name}/second", unit(hidden)))
+    hidden = gated(parameters, f"{name}/first", members)
+    if f"{name}/second/on/b" in parameters:
+        hidden = hidden + gated(parameters, f"{name}/second", hidden)
     return (hidden * present).sum(1) / namespace(members).maximum(present.sum(0), 1)

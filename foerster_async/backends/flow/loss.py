@@ -12,7 +12,7 @@ import numpy as np
 
 from foerster_async.backends.contract import Parameters
 from foerster_async.backends.flow.arrays import product
-from foerster_async.backends.flow.decoder import Decoder, tame
+from foerster_async.backends.flow.decoder import TRACES, Decoder, tame
 from foerster_async.backends.flow.encoder import Encoded, Encoder
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layout import FREE, TARGET
@@ -21,6 +21,7 @@ _MOST_TARGETS = 12
 _FREE_BESIDE_TARGETS, _FREE_ALONE = 1, 8
 _RANDOM_SKIPS, _TARGET_SKIPS = 0.08, 0.04
 _FRAME_WEIGHT = 0.1
+_FEW_COLUMNS = 32
 
 
 def loss(
@@ -68,7 +69,7 @@ def _log_probs(
     values: Any,
     columns: tuple[Any, Any, Any],
 ) -> tuple[Any, Any]:
-    """(asked, rows) log densities, each given the drawn places before it; and the frame's misfit."""
+    """(asked, rows) log densities, each given what is drawn before it; and the frame's misfit."""
     structure, (x, seen, drawn) = decoder.structure, columns
     plain, rows = structure.drawn_end, x.shape[1]
     column, kinds, classes = (
@@ -88,9 +89,16 @@ def _log_probs(
     shift = 0
     if plain:
         traces = decoder.traces(x[:plain], residual) * drawn[:plain, None]
-        table = parameters["traces"][..., None] * earlier[:, None, None]
-        term = product(table.reshape(-1, inputs[..., 0].size), traces.reshape(-1, rows))
-        inputs += term.reshape(inputs.shape)
+        # Plain targets come first, so in a large task they need only a corner of the table.
+        first = structure.target_end if plain > _FEW_COLUMNS and not structure.groups else 0
+        cut = min(int((structure.role == TARGET).sum()), _MOST_TARGETS) if first else 0
+        terms = []
+        for end, queries in ((first, earlier[:, :cut]), (plain, earlier[:, cut:])):
+            if queries.size:
+                table = parameters["traces"][:end, ..., None] * queries[:end, None, None]
+                term = product(table.reshape(TRACES * end, -1), traces[:end].reshape(-1, rows))
+                terms.append(term.reshape(len(inputs), -1, rows))
+        inputs += jnp.concatenate(terms, 1)
         coupled = decoder.coupled
         coupling = parameters["coupling"][jnp.minimum(column, coupled)] * earlier[:coupled].T
         shift = (coupling * (column < coupled)[:, None]) @ (residual * drawn[:plain])[:coupled]

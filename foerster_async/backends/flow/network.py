@@ -1,5 +1,6 @@
 """The flow under the contract of all backends: its training loss, its draws and its density."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ class FlowNetwork(Network):
         assert backend.width and backend.depth
         self.structure = Structure(layout)
         self.encoder = Encoder(self.structure, backend.width, backend.depth)
-        narrow = min(backend.width, max(48, backend.width // 2))
+        narrow = 32 * math.ceil(backend.width / 96)
         self.decoder = Decoder(self.structure, backend.width, narrow, backend.components)
 
     def recipe(self, rows: int | None) -> Recipe:
@@ -37,14 +38,16 @@ class FlowNetwork(Network):
         updates = 1500 if slots <= 3 else 5000
         if rows is not None:
             updates = min(updates, max(rows * 60 // batch, 300))
-        return Recipe(batch=batch, rate=5e-3, updates=updates, decay=0.01 if rows is None else 0.2)
+        return Recipe(
+            batch=batch, rate=0.01, updates=updates, penalty=0 if rows is None else 25 / rows
+        )
 
     def shapes(self) -> Shapes:
         return self.encoder.shapes() | self.decoder.shapes()
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
         structure = self.structure
-        parameters = initial(rng, self.shapes(), "float64", zero={"frame"})
+        parameters = initial(rng, self.shapes(), "float64", zero=self.encoder.silent)
         self.decoder.initialize(rng, parameters)
         x = structure.columns(np.asarray(values, float).T[structure.slot])
         inputs, _ = self.encoder.linear_inputs(x, np.ones_like(x))
