@@ -13,7 +13,7 @@ WARM_UP = 50
 DECAY_SHARE = 0.7
 """The rate falls to zero over this last share of the budget."""
 STALLED_SHARE, FEWEST_STALLED_CHECKS = 0.4, 4
-COOLING_SHARE, SHORTEST_COOLING = 0.3, 100
+COOLING_SHARE, SHORTEST_COOLING = 1.0, 200
 
 
 class Verdict(enum.Enum):
@@ -39,7 +39,7 @@ class Schedule:
         self._watches = rows is not None and not limits and budget.patience is None
         usual = max(recipe.updates // 12, 1)
         self._every = every or (
-            usual if rows is None else min(max(rows // recipe.batch, 50), usual)
+            usual if rows is None else min(max(2 * rows // recipe.batch, 50), usual)
         )
         self._best, self._best_step, self._stalled = math.inf, start, 0
 
@@ -57,7 +57,9 @@ class Schedule:
         first, last = self._decay
         if last < math.inf:
             share = np.minimum(share, (last - steps) / (last - first))
-        return self._recipe.rate * np.clip(share, 0, 1)
+        # The recipe's rate suits its own length. A longer run gains from less noise.
+        patient = np.sqrt(np.minimum(self._recipe.updates / np.maximum(steps, 1), 1))
+        return self._recipe.rate * patient * np.clip(share, 0, 1)
 
     def next_check(self, step: int) -> int:
         return int(min((step // self._every + 1) * self._every, self.end))
@@ -81,9 +83,10 @@ class Schedule:
         return Verdict.GO_ON
 
     def cool_from(self, step: int) -> None:
-        """Anneal quickly from `step`, and end there."""
+        """Anneal from `step`, and end there, within the budget."""
         length = max(int(COOLING_SHARE * (step - self._start)), SHORTEST_COOLING)
+        length = int(max(min(length, self.end - step), 1))
         first, last = self._decay
         share = 1 if last == math.inf else np.clip((last - step) / (last - first), 0.01, 1)
         self.cooling, self.end = True, step + length
-        self._decay = self.end - length / (share / 2), self.end
+        self._decay = self.end - length / share, self.end

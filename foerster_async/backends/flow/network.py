@@ -10,7 +10,7 @@ from foerster_async.backends.contract import Network, Parameters, Recipe
 from foerster_async.backends.flow.decoder import Decoder
 from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.sampler import Walk
-from foerster_async.backends.flow.structure import Structure
+from foerster_async.backends.flow.structure import Structure, breadth
 from foerster_async.backends.layers import Shapes, initial
 from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from foerster_async.backends.flow import Flow
 
 _CHUNK = 1024  # draws at a time: the decoder's arrays then stay in the processor's cache
+_PRIOR_PRECISION = 25
 _CHUNK_COLUMNS = 500_000
 
 
@@ -33,13 +34,17 @@ class FlowNetwork(Network):
         self.decoder = Decoder(self.structure, backend.width, narrow, backend.components)
 
     def recipe(self, rows: int | None) -> Recipe:
-        slots = self.layout.slots
-        batch = 256 if slots <= 200 else 128
-        updates = 1500 if slots <= 3 else 5000
-        if rows is not None:
-            updates = min(updates, max(rows * 60 // batch, 300))
+        size, width = breadth(self.layout), self.encoder.width
+        batch = 256 if self.layout.slots <= 200 else 128
+        updates = min(max(120 * size**2, 1000), 6000)
+        if rows is None:
+            return Recipe(batch=batch, rate=0.64 / max(width, 64), updates=updates)
+        # The penalty is a normal prior on the weights. Unlike decay, it yields to sharp posteriors.
         return Recipe(
-            batch=batch, rate=0.01, updates=updates, penalty=0 if rows is None else 25 / rows
+            batch=batch,
+            rate=0.64 / max(width, 64),
+            updates=min(max(rows * 100 // batch, 300), 2 * updates),
+            penalty=_PRIOR_PRECISION / rows,
         )
 
     def shapes(self) -> Shapes:

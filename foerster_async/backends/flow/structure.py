@@ -145,6 +145,11 @@ class Structure:
         return places[self.role[places] == role]
 
 
+def breadth(layout: Layout) -> int:
+    """How much there is to learn: the slots, with all members of a group counting as two."""
+    return max(layout.slots - sum(group[2:].size for group in layout.exchangeable), 1)
+
+
 def _grids(layout: Layout) -> Iterator[Array]:
     """Series and images as slots, (*axes, channels), with -1 for none.
 
