@@ -147,7 +147,9 @@ def static_key(value: Any) -> Any:
     """Equal only for values that behave alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         return value.dtype.str, value.shape, hashlib.sha1(value.tobytes()).digest()
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, np.ndarray):
+        return value.shape, static_key(list(value.flat))
+    if isinstance(value, list | tuple):
         return tuple(map(static_key, value))
     if isinstance(value, dict):
         return tuple((key, static_key(item)) for key, item in value.items())

@@ -82,7 +82,7 @@ class Interpreter:
         return part.item() if isinstance(part, np.generic) else part
 
     def check(self, site: Site, distribution: Distribution, valid: Any) -> None:
-        if np.all(valid):
+        if np.count_nonzero(valid) == np.size(valid):
             return
         if isinstance(self.rows, int):
             raise invalid_parameters(site.name, site.location, distribution)

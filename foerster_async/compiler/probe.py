@@ -38,7 +38,7 @@ from foerster_async.runtime.seeds import Stream, generator
 MAX_SITES = 100_000
 MAX_ELEMENTS = 1_000_000
 # Successful runs on different noise: always the fewest, and up to the most while they are cheap.
-FEWEST_PROBES, MOST_PROBES, PROBE_SECONDS = 2, 32, 0.5
+FEWEST_PROBES, MOST_PROBES, PROBE_SECONDS = 2, 32, 0.25
 # Runs that may fail before the simulator's error is taken to be certain.
 FAILURES, AWAITING_FAILURES = 24, 5
 
@@ -83,7 +83,7 @@ class Probe(Handler):
         batch = draw_shape(name, effect, distribution)
         noise_shape = batch + distribution.noise_shape
         site = self._site(name, batch + distribution.event_shape, noise_shape)
-        if not np.all(distribution.valid()):
+        if (valid := distribution.valid()) is not True and not np.all(valid):
             raise invalid_parameters(name, site.location, distribution)
         if effect.name is None:
             self.unnamed_sites[name] = None

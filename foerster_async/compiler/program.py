@@ -12,7 +12,8 @@ from foerster_async.compiler.interpreter import Interpreter, Site
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.supports import Array, Shape
 
-MOST_ROWS = 8192  # keeps a scalar's rows in the processor's cache
+FEWEST_ROWS, MOST_ROWS = 256, 8192
+CACHED_ELEMENTS = 2**15  # of a typical step, so that it stays in the processor's cache
 LIVE_ELEMENTS = 2**22
 
 
@@ -117,6 +118,9 @@ class Plan:
     def rows(self, noise_width: int) -> int:
         """How many rows to run at once, a power of two."""
         fitting = LIVE_ELEMENTS // max(self._peak, noise_width)
+        fitting = min(
+            fitting, max(CACHED_ELEMENTS * len(self._steps) // max(self.cost, 1), FEWEST_ROWS)
+        )
         return min(MOST_ROWS, 1 << max(fitting.bit_length() - 1, 0))
 
     def run(

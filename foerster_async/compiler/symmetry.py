@@ -154,24 +154,27 @@ class _Search:
 
     def _permutes_with(self, indices: set[int]) -> bool:
         moving: set[Node] = set()
+        uniform: set[Node] = set()
 
         def fits(node: Node, axes: int) -> bool:
             """As an operand of something with this many axes, whose first is permuted."""
             if node in moving or len(node.shape) < axes:
                 return (node in moving) == (len(node.shape) == axes)
-            return node.shape[0] == 1 or (
-                node.constant and bool(np.all(node.shadow == node.shadow[0]))
-            )
+            return node.shape[0] == 1 or node in uniform
 
         for node in self.nodes:
+            axes = len(node.shape)
+            aligned = node.operation.elementwise and all(
+                fits(n, axes) for n in node.inputs if n.shape
+            )
             if node.site in indices:
                 moving.add(node)
             elif not moving.isdisjoint(node.inputs):
-                if not node.operation.elementwise or not all(
-                    fits(n, len(node.shape)) for n in node.inputs
-                ):
+                if not aligned:
                     return False
                 moving.add(node)
+            elif axes and (aligned or (node.constant and np.all(node.shadow == node.shadow[:1]))):
+                uniform.add(node)
         for index in self.relevant:
             rule, axes = self.program.rules[index], len(self.sites[index].shape)
             if index not in indices:

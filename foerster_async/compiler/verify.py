@@ -88,7 +88,10 @@ class _Following(Interpreter):
 
     def _plain(self, site: Site) -> Array:
         column = self._columns[site.name]
-        return column * (1 + self._nudge) if column.dtype.kind == "f" else column
+        if column.dtype.kind != "f" or not self._nudge:
+            return column
+        # No more than the spread warrants: losing that to rounding is a fault, not chaos.
+        return column + self._nudge * np.fmin(np.abs(column), 10 * np.ptp(column, 0))
 
 
 def first_mismatch(program: Program, sites: Sequence[Site], probes: Sequence[Probe]) -> Site | None:

@@ -137,7 +137,7 @@ def without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def concrete(name: Name, given: Any) -> Distribution:
     """What the user gave as a distribution, with Python numbers or NumPy arrays as parameters."""
-    if not isinstance(given, Distribution):
+    if Distribution not in type(given).__mro__:  # `isinstance` is slow for an abstract class
         try:
             given = as_distribution(given)
         except InvalidTypeError as error:
@@ -209,7 +209,8 @@ def _full_name(name: Any, scope: tuple[Any, ...], handler: Handler) -> Name:
         generated = (UNNAMED, handler.unnamed)
         handler.unnamed += 1
         return handler.renames.get(generated, generated)
-    if type(name) is not tuple or len(name) != 2 or (*map(type, name),) != (str, int):
+    usual = type(name) is tuple and len(name) == 2 and type(name[0]) is str and type(name[1]) is int
+    if not usual:
         name = as_name(name)
     return (*scope, *parts(name)) if scope else name
 

@@ -19,6 +19,8 @@ Limit = Any
 
 
 def as_shape(shape: int | Iterable[int]) -> Shape:
+    if type(shape) is tuple and not shape:
+        return ()
     sizes = shape if isinstance(shape, Iterable) else (shape,)
     return tuple(whole_number("Each size in a shape", size, low=1) for size in sizes)
 
@@ -231,10 +233,12 @@ class Embedding(Support):
 
 def between(low: Limit, high: Limit, shape: Shape) -> Support:
     """The plainest continuous support with these bounds."""
-    if np.all(np.isposinf(high)):
-        if np.all(np.isneginf(low)):
+    plain = type(low) is float and type(high) is float
+    every = bool if plain else np.all
+    if every(high == math.inf):
+        if every(low == -math.inf):
             return Real(shape)
-        if np.all(np.equal(low, 0)):
+        if every(low == 0):
             return Positive(shape)
     return Interval(low, high, shape)
 

@@ -24,6 +24,7 @@ Rule = Callable[..., Any]
 _RULES: dict[Any, Rule] = {}
 _MOVING: set[Any] = set()
 LINEAR_LIMIT = 2048
+_OF_A_FAMILY = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf")
 
 
 def record(recorder: "Recorder", function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -37,6 +38,8 @@ def record(recorder: "Recorder", function: Any, args: list[Any], kwargs: dict[st
         return recorder.elementwise(function, args)
     if not moving and recorder.is_constant([args, kwargs]):
         return map_leaves(recorder.lift, function(*recorder.plain(args), **recorder.plain(kwargs)))
+    if getattr(function, "__name__", "") in _OF_A_FAMILY and hasattr(function.__self__, "numargs"):
+        return _of_a_family(recorder, function, args, kwargs)
     if function not in _RULES:
         raise Escape(f"{getattr(function, '__name__', function)}() is not traced.")
     return _RULES[function](recorder, function, *args, **kwargs)
@@ -153,6 +156,15 @@ def broadcasting(r: "Recorder", function: Any, key: Any, operands: Any) -> Any:
     inputs = [r.node(operand) for operand in operands]
     shadow = np.asarray(function(*(node.shadow for node in inputs)))[()]
     return r.record(Operation(key, function, True), inputs, shadow)
+
+
+def _of_a_family(r: "Recorder", method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """A method of a univariate `scipy.stats` family."""
+
+    def apply(*values: Array) -> Array:
+        return method(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    return broadcasting(r, apply, (method, *kwargs), [*args, *kwargs.values()])
 
 
 @_rule(np.clip)

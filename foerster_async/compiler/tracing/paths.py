@@ -63,8 +63,8 @@ def _explore(setting: Setting, limit: int, max_paths: int) -> tuple[Trace, bool]
             if forced and is_refusal(error, setting.user_code):
                 run.recorder.guard()
             else:
-                limit, escape = min(limit, run.reached), _as_escape(error, setting)
                 used_jax |= went_through_jax(error)
+                limit, escape = min(limit, run.reached), _as_escape(error, setting)
         finally:
             run.recorder.closed = True
         if setting.watch.saw_identity and not run.recorder.plain_bools:

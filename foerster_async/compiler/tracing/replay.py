@@ -1,5 +1,6 @@
 """One run of the simulator on stand-ins, which gives a rule for each site that it reaches."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -87,9 +88,7 @@ class Run(Handler):
         )
 
     def call(self, effect: effects.Call) -> Any:
-        function = effect.function
-        function = function if self.rewire.made(function) else self.rewire(function)
-        return function(*effect.args, **effect.kwargs)
+        return self.rewire(effect.function)(*effect.args, **effect.kwargs)
 
     def expect(self, name: Name, random: bool) -> Visit:
         visits = self.setting.visits
@@ -112,6 +111,8 @@ class ProxyRun(Run):
         self.recorder.plain_bools = setting.watch.saw_identity
         self.rules: list[Rule] = []
         self.given_back: list[Any] = []
+        self._calls = 0
+        self._follows_the_probe = not forced
         super().__init__(setting, self.recorder, limit)
 
     def sample(self, name: Name, effect: effects.Sample) -> Any:
@@ -151,6 +152,7 @@ class ProxyRun(Run):
 
     def call(self, effect: effects.Call) -> Any:
         function, recorder = effect.function, self.recorder
+        self._calls += 1
         if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
             return super().call(effect)
         try:
@@ -168,38 +170,44 @@ class ProxyRun(Run):
     def _whole_call(self, effect: effects.Call, error: BaseException) -> Any:
         """Record a function that cannot be followed as one step."""
         recorder, arguments = self.recorder, (effect.args, effect.kwargs)
+        function = self.rewire.original(effect.function)
         inputs = [recorder.node(leaf) for leaf in leaves(arguments) if recorder.owns(leaf)]
-        hidden = [leaf for leaf in leaves(arguments) if not recorder.owns(leaf)]
-        captured = self._captured([effect.function, hidden])
-        if captured or self.rewire.made(effect.function):
-            raise error
+        captured = self._captured(
+            [function, [v for v in leaves(arguments) if not recorder.owns(v)]]
+        )
 
         def run(*values: Any) -> Any:
             feed = iter(values)
-            args, kwargs = map_leaves(lambda v: next(feed) if recorder.owns(v) else v, arguments)
-            return effect.function(*args, **kwargs)
+            args, kwargs = map_leaves(
+                lambda v: next(feed) if recorder.owns(v) else self.rewire.original(v), arguments
+            )
+            return recorder.plain(function(*args, **kwargs))
 
-        if went_through_jax(error):
-            try:
+        if went_through_jax(error) and not captured:
+            with contextlib.suppress(Exception):  # it may still run on plain numbers
                 return self._jax_call(run, inputs)
-            except Exception:
-                pass  # it may still run on plain numbers
         if not self.setting.steady_calls:
             raise Escape("The result of call() changes its shape.", "Return arrays of fixed shape.")
-        inputs_or_none = inputs or [recorder.expressions.constant(0.0)]
-        step = recorder.expressions.add(Operation(object()), inputs_or_none, 0)
-        self.setting.opaque[self.location] = f"The function in call() is opaque: {describe(error)}"
+        if not captured:
+            returned = run(*(read_only(node.shadow) for node in inputs))
+        elif self._follows_the_probe:
+            returned = self.setting.probe.returned[self._calls - 1]
+        else:
+            raise error
+        sources = [*inputs, *captured] or [recorder.expressions.constant(0.0)]
+        step = recorder.expressions.add(Operation(object()), sources, 0)
+        self.setting.opaque[self.location] = f"The function in call() is opaque. {describe(error)}"
 
         def output(leaf: Any) -> Any:
-            if not isinstance(leaf, int | float | np.generic) and not hasattr(leaf, "__array__"):
+            if not isinstance(leaf, int | float) and not hasattr(leaf, "__array__"):
                 raise Escape(
                     f"call() gave a {type(leaf).__name__}.",
-                    "Return numbers, arrays or tuples of them.",
+                    "Return numbers, arrays, or tuples or dictionaries of them.",
                 )
             shadow = leaf if isinstance(leaf, int | float) else np.asarray(leaf)[()]
             return recorder.record(Operation(object()), [step], shadow)
 
-        return map_leaves(output, run(*(read_only(node.shadow) for node in inputs)))
+        return map_leaves(output, returned)
 
     def _jax_call(self, run: Callable[..., Any], inputs: list[Node]) -> Any:
         from foerster_async.compiler.tracing import jaxprs
@@ -281,7 +289,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, Escape):
         return error.reason
     first_line = str(error).partition("\n")[0][:160]
-    return f"On a stand-in for a sampled value it raised {type(error).__name__}: {first_line}"
+    return f"On a stand-in for a sampled value it raised {type(error).__name__}: {first_line}."
 
 
 def is_refusal(error: BaseException, user_code: UserCode) -> bool:

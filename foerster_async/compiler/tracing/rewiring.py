@@ -46,7 +46,7 @@ class Rewiring:
     def _rewire(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType and self._user_code.owns(value.__code__.co_filename):
-            return self._function(value)
+            return value if self._defined_in_this_run(value) else self._function(value)
         if kind is MethodType and type(function := self(value.__func__)) is FunctionType:
             if function is not value.__func__:
                 return MethodType(function, value.__self__)
@@ -78,7 +78,7 @@ class Rewiring:
         closure = tuple(self._done[id(cell)][1] for cell in function.__closure__ or ())
         copy = FunctionType(code, self._globals[key], function.__name__, None, closure)
         self._done[id(function)] = function, copy  # before its globals, which may lead back to it
-        self._done[id(copy)] = copy, copy
+        self._done[id(copy)] = function, copy
         copy.__dict__.update(function.__dict__)
         copy.__defaults__ = tuple(map(self, function.__defaults__ or ()))
         copy.__kwdefaults__ = function.__kwdefaults__
@@ -90,10 +90,12 @@ class Rewiring:
                 self._globals[key][name] = self(function.__globals__[name])
         return copy
 
-    def made(self, function: Any) -> bool:
-        """Whether a function was defined during this run, and so already sees the shims."""
-        own = getattr(function, "__globals__", None)
-        return any(own is namespace for namespace in self._globals.values())
+    def original(self, value: Any) -> Any:
+        """The user's own function for a copy; anything else as it is."""
+        return self._done.get(id(value), (value,))[0]
+
+    def _defined_in_this_run(self, function: FunctionType) -> bool:
+        return any(function.__globals__ is namespace for namespace in self._globals.values())
 
     def _import(self, *args: Any, **kwargs: Any) -> Any:
         module = builtins.__import__(*args, **kwargs)

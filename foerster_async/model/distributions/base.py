@@ -1,6 +1,5 @@
 """The protocol that every distribution follows, the user's own included."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
@@ -42,8 +41,14 @@ class Distribution(ABC):
     @property
     def batch_shape(self) -> Shape:
         """The shape of the independent draws that the parameters broadcast to."""
-        shapes = [(np.shape(getattr(self, name)), axes) for name, axes in self.parameters.items()]
-        return np.broadcast_shapes(*(shape[: len(shape) - axes] for shape, axes in shapes))
+        shapes = set()
+        for name, axes in self.parameters.items():
+            value = getattr(self, name)
+            if type(value) is not float:
+                shape = value.shape if type(value) is np.ndarray else np.shape(value)
+                shapes.add(shape[: len(shape) - axes])
+        shapes.discard(())
+        return np.broadcast_shapes(*shapes) if len(shapes) > 1 else next(iter(shapes), ())
 
     def support(self, shape: Shape) -> Support:
         """The possible values of a site whose whole shape is `shape`."""
@@ -76,9 +81,8 @@ class Distribution(ABC):
         return None
 
     def with_parameters(self, values: Mapping[str, Any]) -> Self:
-        changed = copy.copy(self)
-        for name, value in values.items():
-            object.__setattr__(changed, name, value)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **values)
         return changed
 
     def __repr__(self) -> str:

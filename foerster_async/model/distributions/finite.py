@@ -33,10 +33,18 @@ class _Binary(Univariate, p=PROBABILITY):
         return (value == 0) | (value == 1)
 
     def _push(self, xp: Namespace, noise: Any, p: Any) -> Any:
-        return noise > -xp.ndtri(p)
+        if xp is scalars:
+            return _exceeds(noise, xp, p)
+        # This logistic curve is within 0.01 of the normal CDF, and ten times as quick.
+        gap = p - 0.5 + 0.5 * np.tanh(0.851 * noise)
+        return xp.unless(np.abs(gap) > 0.01, gap > 0, _exceeds, noise, xp, p)
 
     def _log_prob(self, value: Any, p: Any) -> Any:
         return np.where(value, np.log(p), np.log1p(-p))
+
+
+def _exceeds(noise: Any, xp: Namespace, p: Any) -> Any:
+    return noise > -xp.ndtri(p)
 
 
 class Flip(_Binary):
