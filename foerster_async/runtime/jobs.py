@@ -7,9 +7,9 @@ and serves its requests (progress, the user's coroutines) in the caller's task u
 import asyncio
 import contextlib
 import contextvars
-import ctypes
 import inspect
 import logging
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,6 +21,8 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import RunVar, checkpoint_if_cancelled
 
 from foerster_async.errors import InvalidTypeError
+from foerster_async.runtime.interrupts import Interrupter
+from foerster_async.runtime.interrupts import Stopped as Stopped
 from foerster_async.runtime.progress import OnProgress, Progress
 
 T = TypeVar("T")
@@ -31,24 +33,25 @@ QUICK_THREADS = 2
 _quick_lane: RunVar[anyio.Semaphore] = RunVar("foerster_async quick lane")
 
 
-class Stopped(BaseException):
-    """Unwinds a job whose caller was cancelled. Save finished work in `finally`, and re-raise."""
-
-
 class Job:
     """What blocking work knows of its caller."""
 
-    def __init__(self, on_progress: OnProgress | None, wake: Callable[[], object]) -> None:
+    def __init__(self, on_progress: OnProgress | None, bell: "_Bell") -> None:
+        self.backend = bell.backend
+        """The caller's event loop: `"asyncio"` or `"trio"`."""
         self._on_progress = on_progress
-        self._wake = wake
+        self._wake = bell.ring
         self._lock = threading.Lock()
         self._request: tuple[Callable[[], Any], Future[Any]] | None = None
         self._side: _Side | None = None
-        self._interruptible_thread: int | None = None
+        self._interrupter = Interrupter()
         self._started = time.monotonic()
         self._reported = -REPORT_INTERVAL
         self._last = Progress("done", 0, None, 0.0)
-        self.stopping = False
+
+    @property
+    def stopping(self) -> bool:
+        return self._interrupter.stopped
 
     @property
     def seconds(self) -> float:
@@ -57,8 +60,7 @@ class Job:
 
     def check(self) -> None:
         """Raise `Stopped` if the caller was cancelled. Call it at least every 100 ms."""
-        if self.stopping:
-            raise Stopped
+        self._interrupter.check()
 
     def on_loop(self, function: Callable[[], Awaitable[T]]) -> T:
         """Await `function()` in the caller's task, and block until it is done."""
@@ -99,19 +101,9 @@ class Job:
             self.on_loop(self._tell_last)
             self._reported = self.seconds
 
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def interruptible(self) -> contextlib.AbstractContextManager[None]:
         """Let cancellation raise `Stopped` anywhere inside: for users' code, which never checks."""
-        outer = self._interruptible_thread
-        try:
-            with self._lock:
-                self.check()
-                self._interruptible_thread = threading.get_ident()
-            yield
-        finally:
-            with self._lock:
-                self._interruptible_thread = outer
-        self.check()
+        return self._interrupter.region()
 
     async def _tell_last(self) -> None:
         if self._on_progress and inspect.isawaitable(told := self._on_progress(self._last)):
@@ -122,11 +114,12 @@ class Job:
         self._last = Progress(last.phase, last.done, last.total, self.seconds, last.loss, True)
         await self._tell_last()
 
-    async def _serve(self, group: TaskGroup) -> None:
+    async def _serve(self, group: TaskGroup, before_request: Callable[[], object]) -> None:
         if (side := self._side) is not None:
             side.tend(group)
         if self._request is None:
             return
+        before_request()
         function, reply = self._request
         try:
             value = await function()
@@ -139,16 +132,14 @@ class Job:
 
     def _stop(self) -> None:
         with self._lock:
-            self.stopping = True
-            if self._side is not None:
-                self._side.ended.set()
-            if self._request is not None:
+            if self._request is None:
+                self._interrupter.interrupt()
+            else:
+                self._interrupter.stopped = True
                 self._request[1].set_exception(Stopped())
                 self._request = None
-            elif self._interruptible_thread is not None:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self._interruptible_thread), ctypes.py_object(Stopped)
-                )
+            if self._side is not None:
+                self._side.ended.set()
 
 
 async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -> T:
@@ -158,12 +149,33 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
     """
     if on_progress is not None and not callable(on_progress):
         raise InvalidTypeError(f"on_progress must be a function, not {on_progress!r}.")
+    return await _run(work, on_progress, int)
+
+
+async def run_quick(work: Callable[[Job], T]) -> T:
+    """`run` for work of milliseconds that may come by the thousand. Long jobs never delay it."""
+    lane = _quick_lane.get(None)
+    if lane is None:
+        lane = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
+        _quick_lane.set(lane)
+    with contextlib.ExitStack() as place:
+        await lane.acquire()
+        place.callback(lane.release)
+        # Work that awaits the user's code, such as a remote encoder, is no longer quick.
+        return await _run(work, None, place.close)
+
+
+async def _run(
+    work: Callable[[Job], T], on_progress: OnProgress | None, before_request: Callable[[], object]
+) -> T:
     await checkpoint_if_cancelled()
     bell = _Bell()
-    job = Job(on_progress, bell.ring)
+    job = Job(on_progress, bell)
     outcome: Future[T] = Future()
 
     def body() -> None:
+        if sniffio := sys.modules.get("sniffio"):  # the copied context claims a running loop
+            sniffio.current_async_library_cvar.set(None)
         try:
             outcome.set_result(work(job))
         except BaseException as error:
@@ -174,13 +186,13 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
     thread = threading.Thread(target=contextvars.copy_context().run, args=(body,), name="foerster")
     thread.start()
     try:
-        await _attend(job, outcome, bell)
+        await _attend(job, outcome, bell, before_request)
     except GeneratorExit:
         job._stop()
         raise
     except BaseException:
         job._stop()
-        await _outlast(outcome, bell)
+        await _outlast(job, outcome, bell)
         thread.join()
         raise
     thread.join()
@@ -189,35 +201,28 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
     return value
 
 
-async def run_quick(work: Callable[[Job], T]) -> T:
-    """`run` for work of milliseconds that may come by the thousand. Long jobs never delay it."""
-    lane = _quick_lane.get(None)
-    if lane is None:
-        lane = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
-        _quick_lane.set(lane)
-    async with lane:
-        return await run(work)
-
-
-async def _attend(job: Job, outcome: Future[Any], bell: "_Bell") -> None:
+async def _attend(
+    job: Job, outcome: Future[Any], bell: "_Bell", before_request: Callable[[], object]
+) -> None:
     try:
         async with anyio.create_task_group() as group:
             while not outcome.done():
                 await bell.wait()
-                await job._serve(group)
+                await job._serve(group, before_request)
     except BaseExceptionGroup as errors:  # such as Ctrl-C under trio
-        error: BaseException = errors
+        error: BaseException = errors.split(anyio.get_cancelled_exc_class())[1] or errors
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        raise error from None
+        raise error from error.__cause__
 
 
-async def _outlast(outcome: Future[Any], bell: "_Bell") -> None:
+async def _outlast(job: Job, outcome: Future[Any], bell: "_Bell") -> None:
     with anyio.CancelScope(shield=True):
         while not outcome.done():
             # A second `task.cancel()` goes through the shield.
-            with contextlib.suppress(asyncio.CancelledError):
+            with contextlib.suppress(asyncio.CancelledError), anyio.move_on_after(REPORT_INTERVAL):
                 await bell.wait()
+            job._stop()
     if isinstance(error := outcome.exception(), Exception):
         logging.getLogger("foerster_async").error("Error during cancellation", exc_info=error)
 
@@ -256,7 +261,8 @@ class _Bell:
         self._rung = anyio.Event()
         self._schedule: Callable[[Callable[[], None]], object]
         loop: Any = anyio.lowlevel.current_token().native_token
-        self._schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+        self.backend = "trio" if hasattr(loop, "run_sync_soon") else "asyncio"
+        self._schedule = loop.run_sync_soon if self.backend == "trio" else loop.call_soon_threadsafe
 
     def ring(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting

@@ -1,76 +1,38 @@
-"""Gathers finished rows, checks them against the schema, and applies the failure policy."""
+"""Gathers pieces into the columns of a bank, and passes them on to a store."""
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from foerster_async.compiler.task import Task
-from foerster_async.errors import SimulationError, SimulatorError, UnsupportedError
+from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array, Embedding, Finite
+from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped, FailedRow, Failures
-from foerster_async.simulation.rows import Row
-from foerster_async.simulation.seeding import Seeding
-from foerster_async.simulation.values import embed, outside, typed
+from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped, FailedRow
+from foerster_async.simulation.pieces import Piece, Recipe
+from foerster_async.simulation.pieces import stack as stack
+from foerster_async.simulation.store import Store
+from foerster_async.simulation.values import embed, typed
 
 MAX_BYTES = 2**36
-KEPT_VALUES = 32
-
-
-def stack(
-    task: Task, rows: Sequence[Mapping[Name, Any]], names: Sequence[Name]
-) -> dict[Name, Array]:
-    """Rows of values as columns."""
-    columns = {}
-    for name in names:
-        values = [row[name] for row in rows]
-        support = task.schema[name].support if name in task.schema else None
-        labels = isinstance(support, Finite) and support.dtype.kind == "O" and not support.shape
-        if task.sites[name].raw or labels:
-            values = [v.item() if labels and isinstance(v, np.ndarray) else v for v in values]
-            columns[name] = np.fromiter(values, object, len(values))
-        else:
-            columns[name] = np.array(values)
-    return columns
-
-
-def invalid_rows(task: Task, columns: Mapping[Name, Array]) -> dict[int, str]:
-    """The position of each row with a value outside its support, and what is wrong there."""
-    found: dict[int, str] = {}
-    for name, variable in task.schema.items():
-        if task.sites[name].raw:
-            continue
-        column, support = columns[name], variable.support
-        if column.dtype.kind not in "biuf" and not isinstance(support, Finite):
-            numbers = [
-                v if isinstance(v, int | float) else math.nan for v in column.ravel().tolist()
-            ]
-            bad = ~support.contains(np.array(numbers, float).reshape(column.shape))
-        else:
-            bad = ~support.contains(column)
-        for row in np.flatnonzero(bad.reshape(len(bad), -1).any(1)) if bad.any() else ():
-            if row not in found:
-                found[int(row)] = "Site " + outside(name, column[row, ...], support, bad[row, ...])
-    return found
+ENCODED_AT_ONCE = 64
+MISSING, KEPT, DROPPED = range(3)
 
 
 class Collection:
-    """The rows `indices` of one seeding, in any order of arrival. For one thread at a time."""
+    """The rows `indices` of one recipe, in any order of arrival. For one thread at a time."""
 
-    def __init__(self, task: Task, indices: range, seeding: Seeding, failures: Failures) -> None:
-        self.task = task
+    def __init__(self, recipe: Recipe, indices: range, job: Job, store: Store | None) -> None:
+        self.recipe = recipe
         self.indices = indices
-        self.seeding = seeding
-        self.failures = failures
-        self.names = [*task.schema, *task.problem.derived]
         self.done = 0
-        size = len(indices) * sum(
-            8 * math.prod(variable.shape) for variable in task.schema.values()
-        )
+        self._job = job
+        self._store = store
+        schema = recipe.task.schema
+        size = len(indices) * sum(8 * math.prod(recipe.task.sites[n].shape) for n in recipe.names)
         if size > MAX_BYTES:
             raise UnsupportedError(
                 f"{len(indices):,} rows would take {size / 2**30:,.0f} GiB, and the limit is "
@@ -78,82 +40,127 @@ class Collection:
             )
         self._columns = {
             name: np.empty((len(indices), *variable.shape), variable.support.dtype)
-            for name, variable in task.schema.items()
+            for name, variable in schema.items()
         }
-        self._kept = np.zeros(len(indices), bool)
-        self._dropped = 0
+        self._state = np.zeros(len(indices), np.uint8)
         self._examples: list[FailedRow] = []
 
-    def add_rows(self, rows: Sequence[Row], job: Job | None) -> None:
-        if rows:
-            columns = stack(self.task, [row.values for row in rows], self.names)
-            self.add(np.array([row.index for row in rows]), columns, job)
+    def add(self, pieces: Iterable[Piece]) -> None:
+        """Keep all that is valid, and only then raise the first error."""
+        pieces = list(pieces)
+        self.keep(pieces)
+        for piece in pieces:
+            if piece.error is not None:
+                raise piece.error
 
-    def add(self, indices: Array, columns: Mapping[Name, Array], job: Job | None) -> None:
-        """Keep the valid rows, and only then fail on the others."""
-        invalid = invalid_rows(self.task, columns)
-        good = np.delete(np.arange(len(indices)), list(invalid)) if invalid else slice(None)
-        self.keep(indices[good], {name: column[good] for name, column in columns.items()}, job)
-        for position, reason in sorted(invalid.items()):
-            index = int(indices[position])
-            error = SimulationError(
-                f"{reason} This is row {index} of seed {self.seeding.seed}. Repair the simulator, "
-                "widen the support with schema=, or pass failures=fa.Failures(drop=True)."
-            )
-            self.fail(index, error, {name: column[position] for name, column in columns.items()})
+    def keep(self, pieces: Iterable[Piece]) -> None:
+        """`add`, for when the collection is ending anyway."""
+        task = self.recipe.task
+        raw = any(task.sites[name].raw for name in task.schema)
+        for piece in pieces:
+            # Encoding may be slow, and cancellation should lose little of it.
+            whole = self.recipe.batched or not raw
+            step = max(len(piece.indices), 1) if whole else ENCODED_AT_ONCE
+            for start in range(0, max(len(piece.indices), 1), step):
+                part = slice(start, start + step)
+                ready = Piece(piece.indices[part], self._typed(piece.columns, part))
+                if not start:
+                    ready.dropped, ready.examples = piece.dropped, piece.examples
+                if self._store is not None:
+                    self._store.append(ready)
+                self._place(ready)
 
-    def keep(self, indices: Array, columns: Mapping[Name, Array], job: Job | None) -> None:
-        """Keep rows that are known to be valid."""
-        places = indices - self.indices.start
-        for name in self.names:
-            self._write(name, places, columns[name], job)
-        self._kept[places] = True
-        self.done += len(places)
+    def sync(self) -> None:
+        if self._store is not None:
+            self._store.sync()
 
-    def fail(self, index: int, error: Exception, values: Mapping[Name, Any]) -> None:
-        """Drop a row, or raise its error."""
-        if not self.failures.drop or isinstance(error, SimulatorError | UnsupportedError):
-            raise error
-        self.done += 1
-        self._dropped += 1
-        if len(self._examples) < KEPT_EXAMPLES or index < self._examples[-1].row:
-            scalars = {n: v.item() if isinstance(v, np.generic) else v for n, v in values.items()}
-            kept = [(n, v) for n, v in scalars.items() if isinstance(v, int | float | str)]
-            reason = f"{type(error).__name__}: {error}".partition(" This is row")[0][:300]
-            self._examples.append(FailedRow(index, reason, dict(kept[:KEPT_VALUES])))
-            self._examples.sort(key=lambda example: example.row)
-            del self._examples[KEPT_EXAMPLES:]
+    def restore(self, piece: Piece) -> None:
+        """Take from a stored piece what is wanted and still missing."""
+
+        def wanted(indices: Array) -> Array:
+            inside = (indices >= self.indices.start) & (indices < self.indices.stop)
+            return inside & (self._state.take(indices - self.indices.start, mode="clip") == MISSING)
+
+        dropped = np.array(piece.dropped, np.int64)
+        new, lost = wanted(piece.indices), dropped[wanted(dropped)].tolist()
+        # Two writers may have cut batches differently, and parts of both would share random draws.
+        rows = np.r_[piece.indices, dropped]
+        if self.recipe.batched and not wanted(rows[rows < self.indices.stop]).all():
+            return
+        columns = {name: column[new] for name, column in piece.columns.items()}
+        listed = set(lost)
+        examples = [example for example in piece.examples if example.row in listed]
+        self._place(Piece(piece.indices[new], columns, lost, examples))
+
+    def missing(self, within: range | None = None) -> list[range]:
+        """The rows that are neither kept nor dropped."""
+        first = self.indices.start
+        start = first if within is None else max(within.start, first)
+        state = self._state[start - first : None if within is None else within.stop - first]
+        edges = np.flatnonzero(np.diff(state == MISSING, prepend=False, append=False)) + start
+        return list(map(range, edges[::2].tolist(), edges[1::2].tolist()))
 
     def bank(self) -> Bank:
-        whole = self._kept.all()
-        if self._dropped == len(self.indices) > 0:
+        kept = self._state == KEPT
+        count = int(np.count_nonzero(kept))
+        if not count and self.done == len(self.indices) > 0:
             raise SimulationError(f"Every row failed. The first: {self._examples[0].reason}")
+        rows = slice(count) if kept[:count].all() else kept
         return Bank(
-            self.task.problem,
+            self.recipe.task.problem,
             {
-                name: column if whole else column[self._kept]
-                for name, column in self._columns.items()
+                name: self._columns[name][rows]
+                for name in self.recipe.names
+                if name in self._columns
             },
-            self.seeding.seed,
-            self.failures,
-            Dropped(self._dropped, self.done, tuple(self._examples)),
+            self.recipe.seeding.seed,
+            self.recipe.failures,
+            self._with_overtaken(Dropped(self.done - count, self.done, tuple(self._examples))),
             "complete" if self.done == len(self.indices) else "time-limit",
         )
 
     def kept_indices(self) -> Array:
         """The index of each row of the bank."""
-        return np.flatnonzero(self._kept) + self.indices.start
+        return np.flatnonzero(self._state == KEPT) + self.indices.start
 
-    def _write(self, name: Name, places: Array, values: Array, job: Job | None) -> None:
-        variable = self.task.schema.get(name)
-        if variable is None:  # derived, so its type is whatever the values need
-            old = self._columns.get(name)
-            dtype = values.dtype if old is None else np.result_type(old, values)
-            empty = old is None
-            shape = (len(self.indices), *values.shape[1:])
-            self._columns[name] = np.zeros(shape, dtype) if empty else old.astype(dtype, copy=False)  # type: ignore[union-attr]
-        elif isinstance(variable.support, Embedding) and self.task.sites[name].raw:
-            values = embed(name, values.tolist(), variable.support, job)
-        else:
-            values = typed(values, variable.support)
-        self._columns[name][places] = values
+    def _with_overtaken(self, dropped: Dropped) -> Dropped:
+        """Rows that later ones overtook are the slow ones, so their absence biases the bank too."""
+        if self.done == len(self.indices):
+            return dropped
+        gaps = [span for span in self.missing() if span.stop < self.indices.stop]
+        count, reason = sum(map(len, gaps)), "It had not finished when time ran out."
+        late = [FailedRow(row, reason) for gap in gaps for row in gap[:KEPT_EXAMPLES]]
+        return dataclasses.replace(
+            dropped,
+            count=dropped.count + count,
+            attempted=dropped.attempted + count,
+            examples=tuple(_earliest([*dropped.examples, *late])),
+        )
+
+    def _typed(self, columns: Mapping[Name, Array], part: slice) -> dict[Name, Array]:
+        task, ready = self.recipe.task, {name: column[part] for name, column in columns.items()}
+        for name, variable in task.schema.items() if ready else ():
+            if isinstance(variable.support, Embedding) and task.sites[name].raw:
+                ready[name] = embed(name, ready[name].tolist(), variable.support, self._job)
+            else:
+                ready[name] = typed(ready[name], variable.support)
+        return ready
+
+    def _place(self, piece: Piece) -> None:
+        places = piece.indices - self.indices.start
+        for name, values in piece.columns.items() if len(places) else ():
+            if name not in self._columns:
+                self._columns[name] = np.zeros((len(self.indices), *values.shape[1:]), values.dtype)
+            elif name not in self.recipe.task.schema:  # derived: of whatever type the values need
+                old = self._columns[name]
+                self._columns[name] = old.astype(np.result_type(old, values), copy=False)
+            self._columns[name][places] = values
+        self._state[places] = KEPT
+        self.done += len(places) + len(piece.dropped)
+        if piece.dropped:
+            self._state[np.array(piece.dropped) - self.indices.start] = DROPPED
+            self._examples = _earliest(self._examples + piece.examples)
+
+
+def _earliest(examples: list[FailedRow]) -> list[FailedRow]:
+    return sorted(examples, key=lambda example: example.row)[:KEPT_EXAMPLES]

@@ -1,4 +1,4 @@
-"""One row from the plain simulator: a generator of effects, or a boundary's function."""
+"""One call of the plain simulator: a generator of effects, or a boundary's function."""
 
 import functools
 import inspect
@@ -13,7 +13,8 @@ from foerster_async.compiler.interpreter import Enough, Interpreter, RowHandler,
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError, UnsupportedError
-from foerster_async.model.driver import Handler, NeedsLoop, concrete, draw_shape, drive, start
+from foerster_async.model.driver import NeedsLoop, drive, start
+from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.effects import Observe, Sample
 from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Array
@@ -54,8 +55,17 @@ class Row:
             error.add_note(self.describe())
             raise
 
+    @property
+    def rows(self) -> range:
+        return range(self.index, self.index + 1)
+
+    def again(self) -> "Row":
+        """A new attempt, on the same noise."""
+        return Row(self._task, self._seeding, self.index, self._noise)
+
     def describe(self) -> str:
-        last = f", after site {next(reversed(self.values))!r}" if self.values else ""
+        names = list(self.values)  # at once, since a row that timed out may still be running
+        last = f", after site {names[-1]!r}" if names else ""
         return f"In row {self.index} of seed {self._seeding.seed}{last}."
 
     async def _run_boundary(self, has_loop: bool, interpreter: Interpreter) -> None:
@@ -73,6 +83,37 @@ class Row:
             self.values = dict(given)
             outputs = await call_boundary(task, (rng,), given, has_loop)
         self.values = outputs_by_name(task, outputs, given, ())
+
+
+class Batch:
+    """One attempt at one call of a batched boundary. Its `values` are columns."""
+
+    def __init__(self, task: Task, seeding: Seeding, rows: range) -> None:
+        self.index = rows.start
+        self.rows = rows
+        self.values: dict[Name, Any] = {}
+        self._task = task
+        self._seeding = seeding
+
+    async def run(self, has_loop: bool) -> None:
+        task, seeding, count = self._task, self._seeding, len(self.rows)
+        given = {name: column[np.array(self.rows)] for name, column in seeding.given.items()}
+        try:
+            args = seeding.batch_rng(self.index), count
+            outputs = await call_boundary(task, args, given, has_loop)
+            self.values = {
+                name: np.fromiter(column, object, count) if task.sites[name].raw else column
+                for name, column in outputs_by_name(task, outputs, given, (count,)).items()
+            }
+        except Exception as error:
+            error.add_note(self.describe())
+            raise
+
+    def again(self) -> "Batch":
+        return Batch(self._task, self._seeding, self.rows)
+
+    def describe(self) -> str:
+        return f"In rows {self.index} to {self.rows[-1]} of seed {self._seeding.seed}."
 
 
 async def call_boundary(
@@ -124,8 +165,8 @@ def outputs_by_name(
         if not site.raw and values[name].shape != rows + site.shape:
             raise SimulatorError(
                 f"The boundary gave {name!r} the shape {values[name].shape}, where the schema "
-                "needs "
-                f"{rows + site.shape}. Pad or summarise it to a fixed shape, or correct the schema."
+                f"needs {rows + site.shape}. Pad or summarise it to a fixed shape, or correct the "
+                "schema."
             )
     return values
 
@@ -152,8 +193,8 @@ class _FreeRun(Handler):
         if isinstance(effect, Observe) and not self._redraw:
             raise SimulatorError(
                 f"observe({name!r}) at {self.location} is inside a boundary, where fixed data "
-                "would "
-                "become unweighted training rows. Pass simulate_observed=True to draw it afresh."
+                "would become unweighted training rows. Pass simulate_observed=True to draw it "
+                "afresh."
             )
         distribution = concrete(name, effect.distribution)
         if not np.all(distribution.valid()):

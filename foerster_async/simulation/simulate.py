@@ -1,35 +1,47 @@
 """`fa.simulate`, and the choice of how rows are made."""
 
+import contextlib
 import math
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from foerster_async.compiler.task import Task
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
+from foerster_async.runtime.files import PathLike, as_path
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation import local
 from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.collection import Collection
-from foerster_async.simulation.concurrent import DEFAULT_CONCURRENCY, run_concurrently
+from foerster_async.simulation.dispatch import run_on_executor
+from foerster_async.simulation.executors import ExecutorLike, checked_executor
 from foerster_async.simulation.failures import Failures
+from foerster_async.simulation.pace import Pace
+from foerster_async.simulation.pieces import Recipe
 from foerster_async.simulation.rows import no_simulator
 from foerster_async.simulation.seeding import Seeding
+from foerster_async.simulation.store import Store
 
 MAX_CONCURRENCY = 10_000
 
 
 @dataclass(frozen=True)
 class Options:
-    """How to collect, which never changes what is collected."""
+    """How to collect, which never changes what row i is."""
 
     failures: Failures = field(default_factory=Failures)
-    concurrency: int = DEFAULT_CONCURRENCY
+    concurrency: int | None = None
     seconds: float = math.inf
     phase: str | None = "simulate"
     """What progress is reported as; None reports none."""
+    executor: ExecutorLike = None
+
+    def __post_init__(self) -> None:
+        instance("failures", self.failures, Failures, "fa.Failures(...)")
+        checked_executor(self.executor)
+        if self.concurrency is not None:
+            at_once = whole_number("concurrency", self.concurrency, low=1, high=MAX_CONCURRENCY)
+            object.__setattr__(self, "concurrency", at_once)
 
 
 async def simulate(
@@ -37,54 +49,66 @@ async def simulate(
     count: int,
     *,
     seed: int | None = None,
+    executor: ExecutorLike = None,
     concurrency: int | None = None,
+    store: PathLike | None = None,
     failures: Failures | None = None,
     seconds: float | None = None,
     on_progress: OnProgress | None = None,
 ) -> Bank:
     """Draw `count` rows from the simulator's priors.
 
-    A traced simulator runs batched, and one that awaits runs `concurrency` rows at a time on this
-    loop. When `seconds` run out, the bank has the rows finished so far and says so. Cancellation
-    stops the rows in flight and propagates.
+    A traced simulator runs batched. Any other runs on `executor`, which is `"processes"`, a
+    `concurrent.futures.Executor` or a Dask client; without one it runs in a thread, or on this loop
+    if it awaits. At most `concurrency` rows are in flight. Row i is the same however it is run.
+
+    `store` is a folder that keeps finished rows, so that the same call again runs only the missing
+    ones; it supplies the seed if none is given. When `seconds` run out, the bank has the rows
+    finished so far and says so. Cancellation stops the rows in flight, stores the finished ones,
+    and propagates.
     """
     instance("task", task, Task, "fa.compile or fa.boundary")
     rows = range(whole_number("count", count, low=1))
-    seeding = Seeding(resolve_seed(seed))
-    at_once = DEFAULT_CONCURRENCY if concurrency is None else concurrency
+    chosen = resolve_seed(seed)
+    path = None if store is None else as_path("store", store)
     options = Options(
-        instance("failures", failures or Failures(), Failures, "fa.Failures(...)"),
-        whole_number("concurrency", at_once, low=1, high=MAX_CONCURRENCY),
+        Failures() if failures is None else failures,
+        concurrency,
         math.inf if seconds is None else positive_number("seconds", seconds),
+        executor=executor,
     )
-    return await jobs.run(
-        lambda job: collect(task, rows, seeding, options, job).bank(), on_progress
-    )
+
+    def work(job: jobs.Job) -> Bank:
+        if path is None:
+            return collect(task, rows, Seeding(chosen), options, job).bank()
+        opened = Store(path, task, None if seed is None else chosen, options.failures)
+        with contextlib.closing(opened):
+            return collect(task, rows, Seeding(opened.header.seed), options, job, opened).bank()
+
+    return await jobs.run(work, on_progress)
 
 
 def collect(
-    task: Task, rows: range, seeding: Seeding, options: Options, job: jobs.Job
+    task: Task,
+    rows: range,
+    seeding: Seeding,
+    options: Options,
+    job: jobs.Job,
+    store: Store | None = None,
 ) -> Collection:
     if task.simulator is None:
         raise no_simulator()
-    collection = Collection(task, rows, seeding, options.failures)
-    deadline = job.seconds + options.seconds
-
-    def keep_going() -> bool:
+    collection = Collection(Recipe(task, seeding, options.failures), rows, job, store)
+    pace = Pace(collection, job, options.seconds, options.phase)
+    for piece in store.read() if store else ():
+        collection.restore(piece)
         job.check()
-        if options.phase:
-            job.report(options.phase, collection.done, len(rows))
-        return job.seconds < deadline
-
-    if task.boundary and task.boundary.batched:
-        local.run_batched_boundary(collection, job, keep_going)
-    elif plan := task.plan():
-        local.run_program(collection, plan, job, keep_going)
+    pace.keep_going()
+    if plan := task.plan():
+        local.run_program(collection, plan, pace)
+    elif options.executor is None:
+        local.run_rows(collection, collection.missing(), pace, options.concurrency)
     else:
-        left = np.arange(rows.start, rows.stop)
-        if not task.needs_loop:
-            left = local.run_rows(collection, left, job, keep_going)
-        if len(left):
-            run_concurrently(collection, left, options.concurrency, job, keep_going)
-    keep_going()
+        run_on_executor(collection, pace, options.executor, options.concurrency)
+    pace.keep_going()
     return collection

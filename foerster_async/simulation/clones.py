@@ -1,0 +1,74 @@
+"""Notices random generators that workers copied, and that would give each the same draws."""
+
+import hashlib
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.bytecode import UserCode
+from foerster_async.compiler.task import Task
+from foerster_async.errors import SimulatorError
+from foerster_async.simulation.pieces import Piece
+
+GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+
+
+class Generators:
+    """Those that a task could draw from behind the library's back, in this process."""
+
+    def __init__(self, task: Task, shipped: Iterable[Any]) -> None:
+        held = _module_level(UserCode(task.simulator))
+        self._found = [*shipped, *(value for value in held if issubclass(type(value), GENERATORS))]
+
+    def states(self) -> list[bytes]:
+        found = [np.random.get_state(legacy=False), random.getstate(), *map(_state, self._found)]
+        return [hashlib.sha256(_flat(state)).digest() for state in found]
+
+
+def _module_level(user_code: UserCode) -> Iterator[Any]:
+    """The globals of the user's modules, which each worker makes anew, and what those hold."""
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        for value in list(vars(module).values()) if file and user_code.owns(file) else ():
+            yield value
+            if type(value) is FunctionType:
+                yield from value.__defaults__ or ()
+            elif type(value) is not ModuleType and type(value).__dictoffset__:
+                yield from list(vars(value).values())
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return () if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    bits = getattr(generator, "bit_generator", generator)
+    return {"state": bits.state, "children": getattr(bits.seed_seq, "n_children_spawned", 0)}
+
+
+def _flat(state: Any) -> bytes:
+    if isinstance(state, dict):
+        return b",".join(map(_flat, state.values()))
+    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()
+
+
+def require_same(first: Sequence[Piece], second: Sequence[Piece]) -> None:
+    """Two runs of the same rows. A generator that only times retries, or is reseeded, passes."""
+    for one, other in zip(first, second, strict=False):
+        _, here, there = np.intersect1d(one.indices, other.indices, return_indices=True)
+        for name, column in one.columns.items() if len(here) else ():
+            if _flat_column(column[here]) != _flat_column(other.columns[name][there]):
+                raise SimulatorError(
+                    f"Site {name!r} depends on a random generator that the simulator closes over "
+                    "or keeps in a global. Each worker has a copy in the same state, so rows would "
+                    "repeat each other's draws. Use the row's own: `generator = yield rng()`, or "
+                    "the `rng` that a boundary's function is given."
+                )
+
+
+def _flat_column(column: Any) -> Any:
+    return repr(column.tolist()) if column.dtype.hasobject else column.tobytes()

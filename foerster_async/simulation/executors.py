@@ -1,0 +1,160 @@
+"""Where chunks run: on the user's executor, on processes of the library's own, or on Dask."""
+
+import contextlib
+import os
+import sys
+import time
+from concurrent.futures import BrokenExecutor, Executor, Future
+from typing import Any
+
+from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.runtime.extras import require
+from foerster_async.simulation import worker
+from foerster_async.simulation.worker import Chunk, Parcel
+
+MAX_PROCESSES = 256
+RECOUNT_SECONDS = 1.0
+
+ExecutorLike = Any
+"""A `concurrent.futures.Executor`, `"processes"`, a `dask.distributed.Client`, or None."""
+
+
+def checked_executor(executor: ExecutorLike) -> ExecutorLike:
+    if executor is None or isinstance(executor, Executor) or _is_dask(executor):
+        return executor
+    if isinstance(executor, str) and executor == "processes":
+        return executor
+    raise (InvalidValueError if isinstance(executor, str) else InvalidTypeError)(
+        'executor must be "processes", a concurrent.futures.Executor such as '
+        f"ThreadPoolExecutor(8), or a dask.distributed.Client; got {executor!r}."
+    )
+
+
+def _is_dask(executor: ExecutorLike) -> bool:
+    return isinstance(executor, getattr(sys.modules.get("distributed"), "Client", ()))
+
+
+class Workers:
+    """The user's executor, which is never shut down."""
+
+    queued = 2
+    """Chunks for each worker, so that it never waits for its next."""
+
+    def __init__(self, executor: Executor, parcel: Parcel) -> None:
+        self._executor = executor
+        self._parcel = parcel
+
+    def count(self) -> int:
+        return getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
+
+    def submit(self, chunk: Chunk) -> Future[Any]:
+        return self._executor.submit(worker.run_chunk, self._parcel, chunk)
+
+    def died(self, error: BaseException) -> bool:
+        """Whether `error` says that a chunk took down its worker, and that others can go on."""
+        return False
+
+    def release(self, future: Future[Any], spoiled: bool) -> None:
+        """Its chunk has ended. A `spoiled` worker is dead, or has a thread that is stuck."""
+
+    def withdraw(self, future: Future[Any]) -> None:
+        """Keep its chunk from starting."""
+        future.cancel()
+
+    def interrupt(self) -> None:
+        self._parcel.interrupter.interrupt()
+
+    def close(self) -> None:
+        pass
+
+
+class _Processes(Workers):
+    """A pool for each process, since loky can only kill a whole pool, and a crash breaks one."""
+
+    queued = 1
+
+    def __init__(self, parcel: Parcel, count: int | None) -> None:
+        self._loky = require("loky", "processes")
+        self._parcel = parcel
+        self._packed = parcel.packed()
+        self._count = min(count or self._loky.cpu_count(), MAX_PROCESSES)
+        self._idle: list[Any] = []
+        self._busy: dict[Future[Any], Any] = {}
+
+    def count(self) -> int:
+        return self._count
+
+    def submit(self, chunk: Chunk) -> Future[Any]:
+        while self._idle:
+            pool = self._idle.pop()
+            with contextlib.suppress(BrokenExecutor):  # it was killed between two chunks
+                return self._start(pool, chunk)
+            pool.shutdown(kill_workers=True)
+        start = {"initializer": worker.become_expendable, "initargs": (os.getpid(),)}
+        return self._start(self._loky.ProcessPoolExecutor(1, **start), chunk)
+
+    def _start(self, pool: Any, chunk: Chunk) -> Future[Any]:
+        future = pool.submit(worker.run_chunk, self._packed, chunk)
+        self._busy[future] = pool
+        return future
+
+    def died(self, error: BaseException) -> bool:
+        return isinstance(error, BrokenExecutor)
+
+    def release(self, future: Future[Any], spoiled: bool) -> None:
+        pool = self._busy.pop(future)
+        if spoiled:
+            pool.shutdown(kill_workers=True)
+        else:
+            self._idle.append(pool)
+
+    def withdraw(self, future: Future[Any]) -> None:
+        """Nothing is queued here, and loky cannot kill a pool that has a cancelled future."""
+
+    def close(self) -> None:
+        for pool in [*self._idle, *self._busy.values()]:
+            pool.shutdown(kill_workers=True)
+
+
+class _Dask(Workers):
+    """Dask itself runs a chunk again when its worker is lost."""
+
+    def __init__(self, client: Any, parcel: Parcel) -> None:
+        self._client = client
+        self._parcel = parcel
+        self._executor = client.get_executor(pure=False)
+        # A task's result travels once to each worker and, unlike scattered data, is never lost.
+        self._packed = client.submit(tuple, parcel.packed(), key=f"foerster-{parcel.key}")
+        self._unwanted: list[Future[Any]] = []
+        self._count, self._counted = 1, -RECOUNT_SECONDS
+
+    def count(self) -> int:
+        if time.monotonic() > self._counted + RECOUNT_SECONDS:
+            self._count = max(sum(self._client.nthreads().values()), 1)
+            self._counted = time.monotonic()
+        return self._count
+
+    def submit(self, chunk: Chunk) -> Future[Any]:
+        return self._executor.submit(worker.run_chunk, self._packed, chunk)
+
+    def died(self, error: BaseException) -> bool:
+        return isinstance(error, require("distributed", "dask").KilledWorker)
+
+    def withdraw(self, future: Future[Any]) -> None:
+        """Cancelling would also discard a chunk that has started, so it waits for `close`."""
+        self._unwanted.append(future)
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(Exception):  # the cluster may be what failed
+            self._client.run(worker.forget, self._parcel.key, on_error="ignore", callback_timeout=1)
+
+    def close(self) -> None:
+        for future in self._unwanted:
+            future.cancel()
+        self._packed.release()
+
+
+def open_workers(executor: ExecutorLike, parcel: Parcel, processes: int | None) -> Workers:
+    if isinstance(executor, str):
+        return _Processes(parcel, processes)
+    return _Dask(executor, parcel) if _is_dask(executor) else Workers(executor, parcel)
