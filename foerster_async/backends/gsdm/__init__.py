@@ -30,7 +30,7 @@ class GSDM(Backend):
     layers: int | None = None
     attention: str = "multiscale"
     discrete_targets: str = "relax"
-    tolerance: float = 0.03
+    tolerance: float = 0.05
 
     def __post_init__(self) -> None:
         super().__post_init__()

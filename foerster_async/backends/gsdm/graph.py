@@ -21,7 +21,7 @@ _MOST_AXES = 3
 
 
 class Graph:
-    """`sources[layer]` and `types[layer]` are (tokens, links); type 0 is padding.
+    """`sources` and `types` are (layers, links, tokens); type 0 is padding.
 
     Sources past the last token are pools, and token `members[i]` belongs to pool `pools[i]`.
     Tokens of one `colour` have the same mechanism and surroundings; those of one `identity` can be
@@ -48,14 +48,13 @@ class Graph:
         )
         near = [self._bounded(links) for links in related]
         everything = {"all": self._source(range(len(near)))} if far else {}
-        self.sources: list[Array] = []
-        self.types: list[Array] = []
-        for layer in range(layers):
-            reach = 2 ** (layer + 1) if far else 0
-            self._add_layer(
-                mechanisms,
-                [links | self._along_axes(n, reach) | everything for n, links in enumerate(near)],
-            )
+        by_layer = [
+            [links | self._along_axes(n, reach) | everything for n, links in enumerate(near)]
+            for reach in (2 ** (layer + 1) if far else 0 for layer in range(layers))
+        ]
+        columns = max(1, *(len(links) for layer in by_layer for links in layer))
+        tables = np.stack([_table(mechanisms, layer, columns) for layer in by_layer], 1)
+        self.sources, self.types = tables
         self.members = np.array([member for pool in self._pools for member in pool], int)
         self.pool_sizes = np.array([len(pool) for pool in self._pools], int)
         self.pools = np.repeat(np.arange(len(self._pools)), self.pool_sizes)
@@ -180,12 +179,12 @@ class Graph:
         pools = list(self._pools) if max(sources) >= count else []
         return self._source(t for s in sources for t in (pools[s - count] if s >= count else (s,)))
 
-    def _add_layer(self, mechanisms: list[int], links: list[dict[Hashable, int]]) -> None:
-        sources, types = np.zeros((2, len(links), max(1, *map(len, links))), int)
-        numbers: dict[Hashable, int] = {}
-        for token, (mechanism, own) in enumerate(zip(mechanisms, links, strict=True)):
-            for column, (way, source) in enumerate(own.items()):
-                sources[token, column] = source
-                types[token, column] = numbers.setdefault((mechanism, way), len(numbers) + 1)
-        self.sources.append(sources)
-        self.types.append(types)
+
+def _table(mechanisms: list[int], links: list[dict[Hashable, int]], columns: int) -> Array:
+    """The sources and the types of one layer."""
+    table = np.zeros((2, columns, len(links)), np.int32)
+    numbers: dict[Hashable, int] = {}
+    for token, (mechanism, own) in enumerate(zip(mechanisms, links, strict=True)):
+        for column, (way, source) in enumerate(own.items()):
+            table[:, column, token] = source, numbers.setdefault((mechanism, way), len(numbers) + 1)
+    return table

@@ -61,8 +61,9 @@ class Diffusion(Network):
         self._compiled_velocity = jax.jit(self._velocity)
 
     def recipe(self, rows: int | None) -> Recipe:
-        batch = int(np.clip(2048 // self._cost, 4, 256))
-        return Recipe(batch=batch, rate=6e-3, updates=2000)
+        batch = int(np.clip(max(2048 / self._cost, 256 / self._cost**0.5), 2, 384))
+        rate = 0.005 * min(1, 32 / (self.backend.width or 32)) ** 0.5
+        return Recipe(batch=batch, rate=rate, updates=1800 if rows else 2500)
 
     def shapes(self) -> Shapes:
         channels, order = len(self._tokens.slot), self._regressions.order
@@ -211,10 +212,16 @@ class Diffusion(Network):
         out = jnp.moveaxis(self._transformer(parameters, features, context, angle), -1, 0)
 
         moved, scaled = jnp.clip(moved, -8, 8), jnp.clip(scaled, -8, 8)
-        shift = out[0] + out[1] * moved + out[2] * surprise
-        force = out[3] + out[4] * scaled + out[5] * mean
-        precision = jax.nn.softplus(2 * out[6] - 2) / sd**2
-        velocity = base.solve(base.pull(shift) + force / sd, latent, sd, precision)
+        # Flat near zero, so that noisy updates hardly disturb a base that is right, and steep
+        # further out, where sharp posteriors need it.
+        terms = out * (0.15 + jnp.abs(out))
+        shift = terms[0] + terms[1] * moved + terms[2] * surprise
+        force = terms[3] + terms[4] * scaled + terms[5] * mean
+        # One gate opens both force and precision, so that a channel can say nothing at all.
+        gate = jax.nn.softplus(4 * out[6] - 2)
+        velocity = base.solve(
+            base.pull(shift) + 2 * gate * force / sd, latent, sd, level * gate / sd**2
+        )
         prior = jnp.log(jnp.clip(mean, 0.05, 1))
         return velocity, self._log_softmax(4 * out[7] + prior + likelihood)
 

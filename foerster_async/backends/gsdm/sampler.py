@@ -1,7 +1,7 @@
 """Integrates the flow from noise to data. Each draw picks its own steps.
 
 The rule is Bogacki and Shampine's third-order pair. Where the base is already right, the whole way
-is one step of three evaluations; sharp or multimodal posteriors get the steps that they need.
+is one step, four evaluations in all; sharp or multimodal posteriors get the steps that they need.
 """
 
 from collections.abc import Callable
@@ -23,11 +23,14 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
     state = state.copy()
     going = np.arange(len(state))
     angle = np.full(len(state), PURE_NOISE, state.dtype)
-    step = angle.copy()
+    # A draw on the ridge between two modes is at rest too, so look at the flow beside it as well.
+    beside = np.abs(velocity(going, 0.5 * state + 0.7 * scale, angle / 3) / scale).max(1)
+    longest = np.where(beside < tolerance, angle, angle / 6)
+    step = longest.copy()
     slope = velocity(going, state, angle)
     while len(going):
         x, at, first = state[going], angle[going], slope[going]
-        length = np.minimum(step[going], at)
+        length = np.where(at < 1.01 * step[going], at, step[going])
         h, end = length[:, None], at - length
         second = velocity(going, x - 0.5 * h * first, at - 0.5 * length)
         third = velocity(going, x - 0.75 * h * second, at - 0.75 * length)
@@ -37,12 +40,12 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
 
         estimate = np.abs(-5 / 72 * first + 1 / 12 * second + 1 / 9 * third - 1 / 8 * last)
         # The estimate can vanish by chance, so a long step must also be a slow one.
-        estimate += 0.02 * h**2 * (np.abs(first) + np.abs(second) + np.abs(third))
-        allowed = tolerance * (np.sin(at - 0.5 * length) + _FINEST_DETAIL)
+        estimate += 0.05 * h * (np.abs(first) + np.abs(second) + np.abs(third))
+        allowed = tolerance * (np.sin(end) + 0.1 * length + _FINEST_DETAIL)
         error = np.nan_to_num(length * (estimate / scale[going]).max(1) / allowed)
-        good = (error <= 1) | (length <= _SHORTEST_STEP)
+        good = (error <= 1) | (step[going] <= _SHORTEST_STEP)
         state[going[good]], slope[going[good]], angle[going[good]] = x[good], last[good], end[good]
         factor = np.clip(0.85 * np.maximum(error, 1e-3) ** (-1 / 3), 0.25, 2)
-        step[going] = np.maximum(length * factor, _SHORTEST_STEP)
+        step[going] = np.clip(length * factor, _SHORTEST_STEP, longest[going])
         going = going[angle[going] > 0]
     return state

@@ -11,10 +11,24 @@ import numpy as np
 from foerster_async.backends.contract import Parameters
 from foerster_async.backends.gsdm.graph import Graph
 from foerster_async.backends.gsdm.tokens import Tokens
-from foerster_async.backends.layers import Shapes, dense, dense_shapes, initial, normalize, silu
+from foerster_async.backends.layers import (
+    MATRIX,
+    Shapes,
+    dense,
+    dense_shapes,
+    initial,
+    normalize,
+    silu,
+)
 from foerster_async.model.supports import Array
 
 _TIME_FEATURES = 6
+_MOST_MATRICES = 16
+_LAYERS = "layers/"
+_WIDTHS = {name: (1, 1) for name in ("query", "key", "value", "merge")} | {
+    "expand": (1, 2),
+    "contract": (2, 1),
+}
 _IDENTITY_GAIN = 0.3  # slows what a token learns alone, so that its mechanism learns it first
 
 
@@ -28,9 +42,12 @@ class Transformer:
         self._layers = layers
         self._one_to_one = np.array_equal(tokens.token, np.arange(len(tokens.all)))
         kinds = int(tokens.kind.max()) + 1
+        # The optimizer's cost for matrices grows with their number, so many kinds form a table.
+        ending = MATRIX if kinds <= _MOST_MATRICES else ""
+        self._inputs, self._outputs = "inputs" + ending, "outputs" + ending
         self.shapes: Shapes = {
-            "inputs": (kinds, inputs, width),
-            "outputs": (kinds, width, outputs),
+            self._inputs: (kinds, inputs, width),
+            self._outputs: (kinds, width, outputs),
             "colours": (int(self._graph.colour.max()) + 1, width),
             "identities": (int(self._graph.identity.max()) + 1, width),
             **dense_shapes("time", _TIME_FEATURES, width),
@@ -38,22 +55,18 @@ class Transformer:
         }
         for number, (_, slots) in enumerate(tokens.contexts):
             self.shapes |= dense_shapes(f"context/{number}", slots.shape[1] + 1, width)
-        for layer, types in enumerate(self._graph.types):
-            self.shapes[f"{layer}/links"] = (int(types.max()) + 1, width)
-            for name, ins, outs in (
-                ("query", 1, 1), ("key", 1, 1), ("value", 1, 1), ("merge", 1, 1),
-                ("expand", 1, 2), ("contract", 2, 1),
-            ):  # fmt: skip
-                self.shapes |= dense_shapes(f"{layer}/{name}", ins * width, outs * width)
+        self.shapes[_LAYERS + "links"] = (layers, int(self._graph.types.max()) + 1, width)
+        for name, (ins, outs) in _WIDTHS.items():
+            for part, shape in dense_shapes(name, ins * width, outs * width).items():
+                self.shapes[_LAYERS + part] = (layers, *shape)
 
     def initialize(self, rng: np.random.Generator, dtype: str) -> Parameters:
         """Weights whose outputs are all zero."""
-        zero = ["gains", *(f"context/{n}" for n in range(len(self._tokens.contexts)))]
+        zero = ["gains", "outputs", *(f"context/{n}" for n in range(len(self._tokens.contexts)))]
         parameters = initial(rng, self.shapes, dtype, zero)
-        share = np.ones(self.shapes["inputs"][0])
+        share = np.ones(self.shapes[self._inputs][0])
         share[self._tokens.kind] = np.bincount(self._tokens.token)[self._tokens.token] ** -0.5
-        scales = {"inputs": 0.5 * share[:, None, None], "colours": 0.3}
-        scales |= {f"{layer}/links": 0.7 for layer in range(self._layers)}
+        scales = {self._inputs: 0.5 * share[:, None, None], "colours": 0.3, _LAYERS + "links": 0.7}
         for name, scale in scales.items():
             parameters[name] = (scale * rng.standard_normal(self.shapes[name])).astype(dtype)
         return parameters
@@ -64,7 +77,7 @@ class Transformer:
         """`features` is (channels, rows, inputs), `context` (slots, rows) with NaN where absent,
         and `angle` (rows,). The result is (channels, rows, outputs)."""
         tokens, graph = self._tokens, self._graph
-        h = features @ parameters["inputs"][tokens.kind]
+        h = features @ parameters[self._inputs][tokens.kind]
         if not self._one_to_one:
             h = jax.ops.segment_sum(h, tokens.token, len(tokens.all))
         for number, (places, slots) in enumerate(tokens.contexts):
@@ -75,20 +88,21 @@ class Transformer:
         time = dense(parameters, "time", _time_features(angle))
         h = h + (parameters["colours"][graph.colour] + own)[:, None] + 0.5 * time
         gains = jnp.split(1 + dense(parameters, "gains", silu(time)), 2 * self._layers + 1, -1)
-        for layer in range(self._layers):
-            h = h + self._attend(parameters, layer, normalize(h) * gains[2 * layer])
-            hidden = dense(parameters, f"{layer}/expand", normalize(h) * gains[2 * layer + 1])
-            h = h + dense(parameters, f"{layer}/contract", silu(hidden))
+        for layer in range(self._layers):  # unrolled, which runs twice as fast as a scan
+            weights = {
+                n.removeprefix(_LAYERS): p[layer] for n, p in parameters.items() if _LAYERS in n
+            }
+            h = h + self._attend(weights, layer, normalize(h) * gains[2 * layer])
+            hidden = dense(weights, "expand", normalize(h) * gains[2 * layer + 1])
+            h = h + dense(weights, "contract", silu(hidden))
         h = normalize(h) * gains[-1]
         if not self._one_to_one:
             h = h[tokens.token]
-        return h @ (parameters["outputs"][tokens.kind] * h.shape[-1] ** -0.5)
+        return h @ (parameters[self._outputs][tokens.kind] * h.shape[-1] ** -0.5)
 
-    def _attend(self, parameters: Parameters, layer: int, h: jax.Array) -> jax.Array:
+    def _attend(self, weights: Parameters, layer: int, h: jax.Array) -> jax.Array:
         graph = self._graph
-        query, key, value = (
-            dense(parameters, f"{layer}/{n}", h) for n in ("query", "key", "value")
-        )
+        query, key, value = (dense(weights, name, h) for name in ("query", "key", "value"))
         offers = (0.5 + 0.5 * jnp.tanh(key)) * value
         if len(graph.pool_sizes):
             sums = jax.ops.segment_sum(offers[graph.members], graph.pools, len(graph.pool_sizes))
@@ -96,13 +110,14 @@ class Transformer:
                 [offers, sums / graph.pool_sizes[:, None, None].astype(h.dtype)]
             )
         types = graph.types[layer]
-        weights = parameters[f"{layer}/links"][types] * (types > 0)[:, :, None]
-        heard = _weighted_sum(offers, weights, graph.sources[layer])
-        return dense(parameters, f"{layer}/merge", (1 + 0.5 * query) * heard)
-
-
-def _weighted_sum(offers: jax.Array, weights: jax.Array, sources: Array) -> jax.Array:
-    return (offers[sources] * weights[:, :, None]).sum(1)
+        links = jnp.unstack(weights["links"][types] * (types > 0)[:, :, None])
+        # Link by link, which XLA fuses into one pass; a sum over an axis takes twice as long.
+        heard = sum(
+            offers[sources] * link[:, None]
+            for sources, link, used in zip(graph.sources[layer], links, types.any(1), strict=True)
+            if used
+        )
+        return dense(weights, "merge", (1 + 0.5 * query) * heard)
 
 
 def _time_features(angle: jax.Array) -> jax.Array:
