@@ -1,11 +1,12 @@
 """`fa.boundary`: the way in for simulators that the compiler cannot, or should not, look into."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from foerster_async.compiler import graph
 from foerster_async.compiler.bytecode import waits
-from foerster_async.compiler.compile import Names
+from foerster_async.model.names import Names
 from foerster_async.compiler.fingerprint import fingerprint
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.problem import Problem, Structure, Variable
@@ -32,6 +33,10 @@ def boundary(
     edges: Iterable[tuple[Name, Name]] | None = None,
     batched: bool = False,
     version: Hashable = None,
+    causal: bool = False,
+    model: Callable[..., Any] | None = None,
+    abduct: Callable[..., Any] | None = None,
+    reconstruct: Callable[..., Any] | None = None,
 ) -> Task:
     """A task for anything with outputs of fixed shape. Nothing is run until rows are needed.
 
@@ -40,11 +45,18 @@ def boundary(
     `project` turns what it returns into the mapping. `edges` are (parent, child) pairs; without
     them the graph is dense. An `observe` inside is refused unless `simulate_observed` says to draw
     it afresh. `id` and `version` stand for the code, so change one when the simulator changes.
+
+    With `causal`, `fa.worlds` replays `model`, a generator of effects, which by default is the
+    simulator. For the model's sites that a posterior draw lacks, `reconstruct(draw)` gives values
+    and `abduct(draw)` gives standard normal noise. Either may be async, and may also take `rng`.
     """
     if simulator is not None and not callable(simulator):
         raise InvalidTypeError(f"boundary takes a function or None, not {simulator!r}.")
     if not isinstance(id, str) or not id:
         raise InvalidValueError(f"id must be a text that names this simulator, not {id!r}.")
+    if model is None and inspect.isasyncgenfunction(simulator):
+        model = simulator
+    _check_adapters(causal, model, abduct=abduct, reconstruct=reconstruct)
     table = {as_name(name): Variable(s) for name, s in checked_supports(schema).items()}
     names, index = list(table), NameIndex(table)
     roles = resolve_roles(table, index, (), targets, known_inputs, conditionings)
@@ -79,9 +91,27 @@ def boundary(
         Compilation(bool(batched), edges is None, awaits, notes=notes),
         simulator,
         sites,
+        causal=bool(causal),
         needs_loop=awaits,
-        boundary=Boundary(project, bool(simulate_observed), bool(batched)),
+        boundary=Boundary(
+            project, bool(simulate_observed), bool(batched), model, abduct, reconstruct
+        ),
     )
+
+
+def _check_adapters(causal: bool, model: Any, **adapters: Any) -> None:
+    if model is None and causal:
+        raise InvalidValueError(
+            "causal=True needs sites to replay, and this simulator has none. Give model=, an async "
+            "generator function that yields them."
+        )
+    if model is not None and not inspect.isasyncgenfunction(model):
+        raise InvalidTypeError(
+            f"model must be an async generator function that yields effects, not {model!r}."
+        )
+    for name, adapter in adapters.items():
+        if adapter is not None and not callable(adapter):
+            raise InvalidTypeError(f"{name} must be a function of a draw, not {adapter!r}.")
 
 
 def _parents(names: list[Name], index: NameIndex, edges: Any) -> list[graph.Indices]:

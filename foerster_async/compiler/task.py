@@ -20,6 +20,14 @@ class Boundary:
     project: Callable[[Any], Any] | None
     simulate_observed: bool
     batched: bool
+    model: Callable[..., Any] | None = None
+    """The generator of effects that counterfactuals replay."""
+    abduct: Callable[..., Any] | None = None
+    reconstruct: Callable[..., Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers only simulate, and an adapter may hold what cannot be sent."""
+        return {**vars(self), "model": None, "abduct": None, "reconstruct": None}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +49,8 @@ class Task:
     needs_loop: bool = False
     """The simulator has an `await`, whether or not it was seen to wait."""
     boundary: Boundary | None = None
+    unseen_from: int = 0
+    """The index of the first site that randomness from outside the sites may reach."""
 
     @property
     def schema(self) -> Mapping[Name, Variable]:

@@ -1,0 +1,151 @@
+"""`fa.abduct`."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from foerster_async.causal.boundaries import Traces, abduct_boundary
+from foerster_async.causal.draws import Draws, require_room
+from foerster_async.causal.facts import Facts, abduct_sites
+from foerster_async.model.names import Names
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.inference.posterior import Posterior
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array
+from foerster_async.runtime import jobs
+from foerster_async.runtime.arguments import instance
+from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.training.fitted import Fitted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Abduction:
+    """The noise behind each draw of a posterior. `fa.worlds` replays it."""
+
+    posterior: Posterior
+    seed: int
+    kept: Array
+    """The posterior's draws that are here: all, unless impossible ones were dropped."""
+    record: Facts | Traces
+
+    @functools.cached_property
+    def noise(self) -> Draws:
+        """Each random site's noise, which is standard normal under the prior."""
+        columns = self.record.noise_columns
+        absent = {name: why for name, why in self.record.unrecovered.items() if name not in columns}
+        return Draws(columns, "The noise", absent)
+
+    @functools.cached_property
+    def values(self) -> Draws:
+        """Each site's factual value."""
+        unknown = self.record.unknown
+        columns = {name: c for name, c in self.record.values.items() if name not in unknown}
+        return Draws(columns, "The factual world", unknown, self.warnings)
+
+    @property
+    def couplings(self) -> Mapping[Name, str]:
+        """For each site with noise, how that noise becomes its value."""
+        return {name: self.record.couplings[name] for name in self.noise}
+
+    @property
+    def draws(self) -> int:
+        return len(self.kept)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        total = self.posterior.draws
+        dropped = f"{total - self.draws:,} of {total:,} draws were impossible, and were dropped."
+        return (*self.posterior.warnings, *([dropped] if self.draws < total else []))
+
+    def __repr__(self) -> str:
+        return f"<Abduction of {len(self.noise):,} sites in {self.draws:,} draws>"
+
+
+async def abduct(
+    fitted: Fitted,
+    posterior: Posterior,
+    *,
+    targets: Names | None = None,
+    impossible: str = "error",
+    seed: int | None = None,
+) -> Abduction:
+    """Recover each draw's noise from all its latents and the data.
+
+    Discrete noise is drawn from its conditional law. It is an error if the noise behind one of
+    `targets`, by default every variable, cannot be had. So is a draw that the simulator cannot
+    give, unless `impossible="drop"`. Cancellation propagates.
+    """
+    task = causal_task(fitted, posterior, "abduct")
+    if impossible not in ("error", "drop"):
+        raise InvalidValueError(f"impossible must be 'error' or 'drop', not {impossible!r}.")
+    needed = task.schema if targets is None else task.problem.names.expand(targets, "targets")
+    fixed = resolve_seed(seed)
+
+    def work(job: jobs.Job) -> Abduction:
+        abduction = recover(task, posterior, impossible == "drop", fixed, job)
+        for name, reason in abduction.record.unrecovered.items():
+            if name in needed:
+                raise UnsupportedError(
+                    f"The noise behind {name!r} cannot be abducted: {reason} To do without it, "
+                    "pass targets=, or give the posterior straight to fa.worlds."
+                )
+        return abduction
+
+    return await jobs.run(work)
+
+
+def causal_task(fitted: Fitted, posterior: Posterior, action: str) -> Task:
+    instance("fitted", fitted, Fitted, "fa.train or fa.load")
+    instance("posterior", posterior, Posterior, "fa.infer")
+    task = fitted.require_task(f"fa.{action}")
+    if not task.causal:
+        raise UnsupportedError(
+            f"fa.{action} needs a task that is declared causal, since data cannot tell which way "
+            "causes run. If each site is a mechanism with its own noise, pass causal=True to "
+            f"fa.{'boundary' if task.boundary else 'compile'}."
+        )
+    if posterior.fitted.problem.fingerprint != task.fingerprint:
+        raise InvalidValueError(
+            "The posterior comes from another task than the model. Pass the model that made it."
+        )
+    return task
+
+
+def recover(task: Task, posterior: Posterior, drop: bool, seed: int, job: jobs.Job) -> Abduction:
+    """All the noise that can be had."""
+    count, observation = posterior.draws, posterior.observation
+    require_room(count * task.noise_width)
+    known = dict(posterior.columns)
+    observed = {name for name, present in observation.present.items() if present.any()}
+    contradicted = {}
+    for name in observed:
+        value, present = observation.values[name], observation.present[name]
+        if name in known:
+            wrong = ((known[name] != value) & present).reshape(count, -1).any(1)
+            contradicted[f"{name!r} contradicts its observed value"] = wrong
+        elif not task.sites[name].raw:  # an embedding that is its own features
+            known[name] = np.broadcast_to(value, (count, *value.shape[1:]))
+    record = (
+        abduct_boundary(task, known, seed, job)
+        if task.boundary
+        else abduct_sites(task, known, observed | set(known), seed, job)
+    )
+    faults = {words: w for words, w in (contradicted | record.impossible).items() if w.any()}
+    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *faults.values()], 0))
+    if faults and not (drop and len(kept)):
+        words, wrong = next(iter(faults.items()))
+        repair = (
+            "Refine the posterior, or leave them out with fa.abduct(..., impossible='drop')."
+            if len(kept)
+            else "Check the data. An observed site needs noise of its own to have counterfactuals."
+        )
+        raise UnsupportedError(
+            f"{words} in {wrong.sum():,} of {count:,} draws, first in draw {np.argmax(wrong)}, so "
+            f"no noise explains them. {repair}"
+        )
+    if faults:
+        record.keep(kept)
+    return Abduction(posterior, seed, kept, record)

@@ -1,0 +1,105 @@
+"""From values back to noise, one site at a time."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.expressions import static_key
+from foerster_async.compiler.program import Either
+from foerster_async.errors import UnsupportedError
+from foerster_async.model.distributions import (
+    Categorical,
+    Dirichlet,
+    Distribution,
+    MultivariateNormal,
+)
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array
+
+NO_COUPLING = (
+    "the distribution of {!r} has no coupling, so its noise cannot be recovered. Use a built-in "
+    "one, or a dist.Distribution with an abduct method."
+)
+PRIOR = "drawn from its prior, since no fact depends on it"
+
+
+def recover(
+    name: Name, distribution: Distribution, values: Array, rng: np.random.Generator
+) -> Array | None:
+    """The noise behind rows of values, NaN where one is impossible; None without a coupling."""
+    with np.errstate(all="ignore"):
+        noise = distribution.abduct(values, rng)
+        if noise is None:
+            return None
+        valid = np.asarray(distribution.valid())
+        valid = valid.reshape(valid.shape + (1,) * len(distribution.noise_shape))
+        noise = np.where(valid & np.isfinite(noise), noise, np.nan)
+        if _is_custom(distribution):
+            _require_inverse(name, distribution, values, noise)
+    return noise
+
+
+def describe(distribution: Distribution) -> str:
+    if isinstance(distribution, Either):
+        return "that of the distribution which each draw's branch gives it"
+    if _is_custom(distribution):
+        return f"the push and abduct of {type(distribution).__name__}"
+    if isinstance(distribution, MultivariateNormal):
+        return "Cholesky factor, in the order of the coordinates"
+    if isinstance(distribution, Dirichlet):
+        return "gamma quantiles, divided by their total"
+    if isinstance(distribution, Categorical) and distribution.values is not None:
+        return f"inverse CDF, in the order {list(distribution.values)}"
+    return "inverse CDF, in ascending order"
+
+
+def batched(visits: Mapping[int, Distribution], axes: int) -> Iterator[tuple[Array, Distribution]]:
+    """One site's distributions in single rows, joined where only their parameters differ.
+
+    Abducting one value costs as much as abducting a thousand. The site has `axes` axes.
+    """
+    groups: dict[Hashable, list[int]] = {}
+    for row, one in sorted(visits.items()):  # rows that await end in any order
+        key = [
+            getattr(value, "shape", ()) if name in one.parameters else static_key(value)
+            for name, value in vars(one).items()
+        ]
+        groups.setdefault((type(one), *key), []).append(row)
+    for rows in groups.values():
+        first, parameters = visits[rows[0]], {}
+        for name, used in first.parameters.items():
+            column = np.array([getattr(visits[row], name) for row in rows])
+            missing = axes - len(first.event_shape) + used - (column.ndim - 1)
+            parameters[name] = column.reshape(len(rows), *[1] * missing, *column.shape[1:])
+        yield np.array(rows), first.with_parameters(parameters)
+
+
+def disagree(made: Array, facts: Array) -> Array:
+    """For each row, whether two columns differ by more than rounding."""
+    differ = made != facts
+    kinds = {made.dtype.kind, facts.dtype.kind}
+    if differ.any() and "f" in kinds and kinds <= set("biuf"):
+        tolerance = 1e-4 if np.float32 in (made.dtype, facts.dtype) else 1e-6
+        with np.errstate(all="ignore"):
+            size = np.abs(np.nan_to_num(facts.astype(float), posinf=0, neginf=0))
+            close = np.abs(made - facts) <= tolerance * (size + size.mean(0))
+        differ &= ~close & ~(np.isnan(made) & np.isnan(facts))
+    return differ.reshape(len(facts), -1).any(1)
+
+
+def _is_custom(distribution: Any) -> bool:
+    return not type(distribution).__module__.startswith("foerster_async.")
+
+
+def _require_inverse(name: Name, distribution: Distribution, values: Array, noise: Array) -> None:
+    possible = ~np.isnan(noise).reshape(len(noise), -1).any(1)
+    made = np.asarray(distribution.push(np.nan_to_num(noise)))
+    wrong = disagree(made, values) & possible
+    if wrong.any():
+        row = np.argmax(wrong)
+        raise UnsupportedError(
+            f"The abduct of {type(distribution).__name__} at {name!r} does not invert its push: "
+            f"{values[row]} came back as {made[row]}. It must give the standard normal noise that "
+            "push turns into the value."
+        )

@@ -1,0 +1,142 @@
+"""`fa.worlds`."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+from foerster_async.causal.abduction import Abduction, causal_task, recover
+from foerster_async.causal.boundaries import BoundaryReplayer, Traces
+from foerster_async.causal.draws import Draws, require_room
+from foerster_async.causal.interventions import Intervention, read_world
+from foerster_async.causal.replaying import Replayer
+from foerster_async.model.names import Names
+from foerster_async.compiler.interpreter import CHANGING_SITES
+from foerster_async.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    SimulationError,
+    SimulatorError,
+    UnknownNameError,
+    UnsupportedError,
+)
+from foerster_async.inference.posterior import Posterior
+from foerster_async.model.names import Name, NameIndex
+from foerster_async.runtime import jobs
+from foerster_async.runtime.progress import OnProgress
+from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.training.fitted import Fitted
+
+
+class Worlds(Mapping[Hashable, Draws]):
+    """`worlds[world][site]` is an array. Draw i has the same noise in every world."""
+
+    def __init__(self, draws: Mapping[Hashable, Draws], abduction: Abduction) -> None:
+        self._draws = draws
+        self.abduction = abduction
+
+    @property
+    def factual(self) -> Draws:
+        """The world with no intervention."""
+        return self.abduction.values
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.abduction.warnings
+
+    def __getitem__(self, world: Hashable) -> Draws:
+        if world not in self._draws:
+            raise UnknownNameError(f"There is no world {world!r}, only {list(self._draws)[:12]}.")
+        return self._draws[world]
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._draws)
+
+    def __len__(self) -> int:
+        return len(self._draws)
+
+    def __repr__(self) -> str:
+        return f"<Worlds {list(self._draws)[:12]} of {self.abduction.draws:,} draws>"
+
+
+async def worlds(
+    fitted: Fitted,
+    posterior: Posterior | Abduction,
+    interventions: Mapping[Any, Mapping[Name, Intervention]],
+    *,
+    targets: Names | None = None,
+    seed: int | None = None,
+    on_progress: OnProgress | None = None,
+) -> Worlds:
+    """Replay the simulator on each draw's own noise, once for each named set of interventions.
+
+    A site that nothing upstream has changed keeps its factual value exactly. `targets` narrows the
+    sites that are asked for, and so those that have to be replayable. `seed` fixes the noise that
+    has to be drawn; an `Abduction` has it already. Cancellation propagates.
+    """
+    abducted = posterior if isinstance(posterior, Abduction) else None
+    facts = posterior.posterior if isinstance(posterior, Abduction) else posterior
+    task = causal_task(fitted, facts, "worlds")
+    if not isinstance(interventions, Mapping):
+        raise InvalidTypeError(
+            "The worlds must be a mapping, such as {'my world': {'z': fa.do(0.0)}}, not "
+            f"{type(interventions).__name__}."
+        )
+    fixed = resolve_seed(seed)
+
+    def work(job: jobs.Job) -> Worlds:
+        size = sum(math.prod(site.shape) for site in task.ordered_sites)
+        require_room(facts.draws * size * len(interventions))
+        abduction = abducted or recover(task, facts, False, fixed, job)
+        record = abduction.record
+        replayer: Any
+        if isinstance(record, Traces):
+            replayer = BoundaryReplayer(record, job)
+            shown = _shown(replayer.names, targets)
+        else:
+            shown = _shown(NameIndex(task.sites), targets)
+            wanted = shown or {*facts.columns, *task.problem.derived}
+            replayer = Replayer(record, wanted, bool(shown), job)
+        prepared, done = {}, {}
+        for name, given in interventions.items():
+            changes = read_world(name, given, replayer.names, replayer.kind_of)
+            with _naming(name):
+                prepared[name] = replayer.prepare(changes)
+        for name, world in prepared.items():
+            job.report("worlds", len(done), len(prepared))
+            with _naming(name):
+                columns, absent = replayer.run(world)
+            if shown:
+                others = (site for site in (*task.sites, *columns) if site not in shown)
+                absent = {**absent, **dict.fromkeys(others, "it was left out by targets=.")}
+                columns = {site: columns[site] for site in columns if site in shown}
+            done[name] = Draws(columns, f"The world {name!r}", absent, abduction.warnings)
+        job.report("worlds", len(done), len(prepared))
+        return Worlds(done, abduction)
+
+    return await jobs.run(work, on_progress)
+
+
+def _shown(names: NameIndex, targets: Names | None) -> set[Name]:
+    shown = set() if targets is None else set(names.expand(targets, "targets"))
+    if targets is not None and not shown:
+        raise InvalidValueError("targets is empty. Name at least one site, or leave it out.")
+    return shown
+
+
+@contextlib.contextmanager
+def _naming(world: Hashable) -> Iterator[None]:
+    """Says which world failed, and gives the repairs that suit a world."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In the world {world!r}.")
+        if isinstance(error, SimulatorError) and CHANGING_SITES in str(error):
+            raise UnsupportedError(
+                f"The world {world!r} has a site that is newly reached, skipped or reshaped, for "
+                f"which the facts hold no noise. {str(error).replace(CHANGING_SITES, '')}Draw it "
+                "in every run, and ignore it where it is not needed."
+            ) from error
+        if isinstance(error, SimulationError):
+            error.args = (str(error).partition(", or pass failures=")[0].rstrip(".") + ".",)
+        raise
