@@ -54,9 +54,9 @@ class Decoder:
             "head/w": (width, outputs),
         }
         if structure.neighbours.size:
-            shapes["neighbours/w"] = (2 * structure.neighbours.shape[1], 2 * width)
+            shapes["neighbours/w"] = (TRACES * structure.neighbours.shape[1], 2 * width)
         for index, group in enumerate(structure.groups):
-            features = 2 * group.columns.shape[1]
+            features = TRACES * group.columns.shape[1]
             shapes |= gated_shapes(f"member{index}", features, _MEMBER_FEATURES)
             shapes[f"members{index}/w"] = (_MEMBER_FEATURES + 1, 2 * width)
         return shapes
@@ -80,18 +80,13 @@ class Decoder:
         read = product(parameters["prompt/w"], summary)[:, None] * (1 + gain[..., None])
         return read + bias[:, 0, :, None] + bias[:, 1, :, None] * centre
 
-    def traces(self, x: Any, residual: Any) -> Any:
-        """(columns, TRACES, ...) what later slots learn of drawn plain columns."""
-        xp = namespace(x)
-        return xp.stack([xp.ones_like(x), x, residual], 1)
+    def nearby(self, parameters: Parameters, traces: Any) -> Any:
+        """The term for neighbours, from their traces."""
+        return product(parameters["neighbours/w"], traces.reshape(-1, *traces.shape[2:]))
 
-    def nearby(self, parameters: Parameters, x: Any, known: Any) -> Any:
-        """The term for neighbours; both are (neighbours, ...), and `x` is zero where not known."""
-        return product(parameters["neighbours/w"], namespace(x).concatenate([x, known]))
-
-    def member(self, parameters: Parameters, group: int, x: Any, known: Any) -> Any:
+    def member(self, parameters: Parameters, group: int, traces: Any) -> Any:
         """What later members learn of one that has been drawn."""
-        return gated(parameters, f"member{group}", namespace(x).concatenate([x, known]))
+        return gated(parameters, f"member{group}", traces.reshape(-1, *traces.shape[2:]))
 
     def members(self, parameters: Parameters, group: int, total: Any, count: Any) -> Any:
         """The term for `count` earlier members, whose features sum to `total`."""
@@ -107,6 +102,11 @@ class Decoder:
         outputs = product(parameters["head/w"], hidden)
         outputs += parameters["kind/head"][kinds].T[..., None]
         return Law(outputs, self.components)
+
+
+def traces_of(known: Any, x: Any, residual: Any) -> Any:
+    """(columns, TRACES, ...): what a slot learns of others. All three are zero where not known."""
+    return namespace(x).stack([known, x, residual], 1)
 
 
 def tame(residual: Any) -> Any:

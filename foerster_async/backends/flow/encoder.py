@@ -1,4 +1,4 @@
-"""From whatever is observed to one vector, and a centre and scale for each plain column.
+"""From whatever is observed to one vector, and a centre and scale for each column (its *frame*).
 
 Plain columns enter a residual network of gated blocks directly. Members of a group, and patches of
 a series or image, pass through one small network each and are averaged, so their number costs no
@@ -7,40 +7,65 @@ parameters; a group also reports its mean, its spread and how many members were 
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from foerster_async.backends.contract import Parameters
-from foerster_async.backends.flow.arrays import affine, gated, gated_shapes, namespace, unit
+from foerster_async.backends.flow.arrays import (
+    affine,
+    gate,
+    gated,
+    gated_shapes,
+    namespace,
+    product,
+    unit,
+)
 from foerster_async.backends.flow.gaussian import Gaussian
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layers import Shapes, dense_shapes
 from foerster_async.backends.layout import TARGET
+from foerster_async.model.supports import Array
 
 _EMBEDDING_FEATURES = 32
 _FEW_MEMBERS = 64
+_FRAME_FEATURES = 16
 
 
 class Encoded(NamedTuple):
     summary: Any
     """(width, rows)"""
     centre: Any
-    """(plain columns that can be drawn, rows)"""
+    """(columns, rows), up to the last column that has a frame."""
     log_scale: Any
 
 
 class Encoder:
     def __init__(self, structure: Structure, width: int, depth: int) -> None:
         self.structure, self.width, self.depth = structure, width, depth
-        observable = structure.role[structure.column_place] != TARGET
+        observable = structure.column_role != TARGET
         self.groups = [
             group.columns[:, observable[group.columns[0]]].T
             for group in structure.groups
             if observable[group.columns[0]].any()
         ]
         self.gaussian = Gaussian(
+            "plain",
             structure.target_end,
             structure.drawn_end - structure.target_end,
             structure.plain_end - structure.target_end + sum(map(len, self.groups)),
         )
-        self.silent = {"frame", *(f"block{block}/out" for block in range(depth))}
+        self.framed: dict[int, Gaussian] = {}
+        """For each group that users will ask about, a member's linear answer from its own data."""
+        for index, group in enumerate(structure.groups):
+            targets, free, *others = np.bincount(
+                structure.column_role[group.columns[0]], None, 4
+            ).tolist()
+            if targets or (free and observable.all()):
+                self.framed[index] = Gaussian(f"group{index}", targets, free, free + sum(others))
+        self.silent = {
+            "frame",
+            *(f"group{index}/frame" for index in self.framed),
+            *(f"block{block}/out" for block in range(depth)),
+        }
         """Layers that start at zero."""
         self.embedding = len(structure.column_place) - structure.context_start
 
@@ -65,9 +90,23 @@ class Encoder:
         for block in range(self.depth):
             shapes |= gated_shapes(f"block{block}/gate", width, width)
             shapes |= dense_shapes(f"block{block}/out", width, width)
+        for index, gaussian in self.framed.items():
+            name, drawn = f"group{index}", gaussian.targets + gaussian.free
+            shapes |= gaussian.shapes() | dense_shapes(f"{name}/all", width, 2 * _FRAME_FEATURES)
+            shapes[f"{name}/own/w"] = (gaussian.features + gaussian.inputs, 2 * _FRAME_FEATURES)
+            shapes |= dense_shapes(f"{name}/frame", _FRAME_FEATURES, 2 * drawn)
         return shapes | dense_shapes("frame", width, 2 * self.structure.drawn_end)
 
-    def linear_inputs(self, x: Any, seen: Any) -> tuple[Any, Any]:
+    def fit(self, x: Array) -> Parameters:
+        """The linear answers, from complete (columns, rows)."""
+        inputs, _ = self._linear_inputs(x, np.ones_like(x))
+        fitted = self.gaussian.fit(x[: self.structure.target_end], inputs)
+        for index, gaussian in self.framed.items():
+            members = x[self.structure.groups[index].columns.T]
+            fitted |= gaussian.fit(*np.split(members.reshape(len(members), -1), [gaussian.targets]))
+        return fitted
+
+    def _linear_inputs(self, x: Any, seen: Any) -> tuple[Any, Any]:
         """The inputs of the Gaussian, and which are seen: plain columns, and means over members."""
         xp, plain = namespace(x), slice(self.structure.target_end, self.structure.plain_end)
         inputs, flags = [x[plain]], [seen[plain]]
@@ -80,7 +119,7 @@ class Encoder:
     def __call__(self, parameters: Parameters, x: Any, seen: Any) -> Encoded:
         """`x` and `seen` are (columns, rows) floats, and `x` is zero where not seen."""
         xp, structure = namespace(x), self.structure
-        inputs, flags = self.linear_inputs(x, seen)
+        inputs, flags = self._linear_inputs(x, seen)
         linear, centre, log_scale = self.gaussian(parameters, inputs, flags)
         missing = 1 - flags
         share = missing.sum(0, keepdims=True) / max(len(flags), 1)
@@ -113,9 +152,41 @@ class Encoder:
         for block in range(self.depth):
             inner = gated(parameters, f"block{block}/gate", hidden)
             hidden = hidden + affine(parameters, f"block{block}/out", inner)
+            if xp is np:  # each block squares what is far beyond anything met in training
+                hidden = hidden.clip(-1e4, 1e4)
         summary = unit(hidden)
-        shift, stretch = xp.split(affine(parameters, "frame", summary), 2)
-        return Encoded(summary, centre + shift * xp.exp(log_scale), log_scale + stretch)
+        frames = [_corrected(centre, log_scale, affine(parameters, "frame", summary))]
+        for index in self.framed:
+            first = structure.groups[index].columns[0, 0]
+            frames.append(
+                xp.zeros((2, first - sum(f.shape[1] for f in frames), x.shape[1]), x.dtype)
+            )
+            frames.append(self._member_frames(parameters, index, x, seen, summary))
+        return Encoded(summary, *xp.concatenate(frames, 1))
+
+    def _member_frames(
+        self, parameters: Parameters, index: int, x: Any, seen: Any, summary: Any
+    ) -> Any:
+        xp, group, gaussian = namespace(x), self.structure.groups[index], self.framed[index]
+        name, rows = f"group{index}", x.shape[1]
+        columns = group.columns[: None if xp is np else group.span].T  # training needs no more
+        shape = gaussian.inputs, columns.shape[1] * rows
+        inputs, flags = (array[columns[gaussian.targets :]].reshape(shape) for array in (x, seen))
+        linear, centre, log_scale = gaussian(parameters, inputs, flags)
+        own = product(parameters[f"{name}/own/w"], xp.concatenate([linear, 1 - flags]))
+        hidden = (
+            own.reshape(len(own), -1, rows) + affine(parameters, f"{name}/all", summary)[:, None]
+        )
+        change = affine(parameters, f"{name}/frame", unit(gate(hidden)).reshape(-1, shape[1]))
+        frames = _corrected(centre, log_scale, change)
+        frames = xp.pad(frames, ((0, 0), (0, len(columns) - len(centre)), (0, 0)))
+        return frames.reshape(2, *columns.shape, rows).swapaxes(1, 2).reshape(2, -1, rows)
+
+
+def _corrected(centre: Any, log_scale: Any, change: Any) -> Any:
+    xp = namespace(change)
+    shift, stretch = xp.split(change, 2)
+    return xp.stack([centre + shift * xp.exp(log_scale), log_scale + stretch])
 
 
 def _pooled(parameters: Parameters, name: str, members: Any, present: Any) -> Any:

@@ -23,7 +23,8 @@ _LEAST_VARIANCE = 1e-4
 class Gaussian:
     """For `targets` columns and `inputs` columns, the first `free` of which can be drawn too."""
 
-    def __init__(self, targets: int, free: int, inputs: int) -> None:
+    def __init__(self, name: str, targets: int, free: int, inputs: int) -> None:
+        self._prefix = f"{FIXED}{name}/"
         self.targets, self.free, self.inputs = targets, free, inputs
         self.regresses = 0 < inputs <= _MOST_REGRESSED and targets <= _MOST_REGRESSED
         self.fills = self.regresses and inputs <= _MOST_FILLED
@@ -37,7 +38,7 @@ class Gaussian:
         if self.fills:
             square = (self.inputs, self.inputs)
             shapes |= {"precision": square, "whitening": square, "doubt": (drawn, self.inputs)}
-        return {FIXED + name: shape for name, shape in shapes.items()}
+        return {self._prefix + name: shape for name, shape in shapes.items()}
 
     def fit(self, targets: Array, inputs: Array) -> Parameters:
         """Both are (columns, rows), and complete."""
@@ -59,25 +60,27 @@ class Gaussian:
             fitted["variance"][self.targets :] = alone[: self.free]
             fitted["doubt"] = np.concatenate([fitted["slopes"], among]) ** 2 * alone
             fitted["precision"], fitted["whitening"] = precision, axes / np.sqrt(ridged) @ axes.T
-        return {FIXED + name: value for name, value in fitted.items()}
+        return {self._prefix + name: value for name, value in fitted.items()}
 
     def __call__(self, parameters: Parameters, inputs: Any, seen: Any) -> tuple[Any, Any, Any]:
         """Features for the encoder, and a rough mean and log sd of each column to be drawn."""
         xp = namespace(inputs)
-        mean = parameters[FIXED + "mean"][:, None]
+        fitted = {name.removeprefix(self._prefix): parameters[name] for name in self.shapes()}
+        mean = fitted["mean"][:, None]
         missing = 1 - seen
         x = (inputs - mean[self.targets :]) * seen
         # Exact when nothing is missing, to first order for a few gaps, and one when all is missing.
-        variance = parameters[FIXED + "variance"][:, None] + _LEAST_VARIANCE
+        variance = fitted["variance"][:, None] + _LEAST_VARIANCE
         variance = variance + (missing.sum(0) / max(self.inputs, 1)) ** 4
         features = []
         if self.fills:
-            x = _filled(parameters[FIXED + "precision"], x, missing, min(_STEPS, self.inputs))
-            features.append(parameters[FIXED + "whitening"] @ x)
-            variance = variance + parameters[FIXED + "doubt"] @ missing
+            if self.inputs > 1:
+                x = _filled(fitted["precision"], x, missing, min(_STEPS, self.inputs - 1))
+            features.append(fitted["whitening"] @ x)
+            variance = variance + fitted["doubt"] @ missing
         guess = xp.zeros((self.targets, x.shape[1]), x.dtype)
         if self.regresses:
-            guess = parameters[FIXED + "slopes"] @ x
+            guess = fitted["slopes"] @ x
             features.append(guess)
         centre = xp.concatenate([guess, x[: self.free]]) + mean[: self.targets + self.free]
         return xp.concatenate([x, *features]), centre, 0.5 * xp.log(xp.minimum(variance, 1))

@@ -12,14 +12,15 @@ import numpy as np
 
 from foerster_async.backends.contract import Parameters
 from foerster_async.backends.flow.arrays import product
-from foerster_async.backends.flow.decoder import TRACES, Decoder, tame
+from foerster_async.backends.flow.decoder import TRACES, Decoder, tame, traces_of
 from foerster_async.backends.flow.encoder import Encoded, Encoder
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layout import FREE, TARGET
 
 _MOST_TARGETS = 12
 _FREE_BESIDE_TARGETS, _FREE_ALONE = 1, 8
-_RANDOM_SKIPS, _TARGET_SKIPS = 0.08, 0.04
+_SKIPS_BESIDE_TARGETS, _SKIPS_ALONE, _TARGET_SKIPS = 0.08, 0.35, 0.04
+"""Shares of rows that leave out half the slots, or all the targets, to teach the marginals."""
 _FRAME_WEIGHT = 0.1
 _FEW_COLUMNS = 32
 
@@ -32,7 +33,8 @@ def loss(
     noise = jax.random.uniform(key, (2 * rows + len(values) + 1,), values.dtype)
     mode, offset, per_place, start = jnp.split(noise, [rows, 2 * rows, len(noise) - 1])
     unknown = ~observed & structure.drawable[:, None]
-    skipped = (per_place[:, None] + offset) % 1 < jnp.where(mode < _RANDOM_SKIPS, 0.5, 0)
+    skips = _SKIPS_BESIDE_TARGETS if TARGET in structure.role else _SKIPS_ALONE
+    skipped = (per_place[:, None] + offset) % 1 < jnp.where(mode < skips, 0.5, 0)
     skipped |= (structure.role == TARGET)[:, None] & (mode > 1 - _TARGET_SKIPS)
     seen, drawn = (
         flags[structure.column_place].astype(values.dtype)
@@ -71,46 +73,44 @@ def _log_probs(
 ) -> tuple[Any, Any]:
     """(asked, rows) log densities, each given what is drawn before it; and the frame's misfit."""
     structure, (x, seen, drawn) = decoder.structure, columns
-    plain, rows = structure.drawn_end, x.shape[1]
+    plain = structure.drawn_end
     column, kinds, classes = (
         jnp.asarray(table)[asked]
         for table in (structure.first_column, structure.kind, structure.classes)
     )
-    earlier = (np.arange(plain)[:, None] < column).astype(x.dtype)
-    pick = (np.arange(plain) == column[:, None]).astype(x.dtype)
+    framed = len(encoded.centre)
+    pick = (np.arange(framed) == column[:, None]).astype(x.dtype)
     centre, log_scale = pick @ encoded.centre, pick @ encoded.log_scale
     inputs = decoder.prompt(parameters, encoded.summary, kinds, centre)
 
-    continuous = structure.column_label[:plain, None] < 0
-    z = (x[:plain] - encoded.centre) * jnp.exp(-encoded.log_scale)
-    misfit = continuous * (1 - seen[:plain]) * (encoded.log_scale + jnp.sqrt(1 + 2 * z * z))
-    weight = np.where(np.arange(plain) < structure.target_end, 1, 1 / max(plain, 1))
-    residual = jnp.where(continuous, tame(z), x[:plain])
+    continuous = structure.column_label[:framed, None] < 0
+    z = (x[:framed] - encoded.centre) * jnp.exp(-encoded.log_scale)
+    misfit = continuous * (1 - seen[:framed]) * (encoded.log_scale + jnp.sqrt(1 + 2 * z * z))
+    residual = jnp.where(continuous, tame(z), 0) * drawn[:framed]
     shift = 0
     if plain:
-        traces = decoder.traces(x[:plain], residual) * drawn[:plain, None]
-        # Plain targets come first, so in a large task they need only a corner of the table.
-        first = structure.target_end if plain > _FEW_COLUMNS and not structure.groups else 0
-        cut = min(int((structure.role == TARGET).sum()), _MOST_TARGETS) if first else 0
-        terms = []
-        for end, queries in ((first, earlier[:, :cut]), (plain, earlier[:, cut:])):
-            if queries.size:
-                table = parameters["traces"][:end, ..., None] * queries[:end, None, None]
-                term = product(table.reshape(TRACES * end, -1), traces[:end].reshape(-1, rows))
-                terms.append(term.reshape(len(inputs), -1, rows))
-        inputs += jnp.concatenate(terms, 1)
+        earlier = (np.arange(plain)[:, None] < column).astype(x.dtype)
+        traces = traces_of(drawn[:plain], (x * drawn)[:plain], residual[:plain])
+        inputs += _history(structure, parameters["traces"], traces, earlier)
         coupled = decoder.coupled
         coupling = parameters["coupling"][jnp.minimum(column, coupled)] * earlier[:coupled].T
-        shift = (coupling * (column < coupled)[:, None]) @ (residual * drawn[:plain])[:coupled]
+        shift = (coupling * (column < coupled)[:, None]) @ residual[:coupled]
+
+    def traces_at(columns: Any, before: Any) -> Any:
+        known = (seen[columns] + drawn[columns] * before) * (columns >= 0)[..., None]
+        residuals = jnp.zeros_like(known)
+        if framed:
+            inside = ((columns >= 0) & (columns < framed))[..., None]
+            residuals = residual[columns.clip(0, framed - 1)] * (before & inside)
+        return traces_of(known, x[columns] * known, residuals)
 
     if structure.neighbours.size:
         near = jnp.asarray(structure.neighbours)[asked].T
-        known = (seen[near] + drawn[near] * (near < column)[..., None]) * (near >= 0)[..., None]
-        inputs += decoder.nearby(parameters, x[near] * known, known)
+        inputs += decoder.nearby(parameters, traces_at(near, (near < column)[..., None]))
     for index, group in enumerate(structure.groups):
         own = group.columns[: group.span].T
-        known, active = seen[own] + drawn[own], drawn[own].max(0)
-        features = decoder.member(parameters, index, x[own] * known, known) * active
+        active = drawn[own].max(0)
+        features = decoder.member(parameters, index, traces_at(own, True)) * active
         finished = (own[-1] < column[:, None]).astype(x.dtype)
         total = jnp.einsum("qm,fmr->fqr", finished, features)
         inputs += decoder.members(parameters, index, total, finished @ active)
@@ -119,4 +119,20 @@ def _log_probs(
     logs = law.log_density((values[asked] - centre) * jnp.exp(-log_scale) - shift) - log_scale
     if decoder.labels:
         logs = jnp.where(classes[:, None] > 0, law.log_mass(values[asked], classes[:, None]), logs)
+    role = structure.column_role[:framed]
+    weight = (role == TARGET) + (role == FREE) / max(np.sum(role == FREE), 1)
     return logs, weight.astype(x.dtype) @ misfit
+
+
+def _history(structure: Structure, table: Any, traces: Any, earlier: Any) -> Any:
+    """(features, asked, rows): the sum of the terms of the earlier plain columns."""
+    # Plain targets come first, so in a large task they need only a corner of the table.
+    corner = structure.target_end if len(table) > _FEW_COLUMNS and not structure.groups else 0
+    cut = min(int((structure.role == TARGET).sum()), _MOST_TARGETS) if corner else 0
+    terms = []
+    for end, queries in ((corner, earlier[:, :cut]), (len(table), earlier[:, cut:])):
+        if queries.size:
+            masked = table[:end, ..., None] * queries[:end, None, None]
+            term = product(masked.reshape(TRACES * end, -1), traces[:end].reshape(TRACES * end, -1))
+            terms.append(term.reshape(table.shape[-1], queries.shape[1], -1))
+    return jnp.concatenate(terms, 1)

@@ -10,7 +10,7 @@ from foerster_async.backends.contract import Network, Parameters, Recipe
 from foerster_async.backends.flow.decoder import Decoder
 from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.sampler import Walk
-from foerster_async.backends.flow.structure import Structure, breadth
+from foerster_async.backends.flow.structure import FARTHEST, Structure, breadth
 from foerster_async.backends.layers import Shapes, initial
 from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
@@ -55,8 +55,7 @@ class FlowNetwork(Network):
         parameters = initial(rng, self.shapes(), "float64", zero=self.encoder.silent)
         self.decoder.initialize(rng, parameters)
         x = structure.columns(np.asarray(values, float).T[structure.slot])
-        inputs, _ = self.encoder.linear_inputs(x, np.ones_like(x))
-        parameters |= self.encoder.gaussian.fit(x[: structure.target_end], inputs)
+        parameters |= self.encoder.fit(x)
         return {name: value.astype(self.backend.dtype) for name, value in parameters.items()}
 
     def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any:
@@ -95,6 +94,7 @@ class FlowNetwork(Network):
                         value = step.law.draw_label(uniform, classes).astype(dtype)
                     else:
                         value = step.centre + step.scale * step.law.draw(uniform, normal)
+                        value = value.clip(-FARTHEST, FARTHEST)
                     walk.settle(step, value)
                     drawn[rows][step.rows, done : done + count, structure.slot[step.place]] = value
         return drawn

@@ -12,7 +12,7 @@ import numpy as np
 
 from foerster_async.backends.contract import Parameters
 from foerster_async.backends.flow.arrays import product
-from foerster_async.backends.flow.decoder import Decoder, Law, tame
+from foerster_async.backends.flow.decoder import Decoder, Law, tame, traces_of
 from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.structure import FARTHEST
 from foerster_async.model.supports import Array
@@ -47,6 +47,7 @@ class Walk:
         self._x = structure.columns(np.where(observed, values, 0)) * self._seen
         self._encoded = encoder(parameters, self._x, self._seen)
         self.places = np.flatnonzero(wanted.any(1)).tolist()
+        self._reads_drawn = bool((structure.neighbours[self.places] >= 0).any())
 
     def steps(self, draws: int, check: Callable[[], None]) -> Iterator[Step]:
         """Starts afresh, so that one encoding serves many chunks of draws."""
@@ -54,9 +55,9 @@ class Walk:
         self._shape = (self._x.shape[1], draws)
         self._history: Array | None = None
         self._residuals: dict[int, Array] = {}
-        if structure.neighbours.size:
-            self._values = np.repeat(self._x[..., None], draws, 2)
-            self._known = self._seen.copy()
+        if self._reads_drawn:
+            traces = traces_of(self._seen, self._x, np.zeros_like(self._x))
+            self._traces = np.repeat(traces[..., None], draws, 3)
         self._members: dict[int, tuple[Array, Array]] = {}
         member = None
         for place in self.places:
@@ -70,7 +71,7 @@ class Walk:
             column, kind = structure.first_column[place], structure.kind[place : place + 1]
             summary = self._encoded.summary[:, rows]
             centre = log_scale = np.zeros_like(summary[0])
-            if place < structure.plain:
+            if column < len(self._encoded.centre):
                 centre = self._encoded.centre[column, rows]
                 log_scale = self._encoded.log_scale[column, rows]
             inputs = decoder.prompt(parameters, summary, kind, centre[None])[:, 0, :, None]
@@ -90,48 +91,47 @@ class Walk:
         structure, place, rows = self._structure, step.place, step.rows
         if place == self.places[-1]:
             return
-        columns = slice(*structure.first_column[place : place + 2])
+        column, end = structure.first_column[place : place + 2]
         x = value.clip(-FARTHEST, FARTHEST)[None]
         if structure.classes[place]:
-            x = (value == structure.column_label[columns, None, None]).astype(self._x.dtype)
-        if structure.neighbours.size:
-            self._values[columns, rows], self._known[columns, rows] = x, 1
-        if place >= structure.plain:
-            return
-        centre, log_scale = (part[columns, rows, None] for part in self._encoded[1:])
-        residual = x if structure.classes[place] else tame((x - centre) * np.exp(-log_scale))
-        traces = self._decoder.traces(x, residual)
-        table = self._parameters["traces"][columns]
-        term = product(table.reshape(-1, table.shape[-1]), traces.reshape(-1, *value.shape))
-        if self._history is None and isinstance(rows, slice):
-            self._history = term
-        else:
+            x = (value == structure.column_label[column:end, None, None]).astype(x.dtype)
+        residual = np.zeros_like(x)
+        if column < len(self._encoded.centre) and not structure.classes[place]:
+            centre, log_scale = (part[column, rows, None] for part in self._encoded[1:])
+            residual = tame((x - centre) * np.exp(-log_scale))
+        traces = traces_of(np.ones_like(x), x, residual)
+        if self._reads_drawn:
+            self._traces[column:end, :, rows] = traces
+        if column < self._decoder.coupled:
+            self._residuals[column] = np.zeros(self._shape, x.dtype)
+            self._residuals[column][rows] = residual[0]
+        if place < structure.plain:
+            table = self._parameters["traces"][column:end]
+            term = product(table.reshape(-1, table.shape[-1]), traces.reshape(-1, *value.shape))
+            if self._history is None and isinstance(rows, slice):
+                self._history = term
+                return
             if self._history is None:
                 self._history = np.zeros((len(term), *self._shape), term.dtype)
             self._history[:, rows] += term
-        for column, part in zip(
-            range(columns.start, self._decoder.coupled), residual, strict=False
-        ):
-            self._residuals[column] = np.zeros(self._shape, part.dtype)
-            self._residuals[column][rows] = part
 
     def _terms(self, place: int, rows: Array | slice) -> Iterator[Array]:
         if self._history is not None:
             yield self._history[:, rows]
         columns = self._structure.neighbours[place]
         if (columns >= 0).any():
-            known = (self._known[columns] * (columns >= 0)[:, None])[:, rows, None]
-            x = self._values[columns][:, rows] * known
-            yield self._decoder.nearby(self._parameters, x, np.broadcast_to(known, x.shape))
+            traces = self._traces[columns][:, :, rows]
+            traces[columns < 0] = 0
+            yield self._decoder.nearby(self._parameters, traces)
         for group, (total, count) in self._members.items():
             yield self._decoder.members(self._parameters, group, total[:, rows], count[rows])
 
     def _pass_on(self, index: int, member: int) -> None:
         """Add a finished member to its group's sum, in the rows that drew any of it."""
         group = self._structure.groups[index]
-        x = self._values[group.columns[member]]
-        known = np.broadcast_to(self._known[group.columns[member], :, None], x.shape)
-        drawn = self._wanted[group.places[member]].any(0)[:, None].astype(x.dtype)
+        features = self._decoder.member(
+            self._parameters, index, self._traces[group.columns[member]]
+        )
+        drawn = self._wanted[group.places[member]].any(0)[:, None].astype(features.dtype)
         total, count = self._members.get(index, (0, 0))
-        features = self._decoder.member(self._parameters, index, x, known)
         self._members[index] = (total + features * drawn, count + drawn)

@@ -32,7 +32,7 @@ class Group:
     """Exchangeable members. Their weights are tied, and their order cannot matter."""
 
     places: Array
-    """(members, slots per member)"""
+    """(members, slots per member), ordered by role like the plain ones."""
     columns: Array
     """(members, columns per member)"""
     span: int
@@ -59,6 +59,7 @@ class Structure:
         for index in sorted(range(len(layout.exchangeable)), key=lambda i: i not in trials):
             slots = np.asarray(layout.exchangeable[index])
             if slots.size and not taken[slots].any():
+                slots = slots[:, np.argsort(layout.role[slots[0]], kind="stable")]
                 members[index], taken[slots] = slots, True
         targets, free, known, context = (
             np.flatnonzero(~taken & (layout.role == role))
@@ -75,6 +76,8 @@ class Structure:
         self.column_place = np.repeat(np.arange(layout.slots), widths)
         label = np.arange(widths.sum()) - self.first_column[self.column_place]
         self.column_label = np.where(self.classes[self.column_place] > 0, label, -1)
+
+        self.column_role = self.role[self.column_place]
 
         self.plain = len(targets) + len(free)
         """The number of plain places that can be drawn."""
