@@ -35,5 +35,9 @@ class StorageError(FoersterError):
     """A file is damaged, too new, made for another task, or could not be written."""
 
 
+class MissingFileError(StorageError, FileNotFoundError):
+    """There is no file at the path."""
+
+
 class MissingExtraError(FoersterError, ImportError):
     """A feature needs an optional dependency that is not installed."""

@@ -1,6 +1,7 @@
 """Saving and loading a `Fitted`. The format is described in docs/formats.md."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,21 +12,31 @@ import numpy as np
 
 from foerster_async.backends import GSDM, Flow
 from foerster_async.backends.contract import Backend
+from foerster_async.backends.devices import find_device
 from foerster_async.compiler.probe import MAX_ELEMENTS
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
-from foerster_async.errors import InvalidTypeError, StorageError
+from foerster_async.errors import (
+    FoersterError,
+    InvalidTypeError,
+    InvalidValueError,
+    StorageError,
+    UnsupportedError,
+)
 from foerster_async.model import supports
-from foerster_async.model.supports import Array, Embedding, Simplex
+from foerster_async.model.supports import Array, Embedding, Finite, Simplex
 from foerster_async.runtime import jobs, records
 from foerster_async.runtime.arguments import instance
-from foerster_async.runtime.files import PathLike, as_path, write_atomically
+from foerster_async.runtime.files import PathLike, as_path, read_at_most, write_atomically
+from foerster_async.training.budget import Holdout
 from foerster_async.training.codec import Codec, Slots
 from foerster_async.training.fitted import OUTCOMES, Assessment, Fitted, Provenance, Receipt
 from foerster_async.training.novelty import Familiar
 from foerster_async.training.scaling import Scaling
 
 KIND, VERSION = "model", 1
+MAX_COLUMNS = 2**22
+"""Of numbers and labels in a row. Building a network's description takes memory for each."""
 
 VARIANTS: dict[str, tuple[type, Any]] = {
     **{k.__name__: (k, k) for k in (Flow, GSDM, supports.Real, supports.Positive)},
@@ -52,20 +63,22 @@ class Model:
 
     @classmethod
     def of(cls, fitted: Fitted) -> "Model":
-        shared = (getattr(fitted, field.name) for field in dataclasses.fields(cls)[2:])
-        return cls(fitted.problem, fitted.codec.scaling, *shared)
+        require_storable(fitted.problem, fitted.backend)
+        shared = {field.name: getattr(fitted, field.name) for field in dataclasses.fields(cls)[2:]}
+        if fitted.backend.device != "cpu":  # the machine that loads it may have no accelerator
+            shared["backend"] = dataclasses.replace(fitted.backend, device=None)
+        return cls(_with_plain_labels(fitted.problem), fitted.codec.scaling, **shared)
 
     def restore(self, task: Task | None, source: str) -> Fitted:
         problem = self.problem if task is None else _joined(self.problem, task, source)
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
         try:
-            _require(
-                sum(math.prod(v.shape) for v in problem.schema.values()) <= MAX_ELEMENTS, "size"
-            )
+            _check_size(problem, self.scaling)
             problem.check()
             fitted = Fitted(Codec(Slots(problem), self.scaling), task=task, **shared)
-            _check(fitted)
-        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            _check_records(fitted)
+            _check_arrays(fitted)
+        except (FoersterError, ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise records.malformed(source, error) from error
         return fitted
 
@@ -75,13 +88,16 @@ def freeze(fitted: Fitted) -> bytes:
     return records.seal(KIND, VERSION, Model.of(instance("fitted", fitted, Fitted, "fa.train")))
 
 
-def thaw(data: bytes, task: Task | None = None) -> Fitted:
-    """The model that `freeze` wrote. With its `task` it can also be resumed and replayed."""
+def thaw(data: bytes, task: Task | None = None, *, device: str | None = None) -> Fitted:
+    """The model that `freeze` wrote. With its `task` it can also be resumed and replayed.
+
+    It runs on `device`, or else on JAX's default one, unless it was trained with `device="cpu"`.
+    """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidTypeError(
             f"thaw takes bytes, not {type(data).__name__}. For a file, use load."
         )
-    return _thaw(bytes(data), task, "The artifact")
+    return _thaw(bytes(data), task, device, "The artifact")
 
 
 async def save(fitted: Fitted, path: PathLike) -> None:
@@ -90,23 +106,72 @@ async def save(fitted: Fitted, path: PathLike) -> None:
     await jobs.run(lambda _: write_atomically(target, freeze(fitted)))
 
 
-async def load(path: PathLike, task: Task | None = None) -> Fitted:
-    """Read a saved model or a checkpoint. `infer` needs no `task`."""
+async def load(path: PathLike, task: Task | None = None, *, device: str | None = None) -> Fitted:
+    """`thaw` a saved model or a checkpoint. `infer` needs no `task`. Cancellation propagates."""
     target = as_path("path", path)
-    return await jobs.run(lambda _: _thaw(read_file(target), task, str(target)))
+    return await jobs.run(lambda _: _thaw(read_file(target), task, device, str(target)))
 
 
 def read_file(path: Path) -> bytes:
-    """At most one byte more than any artifact can have."""
-    with path.open("rb") as file:
-        return file.read(min(path.stat().st_size, records.MAX_BYTES + 1025))
+    return read_at_most(path, records.MAX_FILE_BYTES)
 
 
-def _thaw(data: bytes, task: Task | None, source: str) -> Fitted:
+def require_storable(problem: Problem, backend: Backend | None) -> None:
+    """A file holds no code, so it could not bring back a class of the user's own."""
+    for part in (backend, *(variable.support for variable in problem.schema.values())):
+        if part is not None and VARIANTS.get(type(part).__name__, (None,))[0] is not type(part):
+            raise UnsupportedError(
+                f"A model that uses {type(part).__name__} cannot be saved, because a file holds no "
+                "code. Use the backends of fa.backends and the supports of fa.support."
+            )
+
+
+def require_architecture(fitted: Fitted) -> None:
+    """Refuse a state that was trained in another network."""
+    from foerster_async.training.updates import Updater
+
+    backend, state = fitted.backend, fitted.state
+    if (
+        backend.sized(fitted.codec.layout, None) != backend
+        or any(array.dtype != backend.dtype for array in state.values())
+        or Updater(fitted.network, fitted.network.recipe(None)).state_shapes()
+        != {name: array.shape for name, array in state.items()}
+    ):
+        raise InvalidValueError(
+            f"The architecture differs from the one that the weights were trained in: {backend}."
+        )
+
+
+def _thaw(data: bytes, task: Task | None, device: str | None, source: str) -> Fitted:
     if task is not None:
         instance("task", task, Task, "fa.compile or fa.boundary")
     _, plain = records.unseal(data, KIND, VERSION, source)
-    return records.read(plain, Model, source, VARIANTS).restore(task, source)
+    fitted = records.read(plain, Model, source, VARIANTS).restore(task, source)
+    if device is None:
+        return fitted
+    backend = dataclasses.replace(fitted.backend, device=device)
+    find_device(device)
+    return dataclasses.replace(fitted, backend=backend)
+
+
+def _with_plain_labels(problem: Problem) -> Problem:
+    """Labels that are not plain data become texts. Loading with the task brings them back."""
+    schema = dict(problem.schema)
+    for name, variable in problem.schema.items():
+        if isinstance(support := variable.support, Finite):
+            labels = list(map(_plain_label, support.values))
+            if len(set(labels)) < len(labels):
+                labels = [f"{label} ({code})" for code, label in enumerate(labels)]
+            schema[name] = dataclasses.replace(variable, support=Finite(labels, support.shape))
+    return dataclasses.replace(problem, schema=schema)
+
+
+def _plain_label(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return tuple(map(_plain_label, label))
+    if isinstance(label, enum.Enum) and isinstance(label, int | float | str):
+        return label.value
+    return label if type(label) in (bool, int, float, str, bytes, type(None)) else str(label)
 
 
 def _joined(stored: Problem, task: Task, source: str) -> Problem:
@@ -123,10 +188,8 @@ def _joined(stored: Problem, task: Task, source: str) -> Problem:
     if stored.fingerprint != task.fingerprint or stored.schema.keys() != task.schema.keys():
         raise StorageError(
             f"{source} was trained for another task: its fingerprint is {stored.fingerprint[:8]}, "
-            "and "
-            f"this task's is {task.fingerprint[:8]}. The simulator's code, its arguments or "
-            "compile's "
-            "options have changed. Load it without task=, or train again."
+            f"and this task's is {task.fingerprint[:8]}. The simulator's code, its arguments or "
+            "compile's options have changed. Load it without task=, or train again."
         )
     schema = {
         name: dataclasses.replace(variable, support=task.schema[name].support)
@@ -135,24 +198,42 @@ def _joined(stored: Problem, task: Task, source: str) -> Problem:
     return dataclasses.replace(stored, schema=schema)
 
 
-def _check(fitted: Fitted) -> None:
-    from foerster_async.training.updates import Updater
+def _check_size(problem: Problem, scaling: Scaling) -> None:
+    """Before anything is built for each element: the file's own arrays vouch for their number."""
+    sizes = [
+        (math.prod(v.shape), len(v.support.values) if isinstance(v.support, Finite) else 1)
+        for v in problem.schema.values()
+    ]
+    elements = sum(size for size, _ in sizes)
+    _require(elements <= min(MAX_ELEMENTS, 2 * scaling.centre.size), "size")
+    _require(sum(size * labels for size, labels in sizes) <= MAX_COLUMNS, "size")
 
-    slots, scaling = fitted.codec.slots.count, fitted.codec.scaling
+
+def _check_records(fitted: Fitted) -> None:
+    plan, receipt, dropped = fitted.provenance, fitted.receipt, fitted.provenance.dropped
     _require(fitted.outcome in OUTCOMES, "outcome")
-    _require(
-        bool(fitted.provenance.dropped.count) <= len(fitted.provenance.dropped.examples), "record"
-    )
-    _require(fitted.provenance.dropped.count <= fitted.provenance.dropped.attempted, "record")
-    _require(all(array.shape == (slots,) for array in vars(scaling).values()), "scaling")
-    _require(all(np.isfinite(array).all() for array in vars(scaling).values()), "scaling")
-    _require(scaling.heavy.dtype == bool and (scaling.stretch > 0).all(), "scaling")
+    _require(fitted.backend.device in (None, "cpu"), "device")
+    _require(0 <= receipt.selected_step <= receipt.updates < 2**53, "receipt")
+    _require(0 <= dropped.count <= dropped.attempted, "record of dropped rows")
+    _require(dropped.examples or not dropped.count, "record of dropped rows")
+    _require(min(plan.seed, plan.set_aside, plan.holdout_rows) >= 0, "record of the data")
+    _require(plan.simulations is None or plan.simulations > plan.set_aside, "record of the data")
+    _require(len(plan.sample_means) in (0, fitted.codec.slots.count), "record of the data")
+    Holdout(every=plan.every, cases=plan.cases)
+
+
+def _check_arrays(fitted: Fitted) -> None:
+    slots, scaling = fitted.codec.slots.count, fitted.codec.scaling
+    for name, array in vars(scaling).items():
+        _require(array.dtype == (bool if name == "heavy" else float), "scaling")
+        _require(array.shape == (slots,) and np.isfinite(array).all(), "scaling")
+    _require((scaling.scale >= 0).all() and (scaling.stretch > 0).all(), "scaling")
     fitted.familiar.check(slots)
-    _require(fitted.backend.sized(fitted.codec.layout, None) == fitted.backend, "architecture")
-    shapes = Updater(fitted.network, fitted.network.recipe(None)).state_shapes()
-    _require({name: array.shape for name, array in fitted.state.items()} == shapes, "architecture")
-    for array in fitted.state.values():
-        _require(array.dtype == fitted.backend.dtype and np.isfinite(array).all(), "weights")
+    _require(
+        all(np.asarray(a).dtype.kind in "biuf" for a in vars(fitted.familiar).values()), "ranges"
+    )
+    require_architecture(fitted)
+    _require(all(np.isfinite(array).all() for array in fitted.state.values()), "state")
 
 
 def _require(holds: Any, part: str) -> None:

@@ -1,18 +1,20 @@
 """What the user says about how long to train, and on what to pick the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foerster_async.errors import InvalidValueError
+from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
 from foerster_async.simulation.bank import Bank
 
+MAX_UPDATES = 2**31 - 1
+MAX_CASES = 1_000_000
 
-def _count(owner: Any, *names: str) -> None:
-    for name in names:
-        if (value := getattr(owner, name)) is not None:
-            object.__setattr__(owner, name, whole_number(name, value, low=1))
+
+def _count(owner: Any, name: str, high: int = MAX_UPDATES) -> None:
+    if (value := getattr(owner, name)) is not None:
+        object.__setattr__(owner, name, whole_number(name, value, low=1, high=high))
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,9 @@ class Stage:
     rate: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "updates", whole_number("updates", self.updates, low=1))
+        object.__setattr__(
+            self, "updates", whole_number("updates", self.updates, low=1, high=MAX_UPDATES)
+        )
         object.__setattr__(self, "rate", positive_number("rate", self.rate))
 
 
@@ -46,12 +50,17 @@ class Budget:
     restore_best: bool = True
 
     def __post_init__(self) -> None:
-        _count(self, "updates", "patience")
+        _count(self, "updates")
+        _count(self, "patience")
         if self.seconds is not None:
-            positive_number("seconds", self.seconds)
+            object.__setattr__(self, "seconds", positive_number("seconds", self.seconds))
+        if self.restore_best not in (True, False):
+            raise InvalidTypeError(
+                f"restore_best must be True or False, not {self.restore_best!r}."
+            )
         if self.min_delta != 0:
             positive_number("min_delta", self.min_delta)
-        given = [self.stages] if isinstance(self.stages, Stage) else self.stages
+        given = self.stages if isinstance(self.stages, Iterable) else [self.stages]
         stages = tuple(instance("Each stage", s, Stage, "fa.Stage(updates, rate)") for s in given)
         object.__setattr__(self, "stages", stages)
 
@@ -71,7 +80,8 @@ class Holdout:
     fraction: float | None = None
 
     def __post_init__(self) -> None:
-        _count(self, "every", "cases")
+        _count(self, "every")
+        _count(self, "cases", MAX_CASES)
         if self.simulations is not None and not isinstance(self.simulations, Bank):
             object.__setattr__(self, "simulations", whole_number("simulations", self.simulations))
         if self.fraction is not None:

@@ -34,8 +34,8 @@ def streams(task: Task) -> bool:
 
 def plan_data(
     task: Task, simulations: int | Bank | None, holdout: Holdout, seed: int
-) -> tuple[Provenance, tuple[str, ...]]:
-    """What to run and what to set aside, with anything that the user should hear about it."""
+) -> Provenance:
+    """What to run and what to set aside."""
     bank = simulations if isinstance(simulations, Bank) else None
     count = len(_own(bank, task)) if bank is not None else _count(task, simulations)
     failures = bank.failures if bank is not None else Failures()
@@ -72,7 +72,8 @@ def plan_data(
         holdout.cases,
         failures,
         Dropped() if bank is None else bank.dropped,
-    ), notes
+        notes=notes,
+    )
 
 
 def same_data(
@@ -88,11 +89,13 @@ def same_data(
             )
     elif before.bank is not None:
         raise InvalidValueError("This model was trained on a bank. Give it again, as simulations=.")
-    elif simulations not in (None, before.simulations):
+    elif simulations is not None and _count(task, simulations) != before.simulations:
         was = f"{before.simulations:,} rows" if before.simulations else "a stream"
-        raise InvalidValueError(f"The bank differs: this model was trained on {was}.")
+        raise InvalidValueError(
+            f"The bank differs: this model was trained on {was}. Leave simulations= out."
+        )
     if holdout.simulations is not None or holdout.fraction is not None or before.holdout_bank:
-        now, _ = plan_data(task, simulations or before.simulations, holdout, before.seed)
+        now = plan_data(task, simulations or before.simulations, holdout, before.seed)
         if any(
             getattr(now, f) != getattr(before, f)
             for f in ("set_aside", "holdout_rows", "holdout_bank")

@@ -69,6 +69,11 @@ class Feed:
             lambda epoch: generator(seed, Stream.NETWORK, ORDER, epoch).permutation(self.rows)
         )
 
+    def refills(self, number: int, size: int) -> bool:
+        """Whether a block needs a pool that the one before did not."""
+        span = self.rows * (self._passes or 0)
+        return bool(span) and ((number + 1) * size - 1) // span > (number * size - 1) // span
+
     def block(self, number: int, size: int) -> tuple[Array, Array]:
         """The values and masks of the `number`th run of `size` examples."""
         observed, _ = self._masks.draw(generator(self._seed, Stream.NETWORK, MASKS, number), size)

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
+
+import numpy as np
 
 from foerster_async.backends.contract import Backend, Network, Parameters
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError, UnsupportedError
 from foerster_async.model.supports import Array
+from foerster_async.runtime.frozen import FrozenDict, make_read_only
 from foerster_async.simulation.failures import Dropped, Failures
 from foerster_async.training.codec import Codec
 from foerster_async.training.novelty import Familiar
@@ -46,6 +49,9 @@ class Receipt:
     losses_by_mask: Mapping[str, MaskLoss] = field(default_factory=dict)
     """The selected state's holdout loss under each kind of mask."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "losses_by_mask", FrozenDict(self.losses_by_mask))
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -67,6 +73,8 @@ class Provenance:
     dropped: Dropped
     sample_means: tuple[float, ...] = ()
     """Of the first encoded rows: a fingerprint of generated rows that forgives rounding."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about these rows, however often training is resumed."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,9 @@ class Assessment:
     checks: Any = ()
 
     def __post_init__(self) -> None:
-        passed = self.passed.item() if hasattr(self.passed, "item") else self.passed  # type: ignore[union-attr]
+        passed: Any = self.passed
+        if getattr(passed, "shape", None) == ():
+            passed = passed.item()
         if not isinstance(passed, bool | None):
             raise InvalidTypeError(f"passed must be True, False or None, not {self.passed!r}.")
         object.__setattr__(self, "passed", passed)
@@ -99,12 +109,14 @@ class Fitted:
     receipt: Receipt
     provenance: Provenance
     notes: tuple[str, ...] = ()
+    """About the latest run."""
     assessments: tuple[Assessment, ...] = ()
     task: Task | None = None
 
     def __post_init__(self) -> None:
-        for array in self.state.values():
-            array.flags.writeable = False
+        object.__setattr__(self, "state", FrozenDict(self.state))
+        for arrays in self.state, vars(self.codec.scaling), vars(self.familiar):
+            make_read_only(array for array in arrays.values() if isinstance(array, np.ndarray))
 
     @property
     def problem(self) -> Problem:
@@ -124,22 +136,27 @@ class Fitted:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return (*self.notes, *self.posterior_warnings)
+        return (*self.provenance.notes, *self.notes, *self.posterior_warnings)
 
     @property
     def posterior_warnings(self) -> tuple[str, ...]:
         """Those that every posterior repeats."""
-        failed = "This model failed its validation: see fitted.assessments."
-        verdict = [failed] if self.deployment_status == "validation-failed" else []
+        which = "its" if self.deployment_status == "validation-failed" else "an earlier"
+        failed = any(assessment.passed is False for assessment in self.assessments)
+        verdict = [f"This model failed {which} validation: see fitted.assessments."] * failed
         return (*self.provenance.dropped.warnings, *verdict)
 
     @functools.cached_property
     def network(self) -> Network:
         return self.backend.build(self.codec.layout)
 
-    @functools.cached_property
+    @property
     def parameters(self) -> Parameters:
-        """The weights that inference uses."""
+        """The weights that inference uses: read-only arrays, in a new dictionary each time."""
+        return dict(self._averaged)
+
+    @functools.cached_property
+    def _averaged(self) -> Parameters:
         from foerster_async.training.updates import averaged
 
         return averaged(dict(self.state))
@@ -151,6 +168,14 @@ class Fitted:
                 "load the model with fa.load(path, task=task)."
             )
         return self.task
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles leave the compiled code behind."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def __repr__(self) -> str:
         return (

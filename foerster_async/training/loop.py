@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
@@ -26,7 +27,11 @@ from foerster_async.training.updates import State, Updater
 CHUNK_SECONDS = 0.08
 RECENT = 20
 DIVERGED = 100
-"""A run has failed once its loss is typically this many times its first."""
+"""A run has failed once its typical loss has risen by this many times the size of its first."""
+RUINED = 3
+"""A state is not worth keeping at this many, and a run that ends there has failed too."""
+GRACE_SECONDS = 0.1
+"""How long after the deadline a holdout check may go on."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +68,9 @@ class Loop:
         self._schedule = Schedule(budget, updater.recipe, rows, before.selected_step, every)
         self._now = self._good = self._best = Snapshot(state, before.selected_step)
         self._history = list(before.history)
-        self._updates = 0
+        self.updates = 0
         self._failed = False
+        self._refill_seconds = 0.0
         self._block: tuple[int, Array, Array] | None = None
         self._unchecked: list[float] = []
         self._recent: deque[float] = deque(maxlen=RECENT)
@@ -81,17 +87,19 @@ class Loop:
         while True:
             due = schedule.next_check(self._now.step)
             self._advance(due)
-            out_of_time = job.seconds + self._check_seconds() >= self._deadline
+            out_of_time = job.seconds + self._seconds_ahead() >= self._deadline
             verdict = Verdict.GO_ON
             if not self._failed and (self._now.step == due or out_of_time):
                 verdict = self._check()
             if phase:
-                planned = self._updates + schedule.end - self._now.step
+                planned = self.updates + schedule.end - self._now.step
                 total = None if planned == math.inf else int(planned)
-                job.report(phase, self._updates, total, float(np.mean(self._recent)))
+                job.report(phase, self.updates, total, float(np.mean(self._recent)))
+            spent = verdict is Verdict.STOP or self._now.step >= schedule.end
+            self._failed |= (spent or out_of_time) and self._training_loss_above(RUINED)
             if self._failed:
                 return FAILURE
-            if verdict is Verdict.STOP or self._now.step >= schedule.end:
+            if spent:
                 return PLATEAU if verdict is Verdict.STOP or schedule.cooling else EXHAUSTED
             if out_of_time:
                 return TIME_LIMIT
@@ -102,10 +110,12 @@ class Loop:
 
     def selected(self, interrupted: bool = False) -> Snapshot:
         """The state to keep. Updates since the last check count unless that check was no best."""
-        improving = interrupted and self._best is self._good and not self._failed
+        sound = not (self._failed or self._training_loss_above(RUINED)) and self._finite()
+        unchecked = interrupted or self._now.losses is None
+        improving = unchecked and sound and self._best is self._good
         if self._budget.restore_best and self._best.losses is not None and not improving:
             return self._best
-        return self._good if self._failed else self._now
+        return self._now if sound else self._good
 
     def receipt(self, selected: Snapshot) -> Receipt:
         by_mask = {}
@@ -113,15 +123,19 @@ class Loop:
             for number, kind in enumerate(self._cases.kinds):
                 if len(losses := selected.losses[self._cases.kind == number]):
                     by_mask[kind] = MaskLoss(float(losses.mean()), len(losses))
-        updates = self._before.updates + self._updates
+        updates = self._before.updates + self.updates
         return Receipt(updates, self._seconds(), selected.step, tuple(self._history), by_mask)
 
     def _seconds(self) -> float:
         return self._before.seconds + self._job.seconds - self._began
 
-    def _check_seconds(self) -> float:
+    def _seconds_ahead(self) -> float:
+        """What one more update would take, with the fresh rows before it and the check after."""
+        batch, block = self._updater.recipe.batch, self._updater.block
         cases = 0 if self._cases is None else len(self._cases.values)
-        return self._pace * (1 + cases / self._updater.recipe.batch)
+        number, start = divmod(self._now.step, block)
+        refills = not start and self._feed.refills(number, block * batch)
+        return self._pace * (1 + cases / batch) + refills * self._refill_seconds
 
     def _advance(self, due: int) -> None:
         updater, job, step = self._updater, self._job, self._now.step
@@ -129,7 +143,10 @@ class Loop:
         number, start = divmod(step, updater.block)
         if self._block is None or self._block[0] != number:
             shape = updater.block, updater.recipe.batch, -1
+            asked = job.seconds
             values, observed = self._feed.block(number, shape[0] * shape[1])
+            if self._feed.refills(number, len(values)):
+                self._refill_seconds = job.seconds - asked
             self._block = number, values.reshape(shape), observed.reshape(shape)
         count = max(int(CHUNK_SECONDS / self._pace), 1) if self._pace else 1
         stop = min(start + count, updater.block, due - step + start)
@@ -146,15 +163,25 @@ class Loop:
         else:
             self._pace = (job.seconds - began) / (stop - start)
         self._now = Snapshot(state, step + stop - start)
-        self._updates += stop - start
+        self.updates += stop - start
         self._unchecked += losses.tolist()
         self._recent.extend(np.nan_to_num(losses, nan=math.inf, neginf=math.inf).tolist())
         if math.isnan(self._first_loss):
             self._first_loss = float(losses[0])
-        self._failed = len(self._recent) >= RECENT // 2 and self._diverged(np.median(self._recent))
+        self._failed = len(self._recent) >= RECENT // 2 and self._training_loss_above(DIVERGED)
 
-    def _diverged(self, loss: float) -> bool:
-        return not math.isfinite(loss) or loss > DIVERGED * (1 + abs(self._first_loss))
+    def _above(self, losses: ArrayLike, times: float) -> bool:
+        """Whether the typical loss has risen so far. Single batches may be far worse."""
+        loss = float(np.median(np.asarray(losses)))
+        # A loss is a sum over slots, whose terms may happen to cancel.
+        unit = abs(self._first_loss) + math.sqrt(self._updater.network.layout.slots)
+        return not math.isfinite(loss) or loss > self._first_loss + times * unit
+
+    def _training_loss_above(self, times: float) -> bool:
+        return bool(self._recent) and self._above(self._recent, times)
+
+    def _finite(self) -> bool:
+        return all(np.isfinite(array).all() for array in self._now.state.values())
 
     def _check(self) -> Verdict:
         now = Snapshot(self._now.state, self._now.step, self._holdout_losses())
@@ -162,15 +189,21 @@ class Loop:
         holdout = None if now.losses is None else now.loss
         self._history.append(Check(now.step, self._seconds(), training, holdout))
         self._unchecked = []
-        finite = all(np.isfinite(array).all() for array in now.state.values())
-        latest = [list(self._recent)[-3:]] if self._recent else []
-        typical = [np.median(x) for x in (*latest, now.losses) if x is not None]
-        if not finite or math.isnan(now.loss) or any(map(self._diverged, typical)):
+        latest = list(self._recent)[-3:]
+        # The holdout alone shows what the last update did. But if the training loss has fallen,
+        # a large one is overfitting, which is no failure.
+        learning = bool(latest) and np.median(latest) < self._first_loss
+        suspects = [latest, () if learning or now.losses is None else now.losses]
+        diverged = any(self._above(losses, DIVERGED) for losses in suspects if len(losses))
+        if diverged or math.isnan(now.loss) or not self._finite():
             self._failed = True
             return Verdict.STOP
-        self._now = self._good = now
-        if now.loss <= self._best.loss:
-            self._best = now
+        self._now = now
+        overdue = self._cases is not None and holdout is None
+        if not overdue and not self._training_loss_above(RUINED):
+            self._good = now
+            if now.loss <= self._best.loss:
+                self._best = now
         return Verdict.GO_ON if holdout is None else self._schedule.judge(now.step, holdout)
 
     def _holdout_losses(self) -> Array | None:
@@ -179,6 +212,8 @@ class Loop:
         size, losses = self._updater.recipe.batch, []
         for first in range(0, len(cases.values), size):
             self._job.check()
+            if self._job.seconds > self._deadline + GRACE_SECONDS:
+                return None
             values, observed = (a[first : first + size] for a in (cases.values, cases.observed))
             seed = self._seed + 1 + first
             losses.append(self._updater.losses(self._now.state, values, observed, seed))

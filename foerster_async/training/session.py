@@ -24,6 +24,8 @@ from foerster_async.training.novelty import Familiar
 from foerster_async.training.updates import Updater
 
 CHECKPOINT_SECONDS = 2.0
+WORK_PER_WRITE = 20
+"""A large model or a slow disk spaces checkpoints further apart."""
 HOLDOUT_BATCHES = 16
 INITIAL_VALUES = 4_000_000
 FEW_UPDATES = 100
@@ -71,21 +73,25 @@ def carry_on(
 ) -> Fitted:
     """Train `start` further. However this ends, `checkpoint` has the work done so far."""
     loop = _loop(start, encoded, holdout, budget, job, began)
-    due = 0.0
+    due, unwritable = 0.0, False
 
     def model(outcome: str, interrupted: bool = False) -> Fitted:
         selected = loop.selected(interrupted)
         receipt = loop.receipt(selected)
         notes = (*start.notes, *_notes(outcome, receipt, interrupted))
+        if budget.patience is not None and holdout is None:
+            notes += ("There was no holdout to check, so patience= had no effect.",)
         return dataclasses.replace(
             start, state=selected.state, outcome=outcome, receipt=receipt, notes=notes
         )
 
     def keep(fitted: Fitted) -> Fitted:
+        nonlocal unwritable
         try:
             if checkpoint is not None:
                 write_atomically(checkpoint, freeze(fitted))
         except StorageError as error:
+            unwritable = True
             error.fitted = fitted  # type: ignore[attr-defined]
             error.add_note("The model so far is this error's `fitted`.")
             raise
@@ -95,14 +101,19 @@ def carry_on(
         nonlocal due
         if checkpoint is not None and (before := job.seconds) >= due:
             keep(model(TIME_LIMIT, interrupted=True))
-            due = job.seconds + max(CHECKPOINT_SECONDS, 20 * (job.seconds - before))
+            due = job.seconds + max(CHECKPOINT_SECONDS, WORK_PER_WRITE * (job.seconds - before))
 
     try:
         outcome = loop.run(now_and_then)
-    except StorageError:
-        raise
-    except BaseException:
-        keep(model(TIME_LIMIT, interrupted=True))
+    except BaseException as error:
+        # A run that has learned nothing yet must not replace an earlier run's file.
+        if checkpoint is not None and not unwritable and (loop.updates or not checkpoint.exists()):
+            try:
+                keep(model(TIME_LIMIT, interrupted=True))
+            except StorageError as failure:
+                if not isinstance(error, Exception):
+                    raise
+                error.add_note(f"The checkpoint is out of date. {failure}")
         raise
     return keep(model(outcome))
 

@@ -1,21 +1,24 @@
 """`fa.train`, `fa.resume` and `fa.validate`."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from foerster_async.backends.contract import Backend
 from foerster_async.backends.devices import find_device
 from foerster_async.compiler.task import Task
-from foerster_async.errors import InvalidTypeError
-from foerster_async.runtime import jobs
+from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.runtime import jobs, records
 from foerster_async.runtime.arguments import instance
-from foerster_async.runtime.files import PathLike, as_path
+from foerster_async.runtime.files import PathLike, as_path, require_writable
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation.bank import Bank
-from foerster_async.training.artifacts import save
+from foerster_async.training.artifacts import require_architecture, require_storable, save
 from foerster_async.training.budget import Budget, Holdout
+from foerster_async.training.codec import Slots
 from foerster_async.training.data import gather, plan_data, same_data
 from foerster_async.training.fitted import FAILURE, Assessment, Fitted
 
@@ -50,16 +53,14 @@ async def train(
     chosen_seed = resolve_seed(seed)
 
     def work(job: jobs.Job) -> Fitted:
-        plan, notes = plan_data(task, simulations, held, chosen_seed)
-        if backend is not None and backend.device is not None:
-            find_device(backend.device)  # before any simulation is spent
+        plan = plan_data(task, simulations, held, chosen_seed)
+        _look_ahead(task, backend, path)
         preparing = job.seconds
         data = gather(task, plan, simulations, held, job)
         began = 0.0 if plan.simulations is None else job.seconds - preparing
         from foerster_async.training import session
 
         start, encoded = session.begin(task, backend, data, plan, job)
-        start = dataclasses.replace(start, notes=notes)
         return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
 
     fitted = await jobs.run(work, on_progress)
@@ -68,8 +69,9 @@ async def train(
     try:
         fitted = await validate(fitted, validator)
     except Exception as error:
-        error.fitted = fitted  # type: ignore[attr-defined]
-        error.add_note("Training had finished: the unvalidated model is this error's `fitted`.")
+        with contextlib.suppress(AttributeError):  # the user's exception may be frozen
+            error.fitted = fitted  # type: ignore[attr-defined]
+            error.add_note("Training had finished: the unvalidated model is this error's `fitted`.")
         raise
     if path is not None:
         await save(fitted, path)
@@ -95,9 +97,17 @@ async def resume(
     path = None if checkpoint is None else as_path("checkpoint", checkpoint)
 
     def work(job: jobs.Job) -> Fitted:
+        if task.fingerprint != fitted.problem.fingerprint:
+            raise InvalidValueError(
+                "The task's fingerprint differs from the one that this model was trained for. "
+                "Resume with that task, or train a new model."
+            )
         plan = same_data(task, fitted.provenance, simulations, held)
+        _look_ahead(task, fitted.backend, path)
+        require_architecture(fitted)
+        preparing = job.seconds
         data = gather(task, plan, simulations, held, job)
-        began = 0.0 if plan.simulations is None else job.seconds
+        began = 0.0 if plan.simulations is None else job.seconds - preparing
         from foerster_async.training import session
 
         start = dataclasses.replace(fitted, provenance=plan, notes=(), assessments=())
@@ -115,7 +125,19 @@ async def validate(fitted: Fitted, validator: Validator) -> Fitted:
     assessment = instance(
         "A validator's result", verdict, Assessment, "fa.Assessment(passed, checks)"
     )
+    await jobs.run(lambda _: records.require_storable(assessment, depth=2))
     return dataclasses.replace(fitted, assessments=(*fitted.assessments, assessment))
+
+
+def _look_ahead(task: Task, backend: Backend | None, checkpoint: Path | None) -> None:
+    """Refuse what would fail later, before any simulation is spent."""
+    if backend is not None:
+        if backend.device is not None:
+            find_device(backend.device)
+        backend.sized(Slots(task.problem).layout, None)
+    if checkpoint is not None:
+        require_storable(task.problem, backend)
+        require_writable(checkpoint)
 
 
 def _checked(budget: Budget | None, holdout: Holdout | None) -> tuple[Budget, Holdout]:
@@ -126,8 +148,12 @@ def _checked(budget: Budget | None, holdout: Holdout | None) -> tuple[Budget, Ho
 
 
 def _require_callable(validator: Validator) -> Validator:
-    if not callable(validator):
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(validator).bind(None)
+    except TypeError:
         raise InvalidTypeError(
-            f"validator must be a function such as fa.checks.calibration(), not {validator!r}."
-        )
+            "validator must be a function of one model, such as fa.checks.calibration() with its "
+            f"parentheses, not {validator!r}."
+        ) from None
     return validator
