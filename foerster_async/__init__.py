@@ -1,6 +1,11 @@
 """Amortized Bayesian inference for simulators, inside a running event loop."""
 
-from foerster_async import backends, dist, support
+from foerster_async import backends, checks, dist, support
+from foerster_async.causal.abduction import Abduction, abduct
+from foerster_async.causal.draws import Draws
+from foerster_async.causal.interventions import Intervention, do, replace, shift
+from foerster_async.causal.predictive import predictive
+from foerster_async.causal.worlds import Worlds, worlds
 from foerster_async.compiler.boundary import boundary
 from foerster_async.compiler.compile import compile
 from foerster_async.compiler.task import Task
@@ -11,10 +16,11 @@ from foerster_async.errors import (
     StorageError,
     UnsupportedError,
 )
+from foerster_async.inference.density import log_prob
 from foerster_async.inference.infer import infer, infer_many
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.prepare import prepare
-from foerster_async.model.effects import call, deterministic, observe, result, rng, sample
+from foerster_async.model.effects import call, deterministic, observe, repeat, result, rng, sample
 from foerster_async.model.supports import Encoder
 from foerster_async.runtime.progress import Progress
 from foerster_async.simulation.bank import Bank
@@ -26,14 +32,17 @@ from foerster_async.training.fitted import Assessment, Fitted
 from foerster_async.training.train import resume, train, validate
 
 __all__ = [
+    "Abduction",
     "Assessment",
     "Bank",
     "Budget",
+    "Draws",
     "Encoder",
     "Failures",
     "Fitted",
     "FoersterError",
     "Holdout",
+    "Intervention",
     "Posterior",
     "Progress",
     "SimulationError",
@@ -42,26 +51,36 @@ __all__ = [
     "StorageError",
     "Task",
     "UnsupportedError",
+    "Worlds",
+    "abduct",
     "backends",
     "boundary",
     "call",
+    "checks",
     "compile",
     "deterministic",
     "dist",
+    "do",
     "freeze",
     "infer",
     "infer_many",
     "load",
+    "log_prob",
     "observe",
+    "predictive",
     "prepare",
+    "repeat",
+    "replace",
     "result",
     "resume",
     "rng",
     "sample",
     "save",
+    "shift",
     "simulate",
     "support",
     "thaw",
     "train",
     "validate",
+    "worlds",
 ]

@@ -1,0 +1,8 @@
+"""Ready validators, and the classifier two-sample test. docs/training.md says what each proves."""
+
+from foerster_async.checks.calibrating import calibration
+from foerster_async.checks.comparing import reference
+from foerster_async.checks.predicting import predictive
+from foerster_async.checks.two_samples import c2st
+
+__all__ = ["c2st", "calibration", "predictive", "reference"]

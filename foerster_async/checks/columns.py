@@ -1,0 +1,131 @@
+"""Two samples, however they are held, as two matrices with the same columns."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.inference.summary import element_label
+from foerster_async.model.names import Name, as_name, label, suggest
+from foerster_async.model.supports import Array
+from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.values import is_gap
+
+MAX_LABELS = 1000
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Labels that are not numbers have a column each, of zeros and ones."""
+
+    first: Array
+    second: Array
+    names: list[str]
+
+
+def paired(first: Any, second: Any, called: tuple[str, str]) -> Paired:
+    """Where one sample has more names than the other, the rest are left out."""
+    keys = _keys(first), _keys(second)
+    columns: list[tuple[Name, Any, Any]]
+    if keys[0] is not None and keys[1] is not None:
+        names = min(keys[0], keys[1], key=len)
+        if not all(name in first and name in second for name in names):
+            names = max(keys[1], keys[0], key=len)
+        for name in names:
+            for sample, known, side in zip((first, second), keys, called, strict=True):
+                if name not in sample:
+                    offer = suggest(_name(name), [_name(key) for key in known or ()])
+                    raise InvalidValueError(f"{side} has no draws of {name!r}. {offer}")
+        columns = [(_name(name), first[name], second[name]) for name in sorted(names, key=repr)]
+    else:
+        columns = [("column", _whole(first, called[0]), _whole(second, called[1]))]
+    parts = [
+        _numeric(name, _array(a, called[0]), _array(b, called[1]), called) for name, a, b in columns
+    ]
+    for side, lengths in zip(
+        called, zip(*((len(p.first), len(p.second)) for p in parts), strict=True), strict=False
+    ):
+        if len(set(lengths)) > 1:
+            raise InvalidValueError(f"The columns of {side} have different lengths: {lengths[:8]}.")
+    if not any(part.names for part in parts):
+        raise InvalidValueError(
+            f"There is nothing to compare: {called[0]} or {called[1]} is empty."
+        )
+    return Paired(
+        np.hstack([part.first for part in parts]),
+        np.hstack([part.second for part in parts]),
+        [name for part in parts for name in part.names],
+    )
+
+
+def _keys(sample: Any) -> list[Any] | None:
+    if isinstance(sample, Bank) or (hasattr(sample, "keys") and getattr(sample, "ndim", 2) == 2):
+        return list(sample)
+    return None
+
+
+def _name(key: Any) -> Name:
+    return as_name(key if isinstance(key, tuple) else str(key))
+
+
+def _whole(sample: Any, side: str) -> Any:
+    """A sample with names as one matrix, in the order of its names, to match a bare array."""
+    if (keys := _keys(sample)) is None:
+        return sample
+    arrays = [_array(sample[key], side) for key in keys]
+    if len({len(array) for array in arrays}) != 1:
+        raise InvalidValueError(f"{side} needs one or more columns, all of one length.")
+    return np.hstack([array.reshape(len(array), -1) for array in arrays])
+
+
+def _array(column: Any, side: str) -> Array:
+    if np.ma.is_masked(column):
+        raise InvalidValueError(f"{side} has masked values. Leave out those draws.")
+    try:
+        array = np.asarray(column)
+    except ValueError as error:
+        raise InvalidValueError(f"The draws of {side} have different shapes.") from error
+    if not array.ndim or not len(array):
+        forgotten = " The `await` is missing." if hasattr(column, "__await__") else ""
+        raise InvalidTypeError(
+            f"{side} must hold draws along its first axis, as an array, a mapping of columns or a "
+            f"posterior; got {repr(column)[:60]}.{forgotten}"
+        )
+    return array
+
+
+def _numeric(name: Name, first: Array, second: Array, called: tuple[str, str]) -> Paired:
+    if first[0:1].size != second[0:1].size:
+        raise InvalidValueError(
+            f"A draw of {label(name)} has shape {first.shape[1:]} in {called[0]} and "
+            f"{second.shape[1:]} in {called[1]}. Put the draws first, and the same things in both."
+        )
+    names = [element_label(name, element) for element in np.ndindex(first.shape[1:])]
+    both = np.concatenate(
+        [
+            array.reshape(len(array), -1).astype(
+                object if array.dtype.kind not in "biuf" else float
+            )
+            for array in (first, second)
+        ]
+    )
+    if both.dtype == object:
+        items = both.ravel().tolist()
+        if any(is_gap(item) for item in items):
+            raise InvalidValueError(f"{label(name)} has gaps. Leave out those draws.")
+        if not all(isinstance(item, numbers.Real) for item in items):
+            codes = {item: code for code, item in enumerate(dict.fromkeys(items))}
+            if len(codes) > MAX_LABELS:
+                raise InvalidValueError(
+                    f"{label(name)} has over {MAX_LABELS:,} different labels. Convert text to "
+                    "numbers, or leave that column out."
+                )
+            coded = np.reshape([codes[item] for item in items], (*both.shape, 1))
+            both = (coded == np.arange(len(codes))).reshape(len(both), -1)
+            names = [f"{each} = {item!r}" for each in names for item in codes]
+    both = both.astype(float, copy=False)
+    if not np.isfinite(both).all():
+        raise InvalidValueError(f"{label(name)} has NaN or infinity. Leave out those draws.")
+    return Paired(both[: len(first)], both[len(first) :], names)

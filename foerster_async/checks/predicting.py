@@ -1,0 +1,169 @@
+"""`fa.checks.predictive`."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import numpy as np
+
+from foerster_async.backends.layout import FREE
+from foerster_async.checks import answers
+from foerster_async.checks.answers import MAX_DRAWS
+from foerster_async.checks.calibrating import examine
+from foerster_async.checks.questions import Examinee, Mask, checked_rows
+from foerster_async.checks.ranks import Ranks
+from foerster_async.checks.verdict import FEWEST_ROWS, Evidence, Finding, Standard
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.inference.query import read_observations
+from foerster_async.model.supports import Array
+from foerster_async.runtime import jobs
+from foerster_async.runtime.arguments import whole_number
+from foerster_async.runtime.seeds import Stream, generator, resolve_seed
+from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.failures import Failures
+from foerster_async.simulation.seeding import Seeding
+from foerster_async.simulation.simulate import Options, collect
+from foerster_async.training.codec import Columns
+from foerster_async.training.fitted import Assessment, Fitted
+
+REPLICATES, ROW_BY_ROW_REPLICATES = 15, 3
+
+
+def predictive(
+    *,
+    observations: Any = None,
+    simulations: int | Bank | None = None,
+    nan: str = "error",
+    draws: int = 31,
+    tolerance: float = 0.1,
+    level: float = 0.01,
+    seed: int | None = 0,
+) -> Callable[[Fitted], Awaitable[Assessment]]:
+    """A validator that compares predictions with fresh observations. It needs no true parameters.
+
+    `observations` are real ones, as `infer_many` takes them; without them, `simulations` are as for
+    `calibration`. Part of each is withheld and predicted from the rest. Where the simulator can be
+    run with its targets set, and does not await, each observation is also ranked among replicates
+    of it from one posterior draw. The tests and their standard are those of `calibration`.
+    Cancellation propagates.
+    """
+    if observations is not None and simulations is not None:
+        raise InvalidValueError("Give predictive either observations or simulations, not both.")
+    rows, standard = checked_rows(simulations), Standard(tolerance, level)
+    count, chosen_seed = whole_number("draws", draws, low=7, high=MAX_DRAWS), resolve_seed(seed)
+
+    def work(fitted: Fitted, job: jobs.Job) -> Assessment:
+        examinee = Examinee(fitted)
+        columns: Columns
+        if observations is None:
+            bank, data = examinee.fresh_rows(rows, chosen_seed, job)
+            columns, present = bank.columns, np.ones((len(bank), examinee.slots.count), bool)
+        else:
+            table = read_observations(fitted.problem, observations, nan, job, many=True)
+            if not table.rows:
+                raise InvalidValueError("predictive needs at least one observation.")
+            columns, present = table.values, examinee.slots.mask(table.present, table.rows)
+            data = {"source": "observations", "rows": table.rows, "seed": chosen_seed}
+        evidence = []
+        for number, mask in enumerate(_masks(examinee, present, chosen_seed)):
+            observed, seeds = mask.observed, (chosen_seed, number)
+            withheld = present & ~observed & (examinee.layout.role == FREE)
+            found = {
+                "withheld": examine(
+                    examinee, None, columns, observed, withheld, count, standard, seeds, job
+                ),
+                "replicated": _replicated(examinee, columns, observed, standard, seeds, job),
+            }
+            enough = len(present) >= FEWEST_ROWS
+            evidence += [
+                Evidence(examinee.describe(mask), data | {"compared": how}, findings, enough)
+                for how, findings in found.items()
+            ]
+        if not any(each.findings for each in evidence):
+            raise UnsupportedError(
+                "This model predicts no data: its conditionings withhold none, and its simulator "
+                "cannot be run with the targets set. Use fa.checks.calibration()."
+            )
+        return standard.assess(evidence)
+
+    async def validator(fitted: Fitted) -> Assessment:
+        return await jobs.run(lambda job: work(fitted, job))
+
+    return validator
+
+
+def _masks(examinee: Examinee, present: Array, seed: int) -> list[Mask]:
+    masks = examinee.usual_masks(len(present), generator(seed, Stream.CHECKS, answers.MASKS))
+    if examinee.layout.trials and not present.all():  # real trials are all there are
+        trials = ~examinee.scorable
+        masks = [Mask(mask.name, np.where(trials, present, mask.observed)) for mask in masks]
+    if examinee.problem.conditionings is None:
+        return [Mask(mask.name, mask.observed & present) for mask in masks]
+    usable = [mask for mask in masks if (present >= mask.observed).all()]
+    if not usable:
+        raise InvalidValueError(
+            "None of the model's conditionings is there in every observation. Leave out the "
+            "observations with gaps."
+        )
+    return usable
+
+
+def _replicated(
+    examinee: Examinee,
+    columns: Columns,
+    observed: Array,
+    standard: Standard,
+    seeds: tuple[int, int],
+    job: jobs.Job,
+) -> list[Finding]:
+    """Given one exact posterior draw, an observation is just one more run of the simulator."""
+    task, problem, slots = examinee.task, examinee.problem, examinee.slots
+    chosen = observed.any(0) & examinee.scorable & (examinee.layout.role == FREE)
+    if task is None or not chosen.any() or not _can_set_targets(examinee):
+        return []
+    chunks = [v for _, v in answers.answers(examinee, None, columns, observed, 1, seeds, job)]
+    causes = {name: columns[name] for name in problem.known_inputs}
+    causes |= {name: np.concatenate([c[name][:, 0] for c in chunks]) for name in problem.targets}
+    each = REPLICATES if task.plan() else ROW_BY_ROW_REPLICATES
+    truth = slots.reals(columns, len(observed))
+    ranks, kept = Ranks(*examinee.labels(chosen)), []
+    rng = generator(seeds[0], Stream.CHECKS, answers.REPLICATES, seeds[1])
+    size = max(answers.CHUNK_VALUES // (each * slots.count), 1)
+    # A draw that the simulator cannot run is left out, which says nothing of its observation.
+    policy = Failures(examinee.failures.retries, examinee.failures.timeout, drop=True)
+    for start in range(0, len(observed), size):
+        rows = np.arange(start, min(start + size, len(observed)))
+        given = {name: column[rows].repeat(each, 0) for name, column in causes.items()}
+        seeding = Seeding(seeds[0], Stream.CHECK_ROWS, (seeds[1], start), given)
+        made = collect(task, range(len(rows) * each), seeding, Options(policy, phase=None), job)
+        owner = made.kept_indices() // each
+        whole = np.bincount(owner, minlength=len(rows)) == each
+        if whole.any():
+            replicates = slots.reals(made.bank().columns, len(owner))[whole[owner]][:, chosen]
+            rows = rows[whole]
+            replicates = replicates.reshape(len(rows), each, -1)
+            ranks.add(truth[rows][:, chosen], replicates, observed[rows][:, chosen], rng)
+            kept.append(rows)
+    if not kept:
+        return []
+    features = slots.reals(causes, len(observed))[np.concatenate(kept)][:, slots.mask_of(causes)]
+    return ranks.findings(features, standard.tolerance, job)
+
+
+def _can_set_targets(examinee: Examinee) -> bool:
+    """Whether setting the targets and known inputs is the same as conditioning on them."""
+    task, problem = examinee.task, examinee.problem
+    if task is None or task.boundary or task.compilation.awaits or not problem.targets:
+        return False
+    causes = {*problem.targets, *problem.known_inputs}
+    if any(task.sites[name].raw for name in causes):
+        return False
+    if (parents := problem.structure.parents) is not None:
+        names = list(problem.schema)
+        return all(
+            names[p] in causes
+            for n, ps in zip(names, parents, strict=True)
+            if n in causes
+            for p in ps
+        )
+    drawn = [name for name in task.sites if name not in problem.derived]
+    return set(drawn[: len(causes)]) == causes and all(task.sites[n].random for n in causes)
