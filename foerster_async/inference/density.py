@@ -1,0 +1,271 @@
+"""`fa.log_prob`: the learned density, in the user's units."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import scipy  # its submodules load on first use
+
+from foerster_async.compiler.problem import Problem, _evaluate
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.inference.posterior import Posterior
+from foerster_async.inference.query import Query, read_observations, usable
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Embedding, Finite, Shape, Simplex, Support, limits
+from foerster_async.runtime import jobs
+from foerster_async.runtime.seeds import Stream, generator
+from foerster_async.simulation.tables import Table, TableReader
+from foerster_async.simulation.values import as_array, typed
+from foerster_async.training.fitted import Fitted
+from foerster_async.training.transforms import Counting
+
+CHUNK_VALUES, CHUNK_ROWS = 2**17, 4096
+CELL_NODES = {1: 48, 2: 16}
+"""Gauss-Legendre nodes along each side of the cell of one or two counts."""
+CELL_POINTS = 256
+BOUND_DRAWS = 16_384
+
+
+async def log_prob(fitted: Fitted, values: Any, observed: Any, *, nan: str = "error") -> Any:
+    """The learned log density of `values` given `observed`, in the user's units.
+
+    `values` maps names to one value each, which gives a float, or to many along a leading axis,
+    which gives an array; a DataFrame or a `Posterior` will do too. What neither argument holds is
+    marginalised. Counts and labels contribute their masses, and a value outside its support gives
+    -inf. Cancellation propagates.
+    """
+    usable(fitted)
+
+    def work(job: jobs.Job) -> Any:
+        observation = read_observations(fitted.problem, observed, nan, job, many=False)
+        table, outside, many = read_values(fitted.problem, values, nan, job)
+        density = np.where(outside, -np.inf, log_density(fitted, table, observation, job))
+        return density if many else float(density[0])
+
+    return await jobs.run(work)
+
+
+def read_values(problem: Problem, given: Any, nan: str, job: jobs.Job) -> tuple[Table, Array, bool]:
+    """The values, the rows that leave a support (and hold fillers), and whether there are many."""
+    if isinstance(given, Posterior):
+        given = {
+            name: np.ma.masked_array(column, np.broadcast_to(given.observed(name), column.shape))
+            for name, column in given.items()
+            if name not in problem.derived
+        }
+    many = hasattr(given, "columns") or isinstance(given, list | tuple)
+    reader = _ValueReader(problem, nan, job, "The values")
+    try:
+        table = reader.many(given) if many else reader.one(given)
+    except _LeadingAxis:
+        reader, many = _ValueReader(problem, nan, job, "The values"), True
+        table = reader.many(given)
+    if reader.derived:
+        raise InvalidValueError(
+            f"{reader.derived[0]!r} is computed from the other sites, so it has no density of its "
+            "own. Leave it out of the values."
+        )
+    if table.rows and not table.values:
+        raise InvalidValueError("The values are empty. Give at least one, such as {'z': 0.5}.")
+    return table, np.broadcast_to(reader.outside, table.rows), many
+
+
+def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job) -> Array:
+    """For each row of `values`, its learned log density given the one row of `observation`."""
+    query = Query.of(fitted, observation)
+    for name in values.values:
+        _require_unobserved(name, values, observation)
+    size = _chunk_rows(fitted)
+    density = np.empty(values.rows)
+    shares: dict[bytes, float] = {}
+    for start in range(0, values.rows, size):
+        rows = slice(start, start + size)
+        part = values.part(rows)
+        asked = fitted.codec.slots.mask(part.present, part.rows) & query.wanted
+        density[rows] = _unbounded(fitted, query, part, asked, job)
+        if not fitted.problem.has_bounds:
+            continue
+        # `infer` rejects the draws that break a bound, so the density is that of the others.
+        for row, mask in enumerate(asked):
+            if (key := mask.tobytes()) not in shares:
+                present = part.part(slice(row, row + 1)).present
+                shares[key] = _share_inside(fitted, query, observation, present, mask, job)
+            density[start + row] -= np.log(shares[key])
+        density[rows][_breaks_bounds(fitted.problem, part, observation)] = -np.inf
+    return density
+
+
+def slot_density(
+    fitted: Fitted, query: Query, slots: Array, asked: Array, job: jobs.Job
+) -> Array | None:
+    """The network's own log density of the `asked` slots, given a query of one row."""
+    asked, size = np.broadcast_to(asked, slots.shape), _chunk_rows(fitted)
+    density = np.empty(len(slots))
+    for start in range(0, len(slots), size):
+        job.check()
+        rows = slice(start, start + size)
+        values = np.where(asked[rows], slots[rows], query.values)
+        observed = np.broadcast_to(query.observed, values.shape)
+        with np.errstate(all="ignore"):
+            part = fitted.network.log_prob(fitted.parameters, values, observed, asked[rows])
+        if part is None:
+            return None
+        density[rows] = part
+    return density
+
+
+def log_slopes(fitted: Fitted, reals: Array) -> Array:
+    """(rows, slots): log |d slot / d value|, which is zero for labels."""
+    slots = fitted.codec.slots
+    slopes = fitted.codec.scaling.log_slope(reals)
+    for name, transform in slots.transforms.items():
+        shaped = reals[:, slots.of[name]].reshape(len(reals), *transform.shape)
+        slopes[:, slots.of[name]] += transform.log_slope(shaped).reshape(len(reals), -1)
+    return slopes
+
+
+def _chunk_rows(fitted: Fitted) -> int:
+    return min(max(CHUNK_VALUES // fitted.codec.slots.count, 16), CHUNK_ROWS)
+
+
+def _unbounded(fitted: Fitted, query: Query, values: Table, asked: Array, job: jobs.Job) -> Array:
+    """The network spreads each count over a cell, so a mass is an integral over those cells."""
+    slots, scaling = fitted.codec.slots, fitted.codec.scaling
+    reals = slots.reals(values.values, values.rows)
+    constant = scaling.scale == 0
+    moved = (asked & constant & ~np.isclose(reals, scaling.centre, rtol=1e-9, atol=1e-12)).any(1)
+    asked = asked & ~constant
+    counts = {n: t for n in values.values if isinstance(t := slots.transforms[n], Counting)}
+    spread = slots.mask_of(counts) & asked.any(0)
+    nodes, log_weights = _cell_rule(int(spread.sum()))
+    uniform = np.full((len(nodes), slots.count), 0.5)
+    uniform[:, spread] = nodes
+
+    density = np.full(values.rows, -np.inf)
+    size = max(_chunk_rows(fitted) // values.rows, 1)
+    for start in range(0, len(nodes), size):
+        batch = uniform[start : start + size]
+        points, wanted = np.tile(reals, (len(batch), 1)), np.tile(asked, (len(batch), 1))
+        terms = np.zeros(points.shape)
+        for name, transform in counts.items():
+            place, shape = slots.of[name], (len(points), *transform.shape)
+            column = np.concatenate([values.values[name]] * len(batch))
+            offsets = np.repeat(batch[:, place], values.rows, 0).reshape(shape)
+            inside, log_spread = _cell_points(transform, column, offsets)
+            points[:, place] = transform.forward(inside).reshape(len(points), -1)
+            terms[:, place] = -log_spread.reshape(len(points), -1)
+        with np.errstate(all="ignore"):
+            standard = scaling.forward(points)
+            terms = np.where(wanted, terms + log_slopes(fitted, points), 0)
+        learned = slot_density(fitted, query, standard, wanted, job)
+        if learned is None:
+            raise UnsupportedError(
+                f"{type(fitted.backend).__name__} draws without a density. For log_prob, train "
+                "with fa.backends.Flow()."
+            )
+        at_nodes = (learned + terms.sum(1)).reshape(len(batch), -1)
+        at_nodes = np.where(np.isnan(at_nodes), -np.inf, at_nodes)  # a value too far to scale
+        weighted = at_nodes + log_weights[start : start + size, None]
+        density = np.logaddexp(density, np.logaddexp.reduce(weighted))
+    return np.where(moved, -np.inf, density)
+
+
+def _cell_points(transform: Counting, counts: Array, uniform: Array) -> tuple[Array, Array]:
+    """As `spread`, but reaching as far into the open end cells as a network's tails may."""
+    points, log_density = transform.spread(counts, uniform)
+    side = np.where(counts <= transform.low, -1, counts >= transform.high)
+    depth = np.abs(side) * (points - counts + side / 2)
+    return points - depth + np.sinh(depth), log_density - np.log(np.cosh(depth))
+
+
+def _cell_rule(sides: int) -> tuple[Array, Array]:
+    """Points in the unit cube, and the logs of their weights."""
+    if not sides:
+        return np.zeros((1, 0)), np.zeros(1)
+    if sides in CELL_NODES:
+        nodes, weights = np.polynomial.legendre.leggauss(CELL_NODES[sides])
+        grid = np.array(list(itertools.product(range(len(nodes)), repeat=sides)))
+        return (nodes[grid] + 1) / 2, np.log(weights[grid] / 2).sum(1)
+    cube = scipy.stats.qmc.LatinHypercube(sides, scramble=False, rng=0)
+    return cube.random(CELL_POINTS), np.full(CELL_POINTS, -np.log(CELL_POINTS))
+
+
+def _share_inside(
+    fitted: Fitted,
+    query: Query,
+    observation: Table,
+    present: Mapping[Name, Array],
+    asked: Array,
+    job: jobs.Job,
+) -> float:
+    """The share of the network's draws that respect the bounds, on a fixed random stream."""
+    size, rngs = min(8 * _chunk_rows(fitted), BOUND_DRAWS), [generator(0, Stream.INFER)]
+    broken = []
+    for _ in range(BOUND_DRAWS // size):
+        slots = fitted.network.draw(
+            fitted.parameters, query.values, query.observed, asked[None], size, rngs, job.check
+        )
+        drawn = Table(size, {n: fitted.codec.decode(slots[0], n) for n in present}, dict(present))
+        broken.append(_breaks_bounds(fitted.problem, drawn, observation))
+    return max(1 - float(np.mean(broken)), 1 / BOUND_DRAWS)
+
+
+def _breaks_bounds(problem: Problem, values: Table, observation: Table) -> Array:
+    """The rows that break a bound between known elements. The others are NaN, and break none."""
+    known = {}
+    for name, variable in problem.schema.items():
+        known[name] = np.full((values.rows, *variable.shape), np.nan)
+        for table in values, observation:
+            if name in table.values and table.values[name].dtype.kind in "biuf":
+                known[name] = np.where(table.present[name], table.values[name], known[name])
+    broken = np.zeros(values.rows, bool)
+    for name, variable in problem.schema.items():
+        for formula, breaks in (variable.low, np.less), (variable.high, np.greater):
+            if formula is not None:
+                with np.errstate(all="ignore"):
+                    each = breaks(np.moveaxis(known[name], 0, -1), _evaluate(formula, known))
+                broken |= each.reshape(-1, values.rows).any(0)
+    return broken
+
+
+def _require_unobserved(name: Name, values: Table, observation: Table) -> None:
+    """A site with gaps may repeat its observed elements, as a posterior's draws do."""
+    if name in observation.present and (seen := observation.present[name]).any():
+        both = seen & values.present[name]
+        differ = values.values[name] != observation.values[name]
+        if (both & (differ | seen.all())).any():
+            raise InvalidValueError(
+                f"{name!r} is both among the values and observed. Give it in one of them."
+            )
+
+
+class _LeadingAxis(Exception):
+    """What was read as one value holds many."""
+
+
+class _ValueReader(TableReader):
+    """Takes note of the rows outside a support, which would be errors in an observation."""
+
+    outside: Array | bool = False
+
+    def _column(
+        self, name: Name, column: Any, support: Support, shape: Shape, rows: int
+    ) -> tuple[Array, Array]:
+        if isinstance(support, Embedding):
+            raise InvalidValueError(f"{name!r} is an embedding, which can only be observed.")
+        if self._single and as_array(name, column, support)[0].ndim == len(shape) + 2:
+            raise _LeadingAxis
+        return super()._column(name, column, support, shape, rows)
+
+    def _checked(self, name: Name, values: Array, present: Array) -> Array:
+        support = self._problem.schema[name].support
+        if isinstance(support, Finite) and values.dtype == np.float32:
+            values = values.astype(str).astype(float)
+        inside = support.contains(values)
+        self.outside = self.outside | (present & ~inside).reshape(len(values), -1).any(1)
+        if isinstance(support, Finite):
+            return typed(values, support)
+        filler = 1 / support.k if isinstance(support, Simplex) else np.clip(0, *limits(support))
+        inside = inside.all(-1, keepdims=True) if isinstance(support, Simplex) else inside
+        return super()._checked(name, np.where(inside, values, filler), present)
