@@ -45,7 +45,7 @@ def as_array(name: Name, given: Any, support: Support) -> tuple[Array, Array]:
 def _rectangular(name: Name, given: Any, support: Support) -> Array:
     if isinstance(support, Finite) and isinstance(given, tuple) and given in support.values:
         return np.fromiter([given], object, 1).reshape(())
-    if isinstance(given, list | tuple | np.ndarray) and len(np.shape(given[:0])) == 1:
+    if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 1):
         nested = not isinstance(given, np.ndarray) or given.dtype.kind == "O"
         if nested and any(isinstance(item, list | tuple | np.ndarray) for item in given):
             parts = [np.ma.masked_array(*as_array(name, item, support)) for item in given]
