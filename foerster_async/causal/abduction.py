@@ -9,11 +9,10 @@ import numpy as np
 from foerster_async.causal.boundaries import Traces, abduct_boundary
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.facts import Facts, abduct_sites
-from foerster_async.model.names import Names
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
-from foerster_async.model.names import Name
+from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance
@@ -36,14 +35,30 @@ class Abduction:
         """Each random site's noise, which is standard normal under the prior."""
         columns = self.record.noise_columns
         absent = {name: why for name, why in self.record.unrecovered.items() if name not in columns}
-        return Draws(columns, "The noise", absent)
+        return self.draws_of(columns, "The noise", absent)
 
     @functools.cached_property
     def values(self) -> Draws:
         """Each site's factual value."""
         unknown = self.record.unknown
         columns = {name: c for name, c in self.record.values.items() if name not in unknown}
-        return Draws(columns, "The factual world", unknown, self.warnings)
+        return self.draws_of(columns, "The factual world", unknown)
+
+    @functools.cached_property
+    def trials(self) -> Mapping[Name, int]:
+        """For each site in a `repeat`, the number of trials that the observation has."""
+        task, table = self.record.task, self.posterior.observation
+        counts = {one.name: int(table.trial_counts(one)[0]) for one in task.problem.repeats}
+        repeated = {name: site.trials[0] for name, site in task.sites.items() if site.trials}
+        return {name: counts[repeat] for name, repeat in repeated.items() if repeat in counts}
+
+    def draws_of(
+        self, columns: Mapping[Name, Array], where: str, absent: Mapping[Name, str]
+    ) -> Draws:
+        trimmed = {
+            name: c[:, : self.trials[name]] for name, c in columns.items() if name in self.trials
+        }
+        return Draws({**columns, **trimmed}, where, absent, self.warnings)
 
     @property
     def couplings(self) -> Mapping[Name, str]:

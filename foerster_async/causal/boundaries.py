@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foerster_async.causal import couplings
+from foerster_async.causal.careful import invalid
 from foerster_async.causal.draws import Columns, Draw, Draws, SoFar
 from foerster_async.causal.interventions import POLICY, REPLACE, Change, Kind
 from foerster_async.compiler.bytecode import may_await
-from foerster_async.compiler.interpreter import invalid_parameters
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
@@ -172,7 +172,7 @@ class _Run(Handler):
 
     def _push(self, name: Name, distribution: Distribution, noise: Any) -> Any:
         if not np.all(distribution.valid()):
-            raise invalid_parameters(name, self.location, distribution)
+            raise invalid(name, self.location, distribution)
         return distribution.push(noise)
 
     def _keep(self, name: Name, value: Any) -> Any:
@@ -212,7 +212,7 @@ class _Abducting(_Run):
             own = shape[: len(shape) - len(distribution.noise_shape)] + distribution.event_shape
             column = as_column([fact], (not own and np.ndim(fact) == 0) or type(fact) is tuple)
             self._shaped("reconstruct", name, column[0, ...], own)
-            found = couplings.recover(name, distribution, column, self._rng)
+            found = couplings.recover_each(name, [distribution], column, self._rng)
             noise, coupling = None if found is None else found[0], couplings.describe(distribution)
         if noise is None:
             self._traces.unrecovered[name] = couplings.NO_COUPLING.format(name)
@@ -354,7 +354,7 @@ class _Intervening(_Run):
     def _set(self, name: Name, value: Any) -> Any:
         if change := self._changes.get(name):
             if change.kind == POLICY:
-                value = change.value(SoFar(self._names, self.values, {}, 0))
+                value = change.value(SoFar(self._names, self.values, {}, {}, 0))
             value = change.apply(value)
             self._moved |= name not in self._steps or not _same(value, self._steps[name].value)
         return self._keep(name, value)

@@ -1,6 +1,6 @@
 """From values back to noise, one site at a time."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from foerster_async.model.distributions import (
 )
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
+from foerster_async.model.trials import Stacked
 
 NO_COUPLING = (
     "the distribution of {!r} has no coupling, so its noise cannot be recovered. Use a built-in "
@@ -41,6 +42,8 @@ def recover(
 
 
 def describe(distribution: Distribution) -> str:
+    if isinstance(distribution, Stacked):
+        return describe(distribution.parts[0])
     if isinstance(distribution, Either):
         return "that of the distribution which each draw's branch gives it"
     if _is_custom(distribution):
@@ -54,25 +57,37 @@ def describe(distribution: Distribution) -> str:
     return "inverse CDF, in ascending order"
 
 
-def batched(visits: Mapping[int, Distribution], axes: int) -> Iterator[tuple[Array, Distribution]]:
-    """One site's distributions in single rows, joined where only their parameters differ.
+def recover_each(
+    name: Name, distributions: Sequence[Distribution], values: Array, rng: np.random.Generator
+) -> Array | None:
+    """`recover`, for rows that each have their own distribution.
 
-    Abducting one value costs as much as abducting a thousand. The site has `axes` axes.
+    Abducting one value costs as much as abducting a thousand, so rows are joined wherever only
+    their parameters differ.
     """
+    if isinstance(distributions[0], Stacked):
+        trials = [part for row in distributions if isinstance(row, Stacked) for part in row.parts]
+        flat = recover_each(name, trials, values.reshape(-1, *values.shape[2:]), rng)
+        return None if flat is None else flat.reshape(*values.shape[:2], *flat.shape[1:])
     groups: dict[Hashable, list[int]] = {}
-    for row, one in sorted(visits.items()):  # rows that await end in any order
+    for row, one in enumerate(distributions):
         key = [
-            getattr(value, "shape", ()) if name in one.parameters else static_key(value)
-            for name, value in vars(one).items()
+            getattr(value, "shape", ()) if field in one.parameters else static_key(value)
+            for field, value in vars(one).items()
         ]
         groups.setdefault((type(one), *key), []).append(row)
+    found = []
     for rows in groups.values():
-        first, parameters = visits[rows[0]], {}
-        for name, used in first.parameters.items():
-            column = np.array([getattr(visits[row], name) for row in rows])
-            missing = axes - len(first.event_shape) + used - (column.ndim - 1)
-            parameters[name] = column.reshape(len(rows), *[1] * missing, *column.shape[1:])
-        yield np.array(rows), first.with_parameters(parameters)
+        first, parameters = distributions[rows[0]], {}
+        for field, used in first.parameters.items():
+            column = np.array([getattr(distributions[row], field) for row in rows])
+            missing = values.ndim - len(first.event_shape) + used - column.ndim
+            parameters[field] = column.reshape(len(rows), *[1] * missing, *column.shape[1:])
+        noise = recover(name, first.with_parameters(parameters), values[rows], rng)
+        if noise is None:
+            return None
+        found.append(noise)
+    return np.concatenate(found)[np.argsort(np.concatenate(list(groups.values())))]
 
 
 def disagree(made: Array, facts: Array) -> Array:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.model.names import Names
 from foerster_async.errors import InvalidValueError, UnknownNameError, UnsupportedError
 from foerster_async.inference import exports
 from foerster_async.inference.summary import Statistics, Summary, describe
-from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.model.supports import Array
 from foerster_async.simulation.bank import lookup
 
@@ -82,11 +81,17 @@ class SoFar(Mapping[Name, Any]):
     """The sites that a run has passed. A stem stacks those that it has so far, along `axis`."""
 
     def __init__(
-        self, names: NameIndex, values: Mapping[Name, Any], lost: Mapping[Name, str], axis: int
+        self,
+        names: NameIndex,
+        values: Mapping[Name, Any],
+        lost: Mapping[Name, str],
+        trials: Mapping[Name, int],
+        axis: int,
     ) -> None:
         self._names = names
         self._values = values
         self._lost = lost
+        self._trials = trials
         self._axis = axis
 
     def __getitem__(self, name: Name) -> Any:
@@ -94,6 +99,8 @@ class SoFar(Mapping[Name, Any]):
             if name in self._lost:
                 raise UnsupportedError(f"A policy cannot read {name!r}: {self._lost[name]}")
             value = self._values[name]
+            if name in self._trials:
+                value = value[*[slice(None)] * self._axis, : self._trials[name]]
             return value.copy() if type(value) is np.ndarray and not self._axis else value
         members = self._names.members(name, "A policy")
         passed = [np.asarray(self[member]) for member in members if member in self._values]

@@ -1,15 +1,16 @@
 """Recovers the noise behind each draw of a compiled simulator."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from foerster_async.causal import couplings
+from foerster_async.causal.careful import Careful
 from foerster_async.causal.lineage import Lineage
-from foerster_async.compiler.interpreter import Interpreter, Rows, Site
+from foerster_async.compiler.interpreter import Rows, Site
 from foerster_async.compiler.task import Task
 from foerster_async.inference.drawing import derive
 from foerster_async.model.distributions import Distribution
@@ -18,6 +19,7 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.simulation.replay import Replay, join
+from foerster_async.simulation.seeding import Seeding
 
 HELD_VISITS = 2**16
 
@@ -28,6 +30,7 @@ class Facts:
 
     task: Task
     lineage: Lineage
+    seed: int
     noise: Array
     values: dict[Name, Array]
     couplings: dict[Name, str] = field(default_factory=dict)
@@ -37,6 +40,11 @@ class Facts:
     @property
     def count(self) -> int:
         return len(self.noise)
+
+    @property
+    def traced(self) -> int:
+        """The number of leading sites whose parents are known exactly."""
+        return len(self.task.program.rules) if self.task.program else 0
 
     @property
     def unrecovered(self) -> dict[Name, str]:
@@ -61,7 +69,7 @@ class Facts:
         """Runs that give the first `stop` sites, and never go on into hidden randomness."""
         names = list(self.task.sites)[: min(stop, self.task.unseen_from)]
         until = names[-1] if 0 < len(names) < len(self.task.sites) else None
-        return Replay(self.task, self.noise, job, names, until)
+        return Replay(self.task, self.noise, job, names, until, Seeding(self.seed, Stream.WORLDS))
 
 
 def abduct_sites(
@@ -70,7 +78,8 @@ def abduct_sites(
     count = len(next(iter(known.values())))
     lineage = Lineage(task, known, seen)
     # Each site's noise lies together in memory, since worlds read it site by site.
-    facts = Facts(task, lineage, np.zeros((count, task.noise_width), order="F"), dict(known))
+    noise = np.zeros((count, task.noise_width), order="F")
+    facts = Facts(task, lineage, seed, noise, dict(known))
     for site in task.ordered_sites[: task.unseen_from]:
         job.check()
         if site.random and site.name not in known:
@@ -81,7 +90,7 @@ def abduct_sites(
                 facts.couplings[site.name] = couplings.PRIOR
     run = facts.replay(job, len(task.sites))
     if run.names:
-        made = _run(facts, run, seed)
+        made = _run(facts, run)
         _note_contradictions(facts, made, job)
         facts.values = {
             name: known[name] if name in known else made[name]
@@ -91,37 +100,35 @@ def abduct_sites(
     return facts
 
 
-def _run(facts: Facts, run: Replay, seed: int) -> dict[Name, Array]:
-    task = facts.task
+def _run(facts: Facts, run: Replay) -> dict[Name, Array]:
     visits: dict[Name, dict[int, Distribution]] = {}
 
-    def recover(site: Site, rows: slice | Array, distribution: Distribution, rng: Any) -> None:
-        noise = couplings.recover(site.name, distribution, facts.values[site.name][rows], rng)
+    def record(site: Site, rows: slice | Array, law: Distribution, noise: Array | None) -> None:
         if noise is None:
             facts.lineage.noiseless[site.name] = couplings.NO_COUPLING.format(site.name)
         else:
             _write(facts, site, rows, noise)
-            facts.couplings.setdefault(site.name, couplings.describe(distribution))
+            facts.couplings.setdefault(site.name, couplings.describe(law))
 
-    def interpret(rows: Rows) -> Interpreter:
+    def visit(site: Site, rows: Rows, law: Distribution) -> None:
         if isinstance(rows, int):
-            return _Abducting(
-                rows, facts, lambda s, d: visits.setdefault(s.name, {}).update({rows: d})
-            )
-        rng = generator(seed, Stream.ABDUCT, 1, rows.start)
-        return _Abducting(rows, facts, lambda site, law: recover(site, rows, law, rng))
+            visits.setdefault(site.name, {})[rows] = law
+        else:
+            values = facts.values[site.name][rows]
+            record(site, rows, law, couplings.recover(site.name, law, values, rng))
 
-    pieces, left = run.batches(task.plan(), interpret)
-    indices, rng = np.flatnonzero(left), generator(seed, Stream.ABDUCT, 2)
-    size = max(HELD_VISITS // len(run.names), 128)
+    rng = generator(facts.seed, Stream.ABDUCT, 1)
+    pieces, left = run.batches(facts.task.plan(), lambda rows: _Abducting(rows, facts, visit))
+    indices, size = np.flatnonzero(left), max(HELD_VISITS // max(facts.task.noise_width, 1), 16)
     for start in range(0, len(indices), size):
-        pieces += run.rows(indices[start : start + size], interpret)
-        while visits:
-            name, by_row = visits.popitem()
-            site = task.sites[name]
-            for rows, distribution in couplings.batched(by_row, len(site.shape)):
-                run.job.check()
-                recover(site, rows, distribution, rng)
+        block = indices[start : start + size]
+        pieces += run.rows(block, lambda row: _Abducting(row, facts, visit))
+        for name in [name for name in run.names if name in visits]:
+            run.job.check()
+            by_row = visits.pop(name)
+            laws = [by_row[row] for row in block.tolist()]
+            noise = couplings.recover_each(name, laws, facts.values[name][block], rng)
+            record(facts.task.sites[name], block, laws[0], noise)
     return join(facts.count, pieces)
 
 
@@ -129,10 +136,12 @@ def _write(facts: Facts, site: Site, rows: slice | Array, noise: Array) -> None:
     facts.noise[rows, site.noise_start : site.noise_stop] = noise.reshape(len(noise), -1)
 
 
-class _Abducting(Interpreter):
+class _Abducting(Careful):
     """Follows the known values, and tells `visit` the distribution behind each."""
 
-    def __init__(self, rows: Rows, facts: Facts, visit: Any) -> None:
+    def __init__(
+        self, rows: Rows, facts: Facts, visit: Callable[[Site, Rows, Distribution], None]
+    ) -> None:
         super().__init__(rows, facts.values)
         self._lineage = facts.lineage
         self._visit = visit
@@ -140,7 +149,7 @@ class _Abducting(Interpreter):
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         if site.name in self.given:
             if site.name not in self._lineage.unexplained:
-                self._visit(site, distribution)
+                self._visit(site, self.rows, distribution)
         elif site.name in self._lineage.unknown:
             return distribution.push(noise)
         return super().sample(site, distribution, noise)

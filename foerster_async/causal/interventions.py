@@ -14,6 +14,7 @@ from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.handlers import concrete
 from foerster_async.model.names import Name, NameIndex, as_name
 from foerster_async.model.supports import Array, Finite, Real, Shape
+from foerster_async.simulation.replay import as_column
 from foerster_async.simulation.values import as_array
 
 DO, POLICY, SHIFT, REPLACE = "do", "policy", "shift", "replace"
@@ -63,6 +64,8 @@ class Kind:
     name: Name
     shape: Shape
     dtype: np.dtype[Any]
+    room: int | None = None
+    """In a `repeat`, the trials that a run has. `shape` counts those that the facts have."""
 
     @property
     def numeric(self) -> bool:
@@ -84,6 +87,16 @@ class Kind:
         array = array.reshape(rows + (1,) * (len(self.shape) - len(own)) + own)
         array = np.broadcast_to(array, rows + self.shape)
         return array if array.ndim else array.item()
+
+    def trimmed(self, value: Any, rows: Shape) -> Any:
+        return value if self.room is None else value[*[slice(None)] * len(rows), : self.shape[0]]
+
+    def padded(self, value: Any, rows: Shape) -> Any:
+        """Absent trials copy the first, as they do in a posterior."""
+        if self.room is None:
+            return value
+        trials = np.arange(self.room)
+        return np.take(value, np.where(trials < self.shape[0], trials, 0), len(rows))
 
     def misfit(self, shape: Shape) -> InvalidValueError:
         return InvalidValueError(
@@ -118,19 +131,24 @@ class Change:
 
     def apply(self, made: Any, rows: Shape = ()) -> Any:
         """The site's new value. `made` is that of its mechanism, policy or new distribution."""
+        site = self.site
+        if self.kind == DO and self.gaps is None:
+            return site.padded(self._constant(rows) if rows else self.value, rows)
+        if self.kind != POLICY:
+            made = site.trimmed(made, rows)
         if self.kind == SHIFT:
             made = made + self.value
         elif self.gaps is not None:
             made = np.where(self.gaps, made, self.value)
-        elif self.kind == DO and not rows:
-            return self.value
-        elif self.kind == DO:
-            whole = np.empty((), object) if not self.site.numeric and not self.site.shape else None
-            if whole is not None:
-                whole[()] = self.value
-            value = self.value if whole is None or isinstance(self.value, str) else whole
-            return np.broadcast_to(value, rows + self.site.shape)
-        return self.site.conform(made, rows)
+        return site.padded(site.conform(made, rows), rows)
+
+    def push(self, noise: Any, rows: Shape = ()) -> Any:
+        """What the new distribution makes of the site's noise."""
+        return self.site.padded(self.value.push(self.site.trimmed(noise, rows)), rows)
+
+    def _constant(self, rows: Shape) -> Array:
+        one = as_column([self.value], not self.site.shape)
+        return np.broadcast_to(one, rows + self.site.shape)
 
     def require_noise(self, noise_shape: Shape | None) -> None:
         """Refuse a new distribution that the site's noise cannot drive."""
@@ -140,6 +158,8 @@ class Change:
                 f"{name!r} is deterministic, so it has no noise to drive {new!r}. Use fa.do or "
                 "fa.shift, or make it a random site."
             )
+        if self.site.room is not None:
+            noise_shape = (shape[0], *noise_shape[1:])
         batch = shape[: len(shape) - len(new.event_shape)]
         fitting = batch + new.event_shape == shape and batch + new.noise_shape == noise_shape
         if not fitting or not _fits(new.batch_shape, batch):

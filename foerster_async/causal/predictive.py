@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.causal.careful import Careful
 from foerster_async.causal.draws import Columns, Draws, require_room
 from foerster_async.causal.lifting import lift
-from foerster_async.causal.replaying import Careful
 from foerster_async.errors import InvalidTypeError
 from foerster_async.inference.drawing import derive
 from foerster_async.inference.posterior import Posterior
@@ -65,4 +65,5 @@ def _everything(posterior: Posterior, job: jobs.Job) -> Draws:
         **dict.fromkeys(problem.derived, "it is derived, so load the model with task=."),
         **dict.fromkeys(problem.hidden, "it is hidden. Take it out of hidden=, and train again."),
     }
+    columns = {name: posterior.without_absent(name, column) for name, column in columns.items()}
     return Draws(columns, "The draw", {n: why for n, why in absent.items() if n not in columns})

@@ -6,11 +6,13 @@ batch and a single row round differently, so each has its own echoes.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from foerster_async.causal.careful import Careful
 from foerster_async.causal.draws import Columns, Draw, SoFar
 from foerster_async.causal.facts import Facts
 from foerster_async.causal.interventions import POLICY, REPLACE, Change, Kind
@@ -20,7 +22,8 @@ from foerster_async.compiler.interpreter import Interpreter, Rows, Site
 from foerster_async.errors import UnsupportedError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, NameIndex
-from foerster_async.model.supports import Array, Count, Finite
+from foerster_async.model.supports import Array, Count, Finite, Shape
+from foerster_async.model.trials import Stacked, split
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.replay import Replay, as_column, join
 
@@ -29,16 +32,18 @@ FEWEST_TRACED = 8192
 
 
 class Replayer:
-    """What the worlds of one call share. `wanted` are the sites that each must give."""
+    """What the worlds of one call share. Each must give `targets`, or else every fact."""
 
-    def __init__(self, facts: Facts, wanted: Collection[Name], narrow: bool, job: Job) -> None:
+    def __init__(
+        self, facts: Facts, trials: Mapping[Name, int], targets: Collection[Name], job: Job
+    ) -> None:
         task = facts.task
         self.facts = facts
         self.job = job
         self.names = NameIndex(task.sites)
-        self._wanted = wanted
-        last = max(task.sites[name].index for name in wanted)
-        self._stop = last + 1 if narrow else len(task.sites)
+        self.trials = trials
+        self._wanted = targets or {*task.schema, *task.problem.derived} - facts.unknown.keys()
+        self._stop = max((task.sites[name].index + 1 for name in targets), default=len(task.sites))
         self._run = facts.replay(job, self._stop)
         self._size = (plan := task.plan()) and plan.rows(task.noise_width)
         unrecovered = facts.unrecovered
@@ -55,6 +60,8 @@ class Replayer:
     def kind_of(self, name: Name) -> Kind:
         site, column = self.facts.task.sites[name], self.facts.values.get(name)
         dtype = np.dtype(object if site.raw else float) if column is None else column.dtype
+        if name in self.trials:
+            return Kind(name, (self.trials[name], *site.shape[1:]), dtype, site.shape[0])
         return Kind(name, site.shape, dtype)
 
     def prepare(self, changes: Mapping[Name, Change]) -> "World":
@@ -103,7 +110,7 @@ class Replayer:
         names = [name for name in self._run.names if name not in world.kept]
         if not names:
             return {}
-        run = Replay(task, facts.noise, self.job, names, self._run.until)
+        run = dataclasses.replace(self._run, names=names)
         plan = None
         if task.compilation.vectorized and world.dense_from >= len(task.sites):
             # A policy has to be shown every site. Only a plan for all sites checks their guards.
@@ -134,7 +141,7 @@ class Replayer:
         fresh = indices[~self._row_echoed[indices]]
         if len(fresh):
             self._row_echoes = echoes = self._row_echoes or self._blank()
-            run = Replay(self.facts.task, self.facts.noise, self.job, (), self._run.until)
+            run = dataclasses.replace(self._run, names=())
             run.rows(fresh, lambda row: _Echoing(row, self.facts, echoes))
             self._row_echoed[fresh] = True
         return self._row_echoes
@@ -181,19 +188,6 @@ class World:
         return as_column(decided, not change.site.shape)
 
 
-class Careful(Interpreter):
-    """Leaves a batch's non-finite values to the plain generator, which may raise there."""
-
-    def deterministic(self, site: Site, value: Any) -> Any:
-        if type(self.rows) is slice and value.dtype.kind == "f":
-            self.doubt(~np.isfinite(value))
-        return super().deterministic(site, value)
-
-    def doubt(self, elements: Array) -> None:
-        if elements.any():
-            self.doubtful = self.doubtful | elements.reshape(len(elements), -1).any(1)
-
-
 class _Untraced(Exception):
     """A site took a value that the trace never tried, so the graph after it says nothing."""
 
@@ -232,7 +226,7 @@ class _Intervening(Careful):
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         name, change = site.name, self._world.changes.get(site.name)
         if change and change.kind == REPLACE and name not in self.given:
-            value = self._unless_echo(name, change.value.push(noise))
+            value = self._unless_echo(name, change.push(noise, self._batch))
         elif name in self._world.scope.replayed:
             value = self._unless_echo(name, super().sample(site, distribution, noise))
         else:
@@ -260,7 +254,8 @@ class _Intervening(Careful):
     def intervene(self, change: Change, made: Any) -> Any:
         if change.kind == POLICY:
             world = self._world
-            so_far = SoFar(world.replayer.names, self.values, world.scope.lost, len(self._batch))
+            names, trials = world.replayer.names, world.replayer.trials
+            so_far = SoFar(names, self.values, world.scope.lost, trials, len(self._batch))
             made = (
                 world.decide(change, so_far, *self._batch) if self._batch else change.value(so_far)
             )
@@ -291,14 +286,22 @@ class _Intervening(Careful):
                     self.doubt(~distribution.support(site.shape).contains(value) | (kind != "f"))
                 else:
                     self.doubt(~(density > -np.inf))
-        elif site.index < min(self._world.dense_from, len(self._facts.task.program.rules)):  # type: ignore[union-attr]
-            column = as_column([value], not site.shape)
+        elif site.index < self._world.dense_from:
             if distribution is None:
-                untraced = kind == "b" != column.dtype.kind
+                untraced = kind == "b" != np.asarray(value).dtype.kind
             else:
-                support = distribution.support(site.shape)
-                untraced = (
-                    isinstance(support, Finite | Count) and not support.contains(column).all()
+                untraced = site.index < self._facts.traced and _is_new(
+                    distribution, value, site.shape
                 )
             if untraced:
                 raise _Untraced(site.index)
+
+
+def _is_new(distribution: Distribution, value: Any, shape: Shape) -> bool:
+    """Whether a discrete site could never have had this value."""
+    if isinstance(distribution, Stacked):
+        trials = zip(distribution.parts, split(value), strict=True)
+        return any(_is_new(part, one, shape[1:]) for part, one in trials)
+    support = distribution.support(shape)
+    discrete = isinstance(support, Finite | Count)
+    return discrete and not support.contains(as_column([value], not shape)).all()

@@ -10,18 +10,16 @@ from foerster_async.causal.boundaries import BoundaryReplayer, Traces
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.interventions import Intervention, read_world
 from foerster_async.causal.replaying import Replayer
-from foerster_async.model.names import Names
 from foerster_async.compiler.interpreter import CHANGING_SITES
 from foerster_async.errors import (
     InvalidTypeError,
     InvalidValueError,
-    SimulationError,
     SimulatorError,
     UnknownNameError,
     UnsupportedError,
 )
 from foerster_async.inference.posterior import Posterior
-from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
@@ -95,8 +93,7 @@ async def worlds(
             shown = _shown(replayer.names, targets)
         else:
             shown = _shown(NameIndex(task.sites), targets)
-            wanted = shown or {*facts.columns, *task.problem.derived}
-            replayer = Replayer(record, wanted, bool(shown), job)
+            replayer = Replayer(record, abduction.trials, shown, job)
         prepared, done = {}, {}
         for name, given in interventions.items():
             changes = read_world(name, given, replayer.names, replayer.kind_of)
@@ -110,7 +107,7 @@ async def worlds(
                 others = (site for site in (*task.sites, *columns) if site not in shown)
                 absent = {**absent, **dict.fromkeys(others, "it was left out by targets=.")}
                 columns = {site: columns[site] for site in columns if site in shown}
-            done[name] = Draws(columns, f"The world {name!r}", absent, abduction.warnings)
+            done[name] = abduction.draws_of(columns, f"The world {name!r}", absent)
         job.report("worlds", len(done), len(prepared))
         return Worlds(done, abduction)
 
@@ -126,7 +123,7 @@ def _shown(names: NameIndex, targets: Names | None) -> set[Name]:
 
 @contextlib.contextmanager
 def _naming(world: Hashable) -> Iterator[None]:
-    """Says which world failed, and gives the repairs that suit a world."""
+    """Says which world failed, and gives the repair that suits a world whose sites changed."""
     try:
         yield
     except Exception as error:
@@ -137,6 +134,4 @@ def _naming(world: Hashable) -> Iterator[None]:
                 f"which the facts hold no noise. {str(error).replace(CHANGING_SITES, '')}Draw it "
                 "in every run, and ignore it where it is not needed."
             ) from error
-        if isinstance(error, SimulationError):
-            error.args = (str(error).partition(", or pass failures=")[0].rstrip(".") + ".",)
         raise
