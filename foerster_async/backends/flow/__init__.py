@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from foerster_async.backends.contract import Backend, Network
-from foerster_async.backends.flow.structure import breadth
+from foerster_async.backends.flow.structure import SMALL, TINY, breadth
 from foerster_async.backends.layout import Layout
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 
-_PLENTY_OF_ROWS, _SMALL_TASK = 30_000, 6
+_PLENTY_OF_ROWS = 30_000
 _LARGEST = {"width": 4096, "depth": 64, "components": 256}
 
 
@@ -45,8 +45,11 @@ class Flow(Backend):
             object.__setattr__(self, name, int(size))
 
     def sized(self, layout: Layout, rows: int | None) -> Self:
-        plentiful = rows is None or rows >= _PLENTY_OF_ROWS
-        width, depth = (96, 3) if plentiful and breadth(layout) > _SMALL_TASK else (64, 2)
+        width, depth = 64, 2
+        if breadth(layout) <= TINY:
+            width = 32
+        elif breadth(layout) > SMALL and (rows is None or rows >= _PLENTY_OF_ROWS):
+            width, depth = 96, 3
         return dataclasses.replace(self, width=self.width or width, depth=self.depth or depth)
 
     def build(self, layout: Layout) -> Network:

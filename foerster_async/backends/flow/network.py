@@ -10,7 +10,7 @@ from foerster_async.backends.contract import Network, Parameters, Recipe
 from foerster_async.backends.flow.decoder import Decoder
 from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.sampler import Walk
-from foerster_async.backends.flow.structure import FARTHEST, Structure, breadth
+from foerster_async.backends.flow.structure import FARTHEST, TINY, Structure, breadth
 from foerster_async.backends.layers import Shapes, initial
 from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from foerster_async.backends.flow import Flow
 
 _CHUNK = 1024  # draws at a time: the decoder's arrays then stay in the processor's cache
-_PRIOR_PRECISION = 25
+_FEW_SLOTS = 40
+_PASSES, _PRIOR_PRECISION = 100, 25
 _CHUNK_COLUMNS = 500_000
 
 
@@ -34,18 +35,14 @@ class FlowNetwork(Network):
         self.decoder = Decoder(self.structure, backend.width, narrow, backend.components)
 
     def recipe(self, rows: int | None) -> Recipe:
-        size, width = breadth(self.layout), self.encoder.width
-        batch = 256 if self.layout.slots <= 200 else 128
-        updates = min(max(120 * size**2, 1000), 6000)
+        slots, rate = self.layout.slots, 0.64 / max(self.encoder.width, 64)
+        batch = 512 if slots <= TINY else 256 if slots <= _FEW_SLOTS else 128
+        updates = min(500 * max(breadth(self.layout), TINY) * (1 + bool(self.layout.trials)), 6000)
         if rows is None:
-            return Recipe(batch=batch, rate=0.64 / max(width, 64), updates=updates)
+            return Recipe(batch=batch, rate=rate, updates=updates)
+        updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
         # The penalty is a normal prior on the weights. Unlike decay, it yields to sharp posteriors.
-        return Recipe(
-            batch=batch,
-            rate=0.64 / max(width, 64),
-            updates=min(max(rows * 100 // batch, 300), 2 * updates),
-            penalty=_PRIOR_PRECISION / rows,
-        )
+        return Recipe(batch=batch, rate=rate, updates=updates, penalty=_PRIOR_PRECISION / rows)
 
     def shapes(self) -> Shapes:
         return self.encoder.shapes() | self.decoder.shapes()

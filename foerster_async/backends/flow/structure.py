@@ -19,6 +19,8 @@ from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
 from foerster_async.model.supports import Array
 
 FARTHEST = 30
+TINY, SMALL = 3, 6
+"""Breadths up to which a task gets a smaller network."""
 _SHORTEST_AXIS = 12
 _SMALLEST_GRID = 48
 _MOST_CHANNELS = 16
