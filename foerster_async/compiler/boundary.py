@@ -6,7 +6,6 @@ from typing import Any
 
 from foerster_async.compiler import graph
 from foerster_async.compiler.bytecode import waits
-from foerster_async.model.names import Names
 from foerster_async.compiler.fingerprint import fingerprint
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.problem import Problem, Structure, Variable
@@ -16,7 +15,7 @@ from foerster_async.compiler.schema import checked_supports
 from foerster_async.compiler.task import Boundary, Task
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.effects import Location
-from foerster_async.model.names import Name, NameIndex, as_name
+from foerster_async.model.names import Name, NameIndex, Names, as_name
 from foerster_async.model.supports import Embedding, Support
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from foerster_async.compiler.interpreter import Site
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.supports import Shape
 
@@ -26,7 +27,17 @@ class Operation(NamedTuple):
 class Node:
     """One expression. `shadow` is its value in a plain run, which gives its shape and type."""
 
-    __slots__ = ("constant", "dtype", "index", "inputs", "operation", "shadow", "shape", "site")
+    __slots__ = (
+        "constant",
+        "dtype",
+        "index",
+        "inputs",
+        "operation",
+        "shadow",
+        "shape",
+        "site",
+        "trials",
+    )
 
     def __init__(
         self, index: int, operation: Operation, inputs: tuple["Node", ...], shadow: Any
@@ -40,6 +51,8 @@ class Node:
         self.dtype = array.dtype
         self.constant = False
         self.site: int | None = None
+        self.trials: int = max([node.trials for node in inputs], default=0)
+        """Inside a `repeat`, the last axis holds this many trials of each row in turn."""
 
 
 class Expressions:
@@ -74,9 +87,9 @@ class Expressions:
         node.constant = True
         return node
 
-    def site(self, index: int, shadow: Any) -> Node:
-        node = self.add(Operation(("site", index)), (), shadow)
-        node.site = index
+    def site(self, site: Site, shadow: Any) -> Node:
+        node = self.add(Operation(("site", site.index)), (), shadow)
+        node.site, node.trials = site.index, site.trials[1][-1] if site.trials else 0
         return node
 
     def where(self, condition: Node, true: Node, false: Node) -> Node:

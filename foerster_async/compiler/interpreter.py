@@ -11,8 +11,9 @@ import numpy as np
 from foerster_async.compiler.bytecode import may_await
 from foerster_async.errors import SimulationError, SimulatorError
 from foerster_async.model.distributions import Distribution
-from foerster_async.model.driver import PLAIN_NUMBERS, Handler, NeedsLoop, concrete, draw_shape
+from foerster_async.model.driver import NeedsLoop
 from foerster_async.model.effects import Location, Sample
+from foerster_async.model.handlers import PLAIN_NUMBERS, Handler, concrete, draw_shape
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Shape
 
@@ -35,6 +36,8 @@ class Site:
     """None for a deterministic site."""
     raw: bool = False
     """Its value is anything at all, for an encoder to read."""
+    trials: tuple[Name, range] | None = None
+    """The name and counts of its `repeat`. Its first axis is then the trials."""
     noise_start: int = 0
     noise_stop: int = field(init=False)
 
@@ -62,7 +65,7 @@ class Interpreter:
     def __init__(self, rows: Rows = 0, given: Mapping[Name, Array] | None = None) -> None:
         self.rows = rows
         self.given = given or {}
-        self.doubtful: Array | bool = False
+        self.doubtful: Any = False
         """In a batch, the rows that the plain generator has to run instead."""
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:

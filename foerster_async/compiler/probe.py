@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
 import types
@@ -21,17 +22,11 @@ from foerster_async.compiler.interpreter import (
 from foerster_async.errors import SimulatorError
 from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution
-from foerster_async.model.driver import (
-    Handler,
-    NeedsLoop,
-    concrete,
-    draw_shape,
-    drive,
-    start,
-    without_loop,
-)
+from foerster_async.model.driver import NeedsLoop, drive, start, without_loop
 from foerster_async.model.effects import Location
+from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.names import Name, parts
+from foerster_async.model.trials import split
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
@@ -51,6 +46,17 @@ class Visit:
     value: Any
     distribution: Distribution | None = None
     noise: Any = None
+
+    def by_trial(self, most: int) -> list["Visit"]:
+        """The visit as single trials saw it; itself, if it is in no `repeat`."""
+        site = self.site
+        if site.trials is None:
+            return [self]
+        inner = dataclasses.replace(
+            site, shape=site.shape[1:], noise_shape=site.noise_shape and site.noise_shape[1:]
+        )
+        parts = getattr(self.distribution, "parts", itertools.repeat(None))
+        return [Visit(inner, *pair) for pair in zip(split(self.value[:most]), parts, strict=False)]
 
 
 class Probe(Handler):
@@ -133,7 +139,7 @@ class Probe(Handler):
                 f"{MAX_SITES:,} sites and {MAX_ELEMENTS:,} numbers a row, and no empty site. Bound "
                 "the loop, or draw the bulk with rng() and keep a summary with deterministic()."
             )
-        return Site(name, len(self.visits), shape, self.location, noise)
+        return Site(name, len(self.visits), shape, self.location, noise, trials=self.trials)
 
 
 class Prober:

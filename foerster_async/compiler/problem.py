@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,16 @@ class Structure:
 
 
 @dataclass(frozen=True)
+class Trials:
+    """One `repeat`. Its sites' first axes hold `most` trials; a query has the first few."""
+
+    name: Name
+    sites: tuple[Name, ...]
+    fewest: int
+    most: int
+
+
+@dataclass(frozen=True)
 class Problem:
     """The variables in program order, their roles and their structure."""
 
@@ -67,7 +77,13 @@ class Problem:
     """The sets of observed names to train on, known inputs included; None for any."""
     derived: tuple[Name, ...] = ()
     """Deterministic sites that are recomputed from the variables, which needs the simulator."""
-    hidden: tuple[Name, ...] = field(default=())
+    hidden: tuple[Name, ...] = ()
+    repeats: tuple[Trials, ...] = ()
+    """Those with any variable. Each is also the exchangeable group at the same position."""
+
+    @functools.cached_property
+    def repeat_of(self) -> Mapping[Name, Trials]:
+        return {name: trials for trials in self.repeats for name in trials.sites}
 
     @functools.cached_property
     def names(self) -> NameIndex:
@@ -95,6 +111,11 @@ class Problem:
             len(set(members)) == len(members) and all(map(all, structure.exchangeable)),
             self.conditionings != () and self.schema.keys().isdisjoint(self.derived),
         ]
+        for trials, group in zip(self.repeats, structure.exchangeable, strict=bool(self.repeats)):
+            shapes = {self.schema[n].shape[:1] for n in trials.sites if n not in self.derived}
+            fits.append(
+                0 < trials.fewest <= trials.most == len(group) and shapes == {(len(group),)}
+            )
         if not all(fits):
             raise ValueError("its variables and its graph do not fit together")
         if self.has_bounds:

@@ -98,7 +98,7 @@ class Plan:
             nodes = [node for node in inputs or () if isinstance(node, Node)]
             last = {node for node in nodes if node.index not in needed and not node.constant}
             needed.update(node.index for node in last)
-            live += sum(math.prod(node.shape) for node in last)
+            live += sum(map(_size, last))
             peak = max(peak, live)
             if isinstance(step, Node) and step.constant:
                 self._start[step.index] = np.asarray(step.shadow)[..., None]
@@ -107,12 +107,12 @@ class Plan:
             # NumPy has a faster loop for an operand with no axes at all.
             bare = isinstance(step, Node) and step.operation.elementwise
             slots = [~n.index if bare and n.constant and not n.shape else n.index for n in nodes]
-            apply = step.operation.apply if isinstance(step, Node) else None
+            apply = _batched(step) if isinstance(step, Node) else None
             self._steps.append((step, apply, slots, [node.index for node in last]))
-            live -= math.prod(step.shape) if isinstance(step, Node) else 0
+            live -= _size(step) if isinstance(step, Node) else 0
         self._steps.reverse()
         self._peak = peak
-        self.cost = sum(math.prod(step.shape) for step in steps if isinstance(step, Node))
+        self.cost = sum(_size(step) for step in steps if isinstance(step, Node))
         """The number of elementary operations in a row; a step compiled by JAX counts as one."""
 
     def rows(self, noise_width: int) -> int:
@@ -137,11 +137,12 @@ class Plan:
                     drawn[step] = self._site(sites[step], interpreter, noise, values)
                 else:
                     column = drawn[step.site]  # type: ignore[index]
-                    values[step.index] = np.ascontiguousarray(np.moveaxis(column, 0, -1))
+                    flat = column.reshape(-1, *step.shape)
+                    values[step.index] = np.ascontiguousarray(np.moveaxis(flat, 0, -1))
                 for slot in finished:
                     del values[slot]
         for guard in self._guards:
-            interpreter.doubtful = interpreter.doubtful | values[guard.index]
+            interpreter.doubtful = interpreter.doubtful | _rows_first(guard, values, 1).any(1)
         return drawn
 
     def _site(
@@ -151,40 +152,62 @@ class Plan:
             return interpreter.select(interpreter.given[site.name])
         rule = self._rules[site.index]
         if isinstance(rule, Node):
-            rows_first = np.moveaxis(values[rule.index], -1, 0)
-            value = interpreter.deterministic(site, rows_first)
+            value = interpreter.deterministic(site, _rows_first(rule, values, len(site.shape)))
         else:
             value = interpreter.sample(site, _instance(rule, site, values), site.noise_in(noise))
         shape = (len(noise), *site.shape)
         return value if np.shape(value) == shape else np.broadcast_to(value, shape)
 
 
+def _size(node: Node) -> int:
+    return math.prod(node.shape) * max(node.trials, 1)
+
+
+def _batched(node: Node) -> Callable[..., Any] | None:
+    """A node's function. Inside a `repeat`, what comes from outside is copied for each trial."""
+    apply = node.operation.apply
+    outer = [not source.trials and not source.constant for source in node.inputs]
+    if apply is None or not node.trials or not any(outer):
+        return apply
+
+    def for_each_trial(*arrays: Array) -> Array:
+        pairs = zip(arrays, outer, strict=True)
+        return apply(*(np.repeat(a, node.trials, -1) if copied else a for a, copied in pairs))
+
+    return for_each_trial
+
+
+def _rows_first(node: Node, values: dict[int, Any], axes: int) -> Array:
+    """A node's values with `axes` axes after the rows, ready to broadcast against its site."""
+    leading = (-1, node.trials) if node.trials else (-1,)
+    padding = (1,) * (axes + 1 - len(leading) - len(node.shape))
+    return np.moveaxis(values[node.index], -1, 0).reshape(leading + padding + node.shape)
+
+
 def _instance(rule: Law | Choice, site: Site, values: dict[int, Any]) -> Distribution:
     if isinstance(rule, Choice):
         true, false = _instance(rule.true, site, values), _instance(rule.false, site, values)
-        return Either(values[rule.condition.index], true, false, len(site.shape))
+        batch_axes = len(site.shape) - len(true.event_shape)
+        return Either(_rows_first(rule.condition, values, batch_axes), true, false)
     assert rule.template is not None
     batch_axes = len(site.shape) - len(rule.template.event_shape)
     parameters = {}
     for key, node in rule.parameters.items():
         if not node.constant:
-            missing = batch_axes - len(node.shape) + rule.template.parameters[key]
-            column = np.moveaxis(values[node.index], -1, 0)
-            wide = column.astype(np.float64, copy=False) if column.dtype.kind == "f" else column
-            parameters[key] = wide.reshape(len(column), *[1] * missing, *node.shape)
+            column = _rows_first(node, values, batch_axes + rule.template.parameters[key])
+            parameters[key] = (
+                column.astype(float, copy=False) if column.dtype.kind == "f" else column
+            )
     return rule.template.with_parameters(parameters) if parameters else rule.template
 
 
 class Either(Distribution):
-    """For each row of a batch, one of two distributions."""
+    """For each draw of a batch, one of two distributions."""
 
-    def __init__(
-        self, condition: Array, true: Distribution, false: Distribution, axes: int
-    ) -> None:
+    def __init__(self, condition: Array, true: Distribution, false: Distribution) -> None:
         self._condition = condition
         self._true = true
         self._false = false
-        self._batch_axes = axes - len(true.event_shape)
 
     @property
     def event_shape(self) -> Shape:
@@ -198,9 +221,7 @@ class Either(Distribution):
         true, false = getattr(self._true, method)(*args), getattr(self._false, method)(*args)
         if true is None or false is None:
             return None
-        return np.where(
-            self._condition.reshape(-1, *[1] * (self._batch_axes + len(extra))), true, false
-        )
+        return np.where(self._condition[(..., *[None] * len(extra))], true, false)
 
     def valid(self) -> Any:
         return self._either((), "valid")

@@ -9,7 +9,7 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Law, Node, Rule, laws
 from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.probe import Probe
+from foerster_async.compiler.probe import Probe, Visit
 from foerster_async.compiler.problem import FORMULA_FUNCTIONS, Formula, Variable
 from foerster_async.errors import InvalidTypeError, InvalidValueError, SimulatorError
 from foerster_async.model.names import Name
@@ -26,6 +26,7 @@ from foerster_async.model.supports import (
 )
 
 LARGEST_FORMULA = 200
+SEEN_TRIALS = 8
 UNBOUNDED = -math.inf, math.inf
 
 
@@ -47,22 +48,38 @@ class SchemaReader:
         self._formula_budget = 0
 
     def variable(self, index: int, override: Support | None) -> Variable:
-        site = self._sites[index]
-        rule = self._rules[index] if index < len(self._rules) else None
-        if override is not None:
-            return Variable(
-                override if site.raw else fitted_to(override, site.shape, self._names[index])
-            )
+        site, name = self._sites[index], self._names[index]
+        if override is not None and site.raw:
+            return Variable(override)
+        visits = [
+            v for probe in self._probes for v in probe.visits[site.name].by_trial(SEEN_TRIALS)
+        ]
+        inner = visits[0].site
+        if override is None:
+            found = self._derived_from(inner, visits)
+        else:
+            found = Variable(fitted_to(override, inner.shape, name))
+        if site.trials is None:
+            return found
+        support = found.support
+        if isinstance(support, Embedding):
+            raise InvalidValueError(f"{name!r} is in a repeat, which cannot hold an embedding.")
+        shape = site.shape[:-1] if isinstance(support, Simplex) else site.shape
+        return dataclasses.replace(found, support=dataclasses.replace(support, shape=shape))  # type: ignore[type-var]
+
+    def _derived_from(self, site: Site, visits: Sequence[Visit]) -> Variable:
+        rule = self._rules[site.index] if site.index < len(self._rules) else None
         if not site.random:
             return Variable(self._support_of_values(site, rule))
-        visits = [probe.visits[site.name] for probe in self._probes]
         templates = [law for law in (laws(rule) if rule else ()) if law.template]
         seen = list(
             dict.fromkeys(v.distribution.support(site.shape) for v in visits if v.distribution)
         )
         support = _join(site, [_widest(law, site.shape) for law in templates], seen)
         if templates and rule is templates[0]:
-            return Variable(support, *(self._traced_bound(templates[0], side) for side in (0, 1)))
+            return Variable(
+                support, *(self._traced_bound(site, templates[0], side) for side in (0, 1))
+            )
         if len(seen) > 1 and not isinstance(support, Finite):
             return Variable(support, *(self._copied_bound(site, side) for side in (0, 1)))
         return Variable(support)
@@ -78,14 +95,15 @@ class SchemaReader:
             return Real(site.shape)
         raise SimulatorError(
             f"Site {site.name!r} at {site.location} is a variable whose values are not numbers. "
-            "Say "
-            f"what they can be: schema={{{site.name!r}: fa.support.Finite([...])}} for labels, or "
-            "an Embedding for text. Or list it in hidden=."
+            f"Say what they can be: schema={{{site.name!r}: fa.support.Finite([...])}} for labels, "
+            "or an Embedding for text. Or list it in hidden=."
         )
 
-    def _traced_bound(self, law: Law, side: int) -> Formula | None:
+    def _traced_bound(self, site: Site, law: Law, side: int) -> Formula | None:
         key = law.template.bounds[side] if law.template else None
         if key is None or law.parameters[key].constant:
+            return None
+        if site.trials and site.shape:  # its axes would not line up with a scalar of the trial
             return None
         self._formula_budget = LARGEST_FORMULA
         return self._formula(law.parameters[key])
@@ -107,7 +125,7 @@ class SchemaReader:
             return None
         if key in FORMULA_FUNCTIONS:
             return key, *inputs
-        if key[0] == "select":
+        if key[0] == "select" and not node.trials:
             return "take", inputs[0], np.reshape(key[2], key[1]).tolist()
         if key[0] == "cast" and np.can_cast(node.inputs[0].dtype, node.dtype):
             return "multiply", inputs[0], ("constant", 1.0)

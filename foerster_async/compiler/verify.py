@@ -10,7 +10,7 @@ import numpy as np
 from foerster_async.compiler.bytecode import UserCode
 from foerster_async.compiler.interpreter import Interpreter, Site
 from foerster_async.compiler.probe import PROBE_SECONDS, Probe, Prober, Visit
-from foerster_async.compiler.program import Either, Plan, Program
+from foerster_async.compiler.program import Plan, Program
 from foerster_async.compiler.tracing.rewiring import reachable
 from foerster_async.errors import SimulatorError
 from foerster_async.model.distributions import Distribution
@@ -18,6 +18,8 @@ from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 
 MOVED_SITES = 8
+TIPPED_SHARE = 0.2
+"""Single precision may tip so many draws of a large count to the next whole number."""
 
 
 def same(one: Visit, other: Visit) -> bool:
@@ -77,7 +79,7 @@ class _Following(Interpreter):
         self._nudge = nudge
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
-        names = () if isinstance(distribution, Either) else distribution.parameters
+        names = () if site.trials else distribution.parameters
         made: dict[str | None, Any] = {name: getattr(distribution, name) for name in names}
         self.made[site.name] = made | {None: distribution.push(noise)}
         return self._plain(site)
@@ -108,8 +110,9 @@ def first_mismatch(program: Program, sites: Sequence[Site], probes: Sequence[Pro
     for site in sites:
         for key, made in exact.made.get(site.name, {}).items():
             plain = columns[site.name] if key is None else _parameter(probes, site, key)
-            if key is None and site.random and plain.dtype.kind in "biu" and coarse:
-                continue  # rounding can tip a discrete draw; its parameters are compared instead
+            discrete = key is None and site.random and plain.dtype.kind in "biu"
+            if discrete and coarse and np.mean(made != plain) < TIPPED_SHARE:
+                continue
             if _close(made, plain, made, rows, coarse, key is None):
                 continue
             # Chaos and unstable solvers magnify rounding. A nudge to the inputs shows how much.

@@ -86,20 +86,24 @@ def _from_network(
         if isinstance(variable.support, Embedding):
             continue
         place = codec.slots.of[name]
-        if not unknown[place].any():
-            shape = (table.rows, draws, *variable.shape)
-            values[name] = np.broadcast_to(table.values[name][:, None], shape)
-            continue
-        if name in table.values:
-            slots[..., place] = np.where(query.wanted[:, None, place], slots[..., place], 0)
-        if not np.isfinite(slots[..., place]).all():
-            raise UnsupportedError(
-                f"The network's draws of {name!r} are not finite. Train it again."
+        column = table.values[name][:, None] if name in table.values else None
+        if unknown[place].any():
+            if not query.wanted[:, place].all():
+                slots[..., place] = np.where(query.wanted[:, None, place], slots[..., place], 0)
+            if not np.isfinite(slots[..., place]).all():
+                raise UnsupportedError(
+                    f"The network's draws of {name!r} are not finite. Train it again."
+                )
+            drawn = codec.decode(slots, name)
+            column = (
+                drawn if column is None else np.where(table.present[name][:, None], column, drawn)
             )
-        values[name] = codec.decode(slots, name)
-        if name in table.values:
-            seen = table.present[name][:, None]
-            values[name] = np.where(seen, table.values[name][:, None], values[name])
+        assert column is not None
+        if name in fitted.problem.repeat_of:
+            # An absent trial copies the first, so that the whole row can always be replayed.
+            column = np.where(table.exists(fitted.problem, name)[:, None], column, column[:, :, :1])
+        shape = (table.rows, draws, *variable.shape)
+        values[name] = column if column.shape == shape else np.broadcast_to(column, shape)
     return values
 
 

@@ -4,12 +4,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any, overload
 
-from foerster_async.compiler.compile import Names
 from foerster_async.errors import InvalidValueError
 from foerster_async.inference.drawing import Drawn, draw
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.query import read_observations, usable
-from foerster_async.model.names import Name
+from foerster_async.model.names import Name, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.progress import OnProgress

@@ -1,16 +1,16 @@
 """Draws of everything that was not observed."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.compile import Names
 from foerster_async.errors import UnknownNameError
 from foerster_async.inference import exports
 from foerster_async.inference.summary import Statistics, Summary, describe, json_ready
-from foerster_async.model.names import Name
+from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array, Finite
 from foerster_async.simulation.bank import lookup
 from foerster_async.simulation.tables import Table
@@ -29,7 +29,7 @@ class Posterior:
     observation: Table
     """What was observed, as a table of one row."""
     columns: Mapping[Name, Array]
-    """Every variable and derived value, shown or not."""
+    """Every variable and derived value, shown or not, with room for a `repeat`'s most trials."""
     targets: tuple[Name, ...] | None = None
     own_warnings: tuple[str, ...] = ()
     own_diagnostics: Mapping[str, Any] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Posterior:
                 if member in problem.derived:
                     self.fitted.require_task(f"The derived value {member!r}")
                 raise UnknownNameError(f"{member!r} is an embedding, which is never drawn.")
-        return lookup(self.columns, problem.names, name, "The posterior")
+        return lookup(self._trimmed, problem.names, name, "The posterior")
 
     def __iter__(self) -> Iterator[Name]:
         if self.targets is not None:
@@ -60,7 +60,7 @@ class Posterior:
         return list(self)
 
     def items(self) -> list[tuple[Name, Array]]:
-        return [(name, self.columns[name]) for name in self]
+        return [(name, self._trimmed[name]) for name in self]
 
     def __contains__(self, name: Name) -> bool:
         names = self.fitted.problem.names
@@ -74,7 +74,18 @@ class Posterior:
         """Which elements of a site were observed."""
         present = self.observation.present.get(name)
         shape = self.columns[name].shape[1:] if name in self.columns else ()
-        return np.zeros(shape, bool) if present is None else present[0, ...]
+        return self.without_absent(
+            name, np.zeros((1, *shape), bool) if present is None else present
+        )[0, ...]
+
+    def without_absent(self, name: Name, column: Array) -> Array:
+        """A site's draws, less the trials that the observation does not have."""
+        trials = self.fitted.problem.repeat_of.get(name)
+        return column if trials is None else column[:, : self.observation.trial_counts(trials)[0]]
+
+    @functools.cached_property
+    def _trimmed(self) -> Mapping[Name, Array]:
+        return {name: self.without_absent(name, column) for name, column in self.columns.items()}
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def read_observations(problem: Problem, given: Any, nan: str, job: Job, many: bo
                 "it in targets=."
             )
     for name in problem.known_inputs if table.rows else ():
-        if name not in table.present or not table.present[name].all():
+        if name not in table.present or (table.exists(problem, name) > table.present[name]).any():
             raise InvalidValueError(
                 f"{name!r} is a known input, and is missing. Give all of it in every observation."
             )
@@ -58,17 +58,19 @@ class Query:
     def of(cls, fitted: Fitted, table: Table) -> "Query":
         slots = fitted.codec.slots
         observed = slots.mask(table.present, table.rows)
-        _require_trained(fitted, observed)
+        in_trials = [name for name in fitted.problem.repeat_of if name in slots.of]
+        absent = slots.mask({n: ~table.exists(fitted.problem, n) for n in in_trials}, table.rows)
+        _require_trained(fitted, observed, absent)
         reals = slots.reals(table.values, table.rows)
         values = np.where(observed, fitted.codec.standardise(reals), 0).astype(fitted.backend.dtype)
-        return cls(reals, values, observed, ~observed & (slots.layout.role != CONTEXT))
+        return cls(reals, values, observed, ~observed & ~absent & (slots.layout.role != CONTEXT))
 
 
-def _require_trained(fitted: Fitted, observed: Array) -> None:
+def _require_trained(fitted: Fitted, observed: Array, absent: Array) -> None:
     sets, slots = fitted.problem.conditionings, fitted.codec.slots
     if sets is None:
         return
-    known = np.any([(observed == slots.mask_of(names)).all(1) for names in sets], 0)
+    known = np.any([(observed == (slots.mask_of(names) & ~absent)).all(1) for names in sets], 0)
     if not known.all():
         row = observed[np.argmin(known)]
         seen = [

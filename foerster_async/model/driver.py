@@ -1,70 +1,26 @@
 """The one driver: it runs a simulator, and passes each effect to a handler."""
 
 import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Mapping
-from types import AsyncGeneratorType, CodeType
+from collections.abc import Callable, Coroutine
+from types import AsyncGeneratorType
 from typing import Any, TypeVar
 
-import numpy as np
-
-from foerster_async.errors import FoersterError, InvalidTypeError, SimulatorError
+from foerster_async.errors import FoersterError, SimulatorError
 from foerster_async.model import effects
-from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.effects import Effect, Location, Sample
+from foerster_async.model.handlers import Handler, Pause
 from foerster_async.model.names import Name, as_name, parts
-from foerster_async.model.supports import Shape
+from foerster_async.model.trials import run_trials
 
 T = TypeVar("T")
 
 MAX_EFFECTS = 200_000
 MAX_DEPTH = 100
 UNNAMED = "site"
-PLAIN_NUMBERS = frozenset({float, int, bool})
 
 
 class NeedsLoop(BaseException):
     """The simulator awaits something, and this thread has no event loop."""
-
-
-class Handler(ABC):
-    """Gives each effect of one run its meaning."""
-
-    renames: Mapping[Name, Name] = {}
-    """The final names of unnamed sites."""
-    last_name: Name | None = None
-    unnamed = 0
-    effect_count = 0
-    generator: Any = None
-
-    @abstractmethod
-    def sample(self, name: Name, effect: Sample) -> Any: ...
-
-    @abstractmethod
-    def deterministic(self, name: Name, value: Any) -> Any: ...
-
-    @abstractmethod
-    def rng(self) -> np.random.Generator: ...
-
-    def call(self, effect: effects.Call) -> Any:
-        """Begin a call. The driver runs a generator that comes back, and awaits an awaitable."""
-        return effect.function(*effect.args, **effect.kwargs)
-
-    def entering(self, code: CodeType | None) -> None:  # noqa: B027
-        """A generator with this code is about to start; None for any other awaitable."""
-
-    @property
-    def location(self) -> Location:
-        """The line of the effect being handled."""
-        frame = self.generator.ag_frame
-        code = self.generator.ag_code
-        return Location(code.co_filename, frame.f_lineno if frame else code.co_firstlineno)
-
-    def repeated(self, name: Name) -> SimulatorError:
-        return SimulatorError(
-            f"The name {name!r} is used twice, the second time at {self.location}. Give each site "
-            f"its own name, such as {(*parts(name), 0)!r} in a loop, or pass scope= to call()."
-        )
 
 
 async def drive(
@@ -100,6 +56,9 @@ async def drive(
             elif isinstance(effect, effects.Deterministic):
                 handler.last_name = name = _full_name(effect.name, scope, handler)
                 value = handler.deterministic(name, effect.value)
+            elif isinstance(effect, effects.Repeat):
+                await _repeat(effect, handler, scope, depth)
+                value = None
             elif isinstance(effect, effects.Call):
                 try:
                     value = await _call(effect, handler, scope, depth)
@@ -117,6 +76,8 @@ async def drive(
                     "is no effect. Yield sample(name, distribution), call(sub_simulator, *args) "
                     "or result(value)."
                 )
+            if type(value) is Pause:
+                value = await value
     finally:
         await generator.aclose()
 
@@ -133,40 +94,6 @@ def without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
         except StopIteration:
             break
     raise NeedsLoop
-
-
-def concrete(name: Name, given: Any) -> Distribution:
-    """What the user gave as a distribution, with Python numbers or NumPy arrays as parameters."""
-    if Distribution not in type(given).__mro__:  # `isinstance` is slow for an abstract class
-        try:
-            given = as_distribution(given)
-        except InvalidTypeError as error:
-            raise InvalidTypeError(f"Site {name!r}: {error}") from None
-    changed = None
-    for key in given.parameters:
-        value = getattr(given, key)
-        if type(value) not in PLAIN_NUMBERS:
-            changed = changed or {}
-            changed[key] = _as_numbers(name, key, value)
-    return given.with_parameters(changed) if changed else given
-
-
-def draw_shape(name: Name, effect: Sample, distribution: Distribution) -> Shape:
-    """The shape of a site's independent draws, without the axes of one draw."""
-    try:
-        batch = distribution.batch_shape
-        if isinstance(effect, effects.Observe):
-            written = np.shape(effect.value)
-            return np.broadcast_shapes(
-                batch, written[: len(written) - len(distribution.event_shape)]
-            )
-    except ValueError as error:
-        shapes = {key: np.shape(getattr(distribution, key)) for key in distribution.parameters}
-        raise SimulatorError(
-            f"Site {name!r}: the shapes of its parameters, {shapes}, do not broadcast with each "
-            "other or with its value. Give them the same shape."
-        ) from error
-    return effect.shape + batch
 
 
 def start(simulator: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -204,6 +131,16 @@ async def _call(effect: effects.Call, handler: Handler, scope: tuple[Any, ...], 
     return called
 
 
+async def _repeat(
+    effect: effects.Repeat, handler: Handler, scope: tuple[Any, ...], depth: int
+) -> None:
+    if handler.one_trial_stands_for_all:
+        await _call(effect, handler, scope, depth)
+        return
+    name = _full_name(effect.scope, scope, handler)
+    await run_trials(name, effect.counts, handler, lambda one: _call(effect, one, scope, depth))
+
+
 def _full_name(name: Any, scope: tuple[Any, ...], handler: Handler) -> Name:
     if name is None:
         generated = (UNNAMED, handler.unnamed)
@@ -213,27 +150,6 @@ def _full_name(name: Any, scope: tuple[Any, ...], handler: Handler) -> Name:
     if not usual:
         name = as_name(name)
     return (*scope, *parts(name)) if scope else name
-
-
-def _as_numbers(name: Name, key: str, value: Any) -> Any:
-    if isinstance(value, float):
-        return float(value)
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf":
-            if value is None or array.dtype.kind != "O":
-                raise TypeError
-            array = array.astype(np.float64)
-    except FoersterError:
-        raise
-    except (TypeError, ValueError):
-        hint = " A sub-simulator needs `yield call(sub, ...)`." if value is None else ""
-        raise InvalidTypeError(
-            f"Site {name!r}: {key} must be a number or an array of numbers, not {value!r}.{hint}"
-        ) from None
-    if not array.ndim:
-        return array.item()
-    return array.astype({"b": np.bool_, "f": np.float64}.get(array.dtype.kind, np.int64))
 
 
 def _endless(handler: Handler) -> SimulatorError:

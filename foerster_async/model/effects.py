@@ -1,13 +1,17 @@
 """What a simulator yields."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
-from foerster_async.errors import InvalidTypeError, SimulatorError
+from foerster_async.errors import InvalidTypeError, InvalidValueError, SimulatorError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Shape, as_shape
+from foerster_async.runtime.arguments import whole_number
+
+MAX_TRIALS = 10_000
 
 
 class Location(NamedTuple):
@@ -84,6 +88,11 @@ class Call(Effect):
         self.scope = scope
 
 
+class Repeat(Call):
+    __slots__ = ("counts",)
+    counts: range
+
+
 class Rng(Effect):
     __slots__ = ()
 
@@ -140,6 +149,27 @@ def call(
             "Write call(f, x), not call(f(x))."
         )
     return _made(Call(function, args, kwargs, scope))
+
+
+def repeat(name: Name, trial: Callable[..., Any], *args: Any, count: int | range) -> Effect:
+    """Independent runs of the sub-simulator `trial(*args)`: `count`, or any number in that range.
+
+    Its site `"rt"` becomes the array `(name, "rt")`. Nothing is given back, since nothing later may
+    depend on how many trials there were.
+    """
+    counts = count if isinstance(count, range) else range(n := whole_number("count", count), n + 1)
+    if not inspect.isasyncgenfunction(trial):
+        raise InvalidTypeError(
+            f"repeat({name!r}) takes an async generator function, not {trial!r}."
+        )
+    if not counts or counts.step != 1 or counts[0] < 1 or counts[-1] > MAX_TRIALS:
+        raise InvalidValueError(
+            f"repeat({name!r}) needs a count, or a range of counts in steps of one, from 1 to "
+            f"{MAX_TRIALS:,}; got {count!r}."
+        )
+    effect = Repeat(trial, args, {}, name)
+    effect.counts = counts
+    return _made(effect)
 
 
 def rng() -> Effect:

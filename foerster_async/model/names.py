@@ -8,6 +8,7 @@ from typing import Any
 from foerster_async.errors import InvalidTypeError, UnknownNameError
 
 Name = str | tuple[str | int, ...]
+Names = Name | Iterable[Name]
 
 
 def as_name(name: Any) -> Name:

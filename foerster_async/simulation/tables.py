@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.problem import Problem, Trials
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from foerster_async.model.names import Name, as_name, label, parts
 from foerster_async.model.supports import Array, Embedding, Finite, Simplex, Support
@@ -23,10 +23,28 @@ class Table:
     rows: int
     values: dict[Name, Array]
     present: dict[Name, Array]
+    counts: dict[Name, Array] = field(default_factory=dict)
+    """For each `repeat` that was given, each row's number of trials. Later trials are absent."""
 
     def part(self, rows: slice) -> "Table":
-        values, present = ({n: c[rows] for n, c in d.items()} for d in (self.values, self.present))
-        return Table(len(range(self.rows)[rows]), values, present)
+        fields = self.values, self.present, self.counts
+        return Table(
+            len(range(self.rows)[rows]), *({n: c[rows] for n, c in f.items()} for f in fields)
+        )
+
+    def trial_counts(self, trials: Trials) -> Array:
+        """Each row's number of trials: the fewest where nothing was said of them."""
+        whole = any(name in self.present for name in trials.sites)
+        unsaid = np.full(self.rows, trials.most if whole else trials.fewest)
+        return np.maximum(self.counts.get(trials.name, unsaid), trials.fewest)
+
+    def exists(self, problem: Problem, name: Name) -> Array:
+        """(rows, *shape): which elements of a variable are part of each row's question."""
+        shape = (self.rows, *problem.schema[name].shape)
+        if (trials := problem.repeat_of.get(name)) is None:
+            return np.broadcast_to(True, shape)
+        within = np.arange(trials.most) < self.trial_counts(trials)[:, None]
+        return np.broadcast_to(within.reshape(within.shape + (1,) * (len(shape) - 2)), shape)
 
 
 class TableReader:
@@ -41,6 +59,7 @@ class TableReader:
         self._job = job
         self._where = where
         self._single = False
+        self._repeats = {trials.name for trials in problem.repeats}
 
     def one(self, observation: Any) -> Table:
         """A mapping, or a row of a DataFrame, as a table of one row."""
@@ -50,14 +69,16 @@ class TableReader:
                 f"{self._where} must map names to values, such as {{'x': 1.0}}; got "
                 f"{type(observation).__name__}."
             )
-        return self._read([(key, [value]) for key, value in _flattened(observation)], 1)
+        return self._read(
+            [(key, [value]) for key, value in _flattened(observation, self._repeats)], 1
+        )
 
     def many(self, table: Any) -> Table:
         """A list of mappings, a mapping of columns or a DataFrame."""
         if getattr(getattr(table, "dtype", None), "names", None):
             table = {name: table[name] for name in table.dtype.names}
         if hasattr(table, "items"):
-            columns = list(_flattened(table))
+            columns = list(_flattened(table, ()))
             lengths = {key: _length(key, column) for key, column in columns}
             if len(set(lengths.values())) > 1:
                 raise InvalidValueError(f"The columns have different lengths: {lengths}.")
@@ -69,7 +90,7 @@ class TableReader:
             )
         by_key: dict[Any, list[Any]] = {}
         for position, row in enumerate(rows):
-            for key, value in _flattened(row):
+            for key, value in _flattened(row, self._repeats):
                 if key not in by_key:
                     by_key[key] = [None] * len(rows)
                 by_key[key][position] = value
@@ -82,11 +103,19 @@ class TableReader:
             members = self._problem.names.members(name, self._where)
             if members[0] not in self._problem.schema:
                 self.derived += members
+            elif any(name == trials.name for trials in self._problem.repeats):
+                if not all(is_gap(cell) or not len(cell) for cell in column):
+                    raise InvalidValueError(
+                        f"{name!r} is a repeat. Give a DataFrame, or a list for each of its sites: "
+                        f"{{{name!r}: {{{parts(members[0])[-1]!r}: [...]}}}}."
+                    )
             elif self._problem.names.is_stem(name):
                 self._read_stem(table, name, members, column)
             else:
                 support = self._problem.schema[name].support
                 shape = support.shape if element is None else ()
+                if name in self._problem.repeat_of and element is None:
+                    column = self._padded(table, name, column)
                 self._put(table, name, *self._column(name, column, support, shape, rows), element)
         for name, values in table.values.items():
             table.values[name] = self._checked(name, values, table.present[name])
@@ -98,6 +127,9 @@ class TableReader:
         name = as_name(key if isinstance(key, str | tuple) else str(key))
         if name in names:
             return name, None
+        inside_repeats = [(*parts(r.name), *parts(name)) for r in self._problem.repeats]
+        if len(found := [full for full in inside_repeats if full in names]) == 1:
+            return found[0], None
         if isinstance(name, str) and (match := re.fullmatch(r"(.+?)\[(.+)\]", name.strip())):
             inside = [part.strip() for part in match[2].split(",")]
             name = (match[1], *(int(p) if re.fullmatch(r"-?\d+", p) else p for p in inside))
@@ -119,6 +151,37 @@ class TableReader:
         except UnknownNameError as error:
             raise UnknownNameError(f"{error} If it is not data, leave it out.") from None
         return as_name(path), None
+
+    def _padded(self, table: Table, name: Name, column: Any) -> Array:
+        """Each row's trials, with gaps up to the most that there can be."""
+        trials, support = self._problem.repeat_of[name], self._problem.schema[name].support
+        counts = table.counts.setdefault(trials.name, np.zeros(table.rows, int))
+        dtype = float if support.dtype.kind in "biuf" else object
+        padded = np.ma.masked_array(np.zeros((table.rows, *support.shape), dtype), True)
+        for row, cell in enumerate(column):
+            if is_gap(cell):
+                continue
+            values, gaps = as_array(name, cell, support)
+            where = repr(name) + ("" if self._single else f" in row {row}")
+            if not values.ndim or values.shape[1:] != support.shape[1:]:
+                raise InvalidValueError(
+                    f"{where}: expected one value of shape {support.shape[1:]} for each trial, got "
+                    f"shape {values.shape} in all."
+                )
+            if not trials.fewest <= len(values) <= trials.most:
+                raise InvalidValueError(
+                    f"{where} has {len(values)} trials, and the model was trained for "
+                    f"{trials.fewest} to {trials.most}. Train it with a wider count=."
+                )
+            if counts[row] not in (0, len(values)):
+                raise InvalidValueError(
+                    f"{where} has {len(values)} trials, and the repeat's other sites "
+                    f"{counts[row]}. "
+                    "Write None for each missing value."
+                )
+            counts[row] = len(values)
+            padded[row, : len(values)] = np.ma.masked_array(values, gaps)
+        return padded
 
     def _read_stem(self, table: Table, stem: Name, members: list[Name], column: Any) -> None:
         support = self._problem.schema[members[0]].support
@@ -212,11 +275,21 @@ class TableReader:
         return "" if self._single else f" in row {np.argwhere(marks)[0][0]}"
 
 
-def _flattened(mapping: Any, prefix: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+def _flattened(
+    mapping: Any, repeats: Collection[Name], prefix: tuple[Any, ...] = ()
+) -> Iterator[tuple[Any, Any]]:
     """`{"left": {"x": 1}}` stands for the scoped name `("left", "x")`."""
     for key, value in mapping.items():
-        if isinstance(value, Mapping) and len(prefix) < 8:
-            yield from _flattened(value, (*prefix, *parts(key)))
+        if isinstance(value, list) and value and all(isinstance(v, Mapping) for v in value):
+            value = (
+                {name: [row.get(name) for row in value] for name in set().union(*value)}
+                if key in repeats
+                else value
+            )
+        if (isinstance(value, Mapping) or (key in repeats and hasattr(value, "columns"))) and len(
+            prefix
+        ) < 8:
+            yield from _flattened(value, repeats, (*prefix, *parts(key)))
         else:
             yield ((*prefix, *parts(key)) if prefix else key), value
 

@@ -62,6 +62,7 @@ class Slots:
             structure.cliques,
             structure.parents,
             tuple(np.array([slots_of(m) for m in group]) for group in structure.exchangeable),
+            tuple((group, trials.fewest) for group, trials in enumerate(problem.repeats)),
         )
 
     def whole(self) -> tuple[Array, ...]:

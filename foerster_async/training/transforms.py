@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy  # its submodules load on first use
 
+from foerster_async.model.distributions.namespaces import arrays as special
 from foerster_async.model.supports import Array, Count, Finite, Shape, Simplex, Support, limits
 
 _TINY = 1e-300
@@ -80,13 +80,13 @@ class _Bounded(Transform):
 
         def probit() -> Array:
             nearer = np.maximum(np.minimum(above, below) / (self._high - self._low), _TINY)
-            return np.copysign(scipy.special.ndtri(nearer), above - below)
+            return np.copysign(special.ndtri(nearer), above - below)
 
         return self._by_kind(probit, lambda: np.log(above), lambda: -np.log(below), values)
 
     def inverse(self, reals: Array) -> Array:
         def between() -> Array:
-            gap = (self._high - self._low) * scipy.special.ndtr(-np.abs(reals))
+            gap = (self._high - self._low) * special.ndtr(-np.abs(reals))
             return np.where(reals < 0, self._low + gap, self._high - gap)
 
         values = self._by_kind(
@@ -111,9 +111,7 @@ class _LogRatios(Transform):
         return logs[..., :-1] - logs[..., -1:]
 
     def _log_shares(self, reals: Array) -> Array:
-        return scipy.special.log_softmax(
-            np.concatenate([reals, np.zeros_like(reals[..., :1])], -1), -1
-        )
+        return special.log_softmax(np.concatenate([reals, np.zeros_like(reals[..., :1])], -1), -1)
 
     def inverse(self, reals: Array) -> Array:
         return np.maximum(np.exp(self._log_shares(reals)), _TINY)
@@ -145,7 +143,7 @@ class Counting(Transform):
         side = np.where(counts <= self.low, -1.0, np.where(counts >= self.high, 1.0, 0.0))
         offsets, log_density = uniform - 0.5, np.zeros(uniform.shape)
         edge = side != 0
-        depth = scipy.special.ndtri((1 + uniform[edge]) / 2)
+        depth = special.ndtri((1 + uniform[edge]) / 2)
         offsets[edge] = side[edge] * (_EDGE_SD * depth - 0.5)
         log_density[edge] = -(depth**2) / 2 - math.log(_EDGE_SD * math.sqrt(math.pi / 2))
         return counts + offsets, log_density

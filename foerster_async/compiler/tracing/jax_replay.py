@@ -46,7 +46,7 @@ class _JaxRun(Run):
 
 def trace_with_jax(setting: Setting) -> Program:
     expressions, dialect = setting.expressions, jaxprs.JaxDialect()
-    sites = [expressions.site(i, site_shadow(visit)) for i, visit in enumerate(setting.visits)]
+    sites = [expressions.site(visit.site, site_shadow(visit)) for visit in setting.visits]
     runs: list[_JaxRun] = []
 
     def is_traced(value: Any) -> bool:

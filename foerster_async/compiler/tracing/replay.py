@@ -21,16 +21,9 @@ from foerster_async.compiler.tracing.shims import Dialect
 from foerster_async.compiler.tracing.watch import Watch
 from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution, as_distribution
-from foerster_async.model.driver import (
-    Handler,
-    NeedsLoop,
-    concrete,
-    draw_shape,
-    drive,
-    start,
-    without_loop,
-)
+from foerster_async.model.driver import NeedsLoop, drive, start, without_loop
 from foerster_async.model.effects import Location
+from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Count, Finite
 
@@ -51,12 +44,14 @@ class Setting:
     """Steps whose inputs are known and whose workings are not, with the reason."""
 
     def __post_init__(self) -> None:
-        self.visits = list(self.probe.visits.values())
+        self.visits = [visit.by_trial(1)[0] for visit in self.probe.visits.values()]
         self.watch = Watch(self.user_code)
 
 
 class Run(Handler):
     """Follows the plain run's sites, up to `limit` of them."""
+
+    one_trial_stands_for_all = True
 
     def __init__(self, setting: Setting, dialect: Dialect, limit: int) -> None:
         self.setting = setting
@@ -153,6 +148,7 @@ class ProxyRun(Run):
     def call(self, effect: effects.Call) -> Any:
         function, recorder = effect.function, self.recorder
         self._calls += 1
+        self._follows_the_probe &= not isinstance(effect, effects.Repeat)
         if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
             return super().call(effect)
         try:
@@ -235,7 +231,7 @@ class ProxyRun(Run):
         self.rules.append(rule)
         self.recorder.position += 1
         self.advance()
-        return self.setting.expressions.site(self.reached - 1, shadow)
+        return self.setting.expressions.site(self.setting.visits[self.reached - 1].site, shadow)
 
 
 def law_of(

@@ -1,0 +1,141 @@
+"""Puts a `Task` together from what was learned of a simulator and what the user asked for."""
+
+import dataclasses
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from foerster_async.compiler import graph, symmetry
+from foerster_async.compiler.fingerprint import fingerprint
+from foerster_async.compiler.interpreter import Site
+from foerster_async.compiler.problem import Problem, Structure, Trials, Variable
+from foerster_async.compiler.roles import Roles, resolve_roles
+from foerster_async.compiler.schema import SchemaReader
+from foerster_async.compiler.task import Task
+from foerster_async.errors import SimulatorError
+from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.supports import Embedding, Support
+
+if TYPE_CHECKING:
+    from foerster_async.compiler.analysis import Analysis
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `compile`."""
+
+    simulator: Any
+    args: tuple[Any, ...]
+    targets: Any
+    known_inputs: Any
+    hidden: Any
+    conditionings: Any
+    overrides: Mapping[Any, Support]
+    causal: bool
+    version: Hashable
+    structure: str
+
+
+def assemble(request: Request, found: "Analysis") -> Task:
+    sites = _named_sites(found, request.causal)
+    names, index = list(sites), NameIndex(sites)
+    hidden = index.expand(request.hidden, "hidden")
+    unseen = {sites[name].index for name in hidden}
+    declared = {
+        sites[name].index: support
+        for stem, support in request.overrides.items()
+        for name in index.members(stem, "schema")
+    }
+    embedded = {i for i, support in declared.items() if isinstance(support, Embedding)}
+    rules, random = found.program.rules, [site.random for site in found.sites]
+    needs = graph.dependencies(rules, random, unseen | embedded, declared, found.unseen_from)
+    variables = [i for i in range(len(names)) if i not in unseen and i not in needs.derived]
+    reader = SchemaReader(found.sites, rules, found.probes, variables, names)
+    schema = {names[i]: reader.variable(i, declared.get(i)) for i in variables}
+    roles = resolve_roles(
+        schema, index, hidden, request.targets, request.known_inputs, request.conditionings
+    )
+
+    dense = request.structure == "dense"
+    direct = [range(i) for i in range(len(names))] if dense else needs.direct
+    visible = graph.visible_graph(direct, variables, unseen)
+    repeats = _repeats(sites.values(), schema, set(hidden))
+    groups = symmetry.of_trials(repeats, schema)
+    structure = Structure(visible.cliques, None, tuple(range(len(variables))), groups)
+    if not dense:
+        ordered, kinds = list(sites.values()), _kinds(roles, schema)
+        by_index = {i: kinds.get(names[i]) for i in (*variables, *unseen)}
+        in_trials = any(site.trials for site in ordered)
+        structure = Structure(
+            visible.cliques,
+            tuple(tuple(sorted(p)) for p in visible.parents) if visible.factorizes else None,
+            symmetry.mechanisms(found.program, ordered, variables),
+            groups
+            if in_trials
+            else symmetry.exchangeable(found.program, ordered, variables, by_index),
+        )
+    supports = [(name, variable.support) for name, variable in schema.items()]
+    policy = set(roles.targets), set(roles.known_inputs), roles.conditionings, set(hidden)
+    options = request.causal, request.structure, request.version
+    problem = Problem(
+        schema,
+        structure,
+        fingerprint(request.simulator, request.args, supports, policy, *options),
+        roles.targets,
+        roles.known_inputs,
+        roles.conditionings,
+        tuple(names[i] for i in sorted(needs.derived)),
+        hidden,
+        repeats,
+    )
+    return Task(
+        problem,
+        graph.Parents(list(schema), visible.parents),
+        dataclasses.replace(found.compilation, dense=dense or found.compilation.dense),
+        request.simulator,
+        sites,
+        request.args,
+        found.probes[0].observed,
+        request.causal,
+        found.program,
+        found.renames,
+        found.needs_loop and not found.compilation.vectorized,
+        unseen_from=found.unseen_from,
+    )
+
+
+def _named_sites(found: "Analysis", causal: bool) -> dict[Name, Site]:
+    sites = {}
+    for site in found.sites:
+        name = found.renames.get(site.name, site.name)
+        if causal and name in found.probes[0].unnamed_sites:
+            raise SimulatorError(
+                f"The site at {site.location} has no name, and causal=True needs one to intervene "
+                "on. Write sample('name', distribution)."
+            )
+        sites[name] = site if name == site.name else dataclasses.replace(site, name=name)
+    return sites
+
+
+def _repeats(
+    sites: Iterable[Site], schema: Mapping[Name, Variable], hidden: Collection[Name]
+) -> tuple[Trials, ...]:
+    members: dict[tuple[Name, range], list[Name]] = {}
+    for site in sites:
+        if site.trials and site.name not in hidden:
+            members.setdefault(site.trials, []).append(site.name)
+    return tuple(
+        Trials(name, tuple(names), counts[0], counts[-1])
+        for (name, counts), names in members.items()
+        if not schema.keys().isdisjoint(names)
+    )
+
+
+def _kinds(roles: Roles, schema: Mapping[Name, Variable]) -> dict[Name, Hashable]:
+    """Equal for variables that the policy treats alike."""
+    sets: Sequence[Collection[Name]] = [
+        set(roles.targets),
+        set(roles.known_inputs),
+        *(roles.conditionings or ()),
+    ]
+    return {name: (v.support, *(name in names for names in sets)) for name, v in schema.items()}

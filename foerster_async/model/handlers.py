@@ -1,0 +1,128 @@
+"""Handlers, which give effects their meaning, and what all of them need."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from foerster_async.errors import FoersterError, InvalidTypeError, SimulatorError
+from foerster_async.model import effects
+from foerster_async.model.distributions import Distribution, as_distribution
+from foerster_async.model.effects import Location, Sample
+from foerster_async.model.names import Name, parts
+from foerster_async.model.supports import Shape
+
+PLAIN_NUMBERS = frozenset({float, int, bool})
+
+
+class Handler(ABC):
+    """Gives each effect of one run its meaning."""
+
+    renames: Mapping[Name, Name] = {}
+    """The final names of unnamed sites."""
+    last_name: Name | None = None
+    unnamed = 0
+    effect_count = 0
+    generator: Any = None
+    trials: tuple[Name, range] | None = None
+    """The name and the counts of the `repeat` under way."""
+    one_trial_stands_for_all = False
+
+    @abstractmethod
+    def sample(self, name: Name, effect: Sample) -> Any: ...
+
+    @abstractmethod
+    def deterministic(self, name: Name, value: Any) -> Any: ...
+
+    @abstractmethod
+    def rng(self) -> np.random.Generator: ...
+
+    def call(self, effect: effects.Call) -> Any:
+        """Begin a call. The driver runs a generator that comes back, and awaits an awaitable."""
+        return effect.function(*effect.args, **effect.kwargs)
+
+    def entering(self, code: CodeType | None) -> None:  # noqa: B027
+        """A generator with this code is about to start; None for any other awaitable."""
+
+    @property
+    def location(self) -> Location:
+        """The line of the effect being handled."""
+        frame = self.generator.ag_frame
+        code = self.generator.ag_code
+        return Location(code.co_filename, frame.f_lineno if frame else code.co_firstlineno)
+
+    def repeated(self, name: Name) -> SimulatorError:
+        return SimulatorError(
+            f"The name {name!r} is used twice, the second time at {self.location}. Give each site "
+            f"its own name, such as {(*parts(name), 0)!r} in a loop, or pass scope= to call()."
+        )
+
+
+class Pause:
+    """A handler's answer that makes the driver wait, until whoever runs it sends the value."""
+
+    __slots__ = ("effect", "name")
+
+    def __init__(self, name: Name, effect: effects.Effect) -> None:
+        self.name = name
+        self.effect = effect
+
+    def __await__(self) -> Generator["Pause", Any, Any]:
+        return (yield self)
+
+
+def concrete(name: Name, given: Any) -> Distribution:
+    """What the user gave as a distribution, with Python numbers or NumPy arrays as parameters."""
+    if Distribution not in type(given).__mro__:  # `isinstance` is slow for an abstract class
+        try:
+            given = as_distribution(given)
+        except InvalidTypeError as error:
+            raise InvalidTypeError(f"Site {name!r}: {error}") from None
+    changed = None
+    for key in given.parameters:
+        value = getattr(given, key)
+        if type(value) not in PLAIN_NUMBERS:
+            changed = changed or {}
+            changed[key] = _as_numbers(name, key, value)
+    return given.with_parameters(changed) if changed else given
+
+
+def draw_shape(name: Name, effect: Sample, distribution: Distribution) -> Shape:
+    """The shape of a site's independent draws, without the axes of one draw."""
+    try:
+        batch = distribution.batch_shape
+        if isinstance(effect, effects.Observe):
+            written = np.shape(effect.value)
+            return np.broadcast_shapes(
+                batch, written[: len(written) - len(distribution.event_shape)]
+            )
+    except ValueError as error:
+        shapes = {key: np.shape(getattr(distribution, key)) for key in distribution.parameters}
+        raise SimulatorError(
+            f"Site {name!r}: the shapes of its parameters, {shapes}, do not broadcast with each "
+            "other or with its value. Give them the same shape."
+        ) from error
+    return effect.shape + batch
+
+
+def _as_numbers(name: Name, key: str, value: Any) -> Any:
+    if isinstance(value, float):
+        return float(value)
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            if value is None or array.dtype.kind != "O":
+                raise TypeError
+            array = array.astype(np.float64)
+    except FoersterError:
+        raise
+    except (TypeError, ValueError):
+        hint = " A sub-simulator needs `yield call(sub, ...)`." if value is None else ""
+        raise InvalidTypeError(
+            f"Site {name!r}: {key} must be a number or an array of numbers, not {value!r}.{hint}"
+        ) from None
+    if not array.ndim:
+        return array.item()
+    return array.astype({"b": np.bool_, "f": np.float64}.get(array.dtype.kind, np.int64))
