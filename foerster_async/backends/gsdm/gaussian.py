@@ -8,6 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from foerster_async.backends.contract import FIXED, Parameters
+
+STORED = ("regressors", "slopes", "intercept", "noise", "spread")
+_DENSE_ADVANTAGE = 24
 _MOST_ITERATIONS = 600
 _SPREAD_PASSES = 10
 _ABSOLUTE_ERROR, _RELATIVE_ERROR = 3e-3, 3e-2
@@ -22,23 +26,45 @@ class Gaussian(NamedTuple):
     noise: jax.Array
     spread: jax.Array
 
+    matrix: jax.Array | None
+    """The slopes as a full matrix, where that is the faster form."""
+
+    @classmethod
+    def of(cls, parameters: Parameters) -> "Gaussian":
+        regressors, slopes, *rest = (jnp.asarray(parameters[FIXED + name]) for name in STORED)
+        regressors = regressors.astype(jnp.int32)
+        (channels, order), matrix = slopes.shape, None
+        if channels <= _DENSE_ADVANTAGE * order:
+            empty = jnp.zeros((channels, channels), slopes.dtype)
+            matrix = empty.at[jnp.arange(channels)[:, None], regressors].add(slopes)
+        intercept, noise, spread = (part[:, None] for part in rest)
+        return cls(regressors, slopes, intercept, noise, spread, matrix)
+
+    def restricted(self, present: jax.Array) -> "Gaussian":
+        """Without the absent channels, which are leaves: with boundless noise they say nothing."""
+        return self._replace(noise=jnp.where(present, self.noise, 1e9))
+
     def whiten(self, x: jax.Array) -> jax.Array:
         """The linear part of the map from channels to their independent unit noises."""
-        return (x - (self.slopes[:, :, None] * self._gather(x)).sum(1)) / self.noise[:, None]
+        if self.matrix is not None:
+            return (x - self.matrix @ x) / self.noise
+        return (x - (self.slopes[:, :, None] * self._gather(x)).sum(1)) / self.noise
 
     def innovations(self, x: jax.Array) -> jax.Array:
-        return self.whiten(x) - (self.intercept / self.noise)[:, None]
+        return self.whiten(x) - self.intercept / self.noise
 
     def pull(self, innovations: jax.Array) -> jax.Array:
         """The transpose of `whiten`."""
-        own = innovations / self.noise[:, None]
+        own = innovations / self.noise
+        if self.matrix is not None:
+            return own - self.matrix.T @ own
         return own - self._scatter(self.slopes[:, :, None] * own[:, None])
 
     def deviations(self, latent: jax.Array) -> jax.Array:
         """Each latent channel's conditional sd, by belief propagation: exact on small trees, and a
         fair scale elsewhere, which is all that is asked of it."""
-        squares, variance = self.slopes[:, :, None] ** 2, self.noise[:, None] ** 2
-        vaguest = jnp.broadcast_to(self.spread[:, None] ** -2, latent.shape)
+        squares, variance = self.slopes[:, :, None] ** 2, self.noise**2
+        vaguest = jnp.broadcast_to(self.spread**-2, latent.shape)
 
         def exchange(_: int, precisions: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             from_parents, from_children, to_parents = precisions
@@ -65,7 +91,7 @@ class Gaussian(NamedTuple):
         def product(x: jax.Array) -> jax.Array:
             return latent * (self.pull(self.whiten(x)) + extra * x)
 
-        own = self.noise[:, None] ** -2
+        own = self.noise**-2
         diagonal = own + self._scatter(self.slopes[:, :, None] ** 2 * own[:, None])
         inverse = jax.lax.stop_gradient(latent / (diagonal + extra))
         most = min(3 * len(force) + 10, _MOST_ITERATIONS)

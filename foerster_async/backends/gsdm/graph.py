@@ -32,6 +32,7 @@ class Graph:
         self._tokens, self._layout = tokens, tokens.layout
         self._neighbours = Neighbours(tokens.layout)
         self._pools: dict[tuple[int, ...], int] = {}
+        self._stands_for: list[tuple[int, ...]] = [(n,) for n in range(len(tokens.all))]
         self._whole = [self._source(numbers) for numbers in tokens.of_variable]
         self._coordinates, self._axes = self._grids()
         self._at = {place: number for number, place in enumerate(self._coordinates)}
@@ -64,7 +65,10 @@ class Graph:
         members = tuple(sources)
         if len(members) == 1:
             return members[0]
-        return len(self._tokens.all) + self._pools.setdefault(members, len(self._pools))
+        if members not in self._pools:
+            self._pools[members] = len(self._stands_for)
+            self._stands_for.append(members)
+        return self._pools[members]
 
     def _grids(self) -> tuple[list[tuple[Hashable, tuple[int, ...]]], list[list[int]]]:
         """Each token's grid and its coordinates there, and the axes along which edges run.
@@ -173,11 +177,9 @@ class Graph:
         return {way: self._merged(sources) for way, sources in kept.items()}
 
     def _merged(self, sources: list[int]) -> int:
-        count = len(self._tokens.all)
         if len(sources) == 1:
             return sources[0]
-        pools = list(self._pools) if max(sources) >= count else []
-        return self._source(t for s in sources for t in (pools[s - count] if s >= count else (s,)))
+        return self._source(token for source in sources for token in self._stands_for[source])
 
 
 def _table(mechanisms: list[int], links: list[dict[Hashable, int]], columns: int) -> Array:

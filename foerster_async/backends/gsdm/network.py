@@ -18,7 +18,7 @@ import numpy as np
 from foerster_async.backends.contract import FIXED, Network, Parameters, Recipe
 from foerster_async.backends.devices import placed
 from foerster_async.backends.gsdm import GSDM
-from foerster_async.backends.gsdm.gaussian import Gaussian
+from foerster_async.backends.gsdm.gaussian import STORED, Gaussian
 from foerster_async.backends.gsdm.regression import Regressions
 from foerster_async.backends.gsdm.sampler import PURE_NOISE, integrate
 from foerster_async.backends.gsdm.tokens import Tokens
@@ -36,12 +36,14 @@ _CHUNKS_AT_ONCE = 32
 
 
 class Evidence(NamedTuple):
-    """What the base makes of the observed values. All but `context` are (channels, rows)."""
+    """What the base makes of the observed values, as (channels, rows). `context` and `present` are
+    (slots, rows), and None in a task without embeddings or without trials."""
 
     latent: jax.Array
     mean: jax.Array
     sd: jax.Array
-    context: jax.Array
+    context: jax.Array | None
+    present: jax.Array | None
 
 
 class Diffusion(Network):
@@ -55,6 +57,9 @@ class Diffusion(Network):
         self._regressions = Regressions(tokens, along_graph=far)
         self._transformer = Transformer(tokens, width, layers, far, _INPUTS, _OUTPUTS)
         self._finite = tokens.finite[:, None]
+        self._trials = [layout.exchangeable[group] for group, _ in layout.trials]
+        firsts = [slot for members in self._trials for slot in members[:, 0]]
+        self._first_of_trial = np.isin(np.arange(layout.slots), firsts)
         self._cost = max(len(tokens.all), len(tokens.slot) // 4)
         self._chunk = int(np.clip(_CHUNK_TOKENS // self._cost, 2, 512))
         self._compiled_start = jax.jit(self._start)
@@ -69,7 +74,7 @@ class Diffusion(Network):
         channels, order = len(self._tokens.slot), self._regressions.order
         return self._transformer.shapes | {
             FIXED + name: (channels, order) if name in ("regressors", "slopes") else (channels,)
-            for name in Gaussian._fields
+            for name in STORED
         }
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
@@ -88,7 +93,10 @@ class Diffusion(Network):
         angle = PURE_NOISE * share.astype(values.dtype) ** 1.25
         signal, level = jnp.cos(angle), jnp.sin(angle)
         white = normals[1:].reshape(2, *data.shape)
-        evidence, noise = self._condition(parameters, values, observed, white[0])
+        # An unobserved trial is nearly always absent, and now and then asked for.
+        chances = jax.random.uniform(jax.random.fold_in(key, 1), (rows, self.layout.slots + 1))
+        asked = self._first_of_trial & (chances[:, 1:] < 2 * chances[:, :1] - 1.7)
+        evidence, noise = self._condition(parameters, values, observed, asked, white[0])
         offset = evidence.latent * (data - evidence.mean)
         state = jnp.where(
             self._finite,
@@ -97,7 +105,9 @@ class Diffusion(Network):
         )
         velocity, log_masses = self._predict(parameters, evidence, state, angle)
         miss = velocity - (signal * noise - level * offset)
-        squares = _base(parameters).whiten(miss) ** 2 + (miss / evidence.sd) ** 2
+        squares = (
+            self._base(parameters, evidence.present).whiten(miss) ** 2 + (miss / evidence.sd) ** 2
+        )
         total = (0.5 * squares - 4 * self._finite * evidence.latent * data * log_masses).sum(0)
         return total / jnp.sqrt(jnp.maximum(evidence.latent.sum(0), 1) * len(data))
 
@@ -125,24 +135,27 @@ class Diffusion(Network):
                 row = np.arange(first, min(first + size, len(drawn))) // draws
                 counts = zip(*np.unique(row, return_counts=True), strict=True)
                 white = [rngs[i].standard_normal((count, *shape), dtype) for i, count in counts]
-                found = self._draw(run, values[row], observed[row], np.concatenate(white))
-                drawn[first : first + size] = np.where(observed[row], values[row], found)
+                question = values[row], observed[row], np.asarray(wanted, bool)[row]
+                drawn[first : first + size] = self._draw(run, *question, np.concatenate(white))
         return drawn.reshape(len(values), draws, self.layout.slots)
 
-    def _draw(self, run: Callable[..., Any], values: Array, observed: Array, white: Array) -> Array:
+    def _draw(
+        self, run: Callable[..., Any], values: Array, observed: Array, wanted: Array, white: Array
+    ) -> Array:
         tokens = self._tokens
-        state, *evidence = run(self._compiled_start, values, observed, white)
-        _, mean, sd, _ = evidence
+        state, evidence = run(self._compiled_start, values, observed, wanted, white)
 
         def velocity(which: Array, state: Array, angle: Array) -> Array:
             if not len(which):
                 return state
-            parts = (part[which] for part in evidence)
-            return run(self._compiled_velocity, state, angle, *parts)[0]
+            theirs = jax.tree.map(lambda part: part[which], evidence)
+            return run(self._compiled_velocity, state, angle, theirs)
 
-        state = integrate(velocity, state, np.where(tokens.finite, 1, sd), self.backend.tolerance)
+        state = integrate(
+            velocity, state, np.where(tokens.finite, 1, evidence.sd), self.backend.tolerance
+        )
         found = np.zeros_like(values)
-        found[:, tokens.slot] = mean + state
+        found[:, tokens.slot] = evidence.mean + state
         for classes in np.unique(self.layout.classes[tokens.slot[tokens.finite]]):
             slots = np.unique(tokens.slot[self.layout.classes[tokens.slot] == classes])
             channels = tokens.first_channel[slots, None] + np.arange(classes)
@@ -150,32 +163,38 @@ class Diffusion(Network):
         return found
 
     def _in_chunks(
-        self, weights: Parameters, check: Callable[[], None], function: Any, *arrays: Array
-    ) -> list[Array]:
+        self, weights: Parameters, check: Callable[[], None], function: Any, *arrays: Any
+    ) -> Any:
         """`function` of arrays with a row for each draw, always called with the same shapes."""
-        results = []
-        for first in range(0, len(arrays[0]), self._chunk):
+        count, size, results = len(arrays[0]), self._chunk, []
+        for first in range(0, count, size):
             check()
-            chunk = (pad_rows(array[first : first + self._chunk], self._chunk) for array in arrays)
-            results.append([np.asarray(part) for part in function(weights, *chunk)])
-        return [np.concatenate(parts)[: len(arrays[0])] for parts in zip(*results, strict=True)]
+            chunk = jax.tree.map(lambda x, i=first: pad_rows(x[i : i + size], size), arrays)
+            results.append(jax.tree.map(np.asarray, function(weights, *chunk)))
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
     def _start(
-        self, parameters: Parameters, values: jax.Array, observed: jax.Array, white: jax.Array
-    ) -> list[jax.Array]:
-        evidence, noise = self._condition(parameters, values, observed, white[:, 0].T)
-        return [part.T for part in (jnp.where(self._finite, white[:, -1].T, noise), *evidence)]
+        self,
+        parameters: Parameters,
+        values: jax.Array,
+        observed: jax.Array,
+        wanted: jax.Array,
+        white: jax.Array,
+    ) -> tuple[jax.Array, Evidence]:
+        evidence, noise = self._condition(parameters, values, observed, wanted, white[:, 0].T)
+        state = jnp.where(self._finite, white[:, -1].T, noise)
+        return jax.tree.map(jnp.transpose, (state, evidence))
 
     def _velocity(
-        self, parameters: Parameters, state: jax.Array, angle: jax.Array, *parts: jax.Array
-    ) -> list[jax.Array]:
-        evidence, state = Evidence(*(part.T for part in parts)), state.T
+        self, parameters: Parameters, state: jax.Array, angle: jax.Array, evidence: Evidence
+    ) -> jax.Array:
+        state, evidence = jax.tree.map(jnp.transpose, (state, evidence))
         velocity, log_masses = self._predict(parameters, evidence, state, angle)
         level = jnp.sin(angle)
         # Labels are settled long before the noise is gone, and from then on stand still.
         pace = (0.5 - 0.5 * jnp.cos(jnp.pi * jnp.minimum(level / 0.35, 1))) / (level + 1e-6)
         to_label = pace * (jnp.cos(angle) * state - _ONE_HOT * jnp.exp(log_masses))
-        return [(evidence.latent * jnp.where(self._finite, to_label, velocity)).T]
+        return (evidence.latent * jnp.where(self._finite, to_label, velocity)).T
 
     def _channels(self, values: Any) -> Any:
         """(channels, rows) from (rows, slots)."""
@@ -183,24 +202,41 @@ class Diffusion(Network):
         one_hot = (picked == self._tokens.label[:, None]).astype(values.dtype)
         return values.__array_namespace__().where(self._finite, one_hot, picked)
 
+    def _base(self, parameters: Parameters, present: jax.Array | None) -> Gaussian:
+        base = Gaussian.of(parameters)
+        return base if present is None else base.restricted(present[self._tokens.slot])
+
     def _condition(
-        self, parameters: Parameters, values: jax.Array, observed: jax.Array, white: jax.Array
+        self,
+        parameters: Parameters,
+        values: jax.Array,
+        observed: jax.Array,
+        wanted: jax.Array,
+        white: jax.Array,
     ) -> tuple[Evidence, jax.Array]:
-        """The evidence, and `white` turned into noise of the base's conditional covariance."""
-        base = _base(parameters)
-        latent = (~observed.T[self._tokens.slot]).astype(values.dtype)
-        given = jnp.where(latent > 0, 0, self._channels(values))
+        """The evidence, and `white` turned into noise of the base's conditional covariance.
+
+        Absent trials are left out. Any other slot that is not wanted is drawn and thrown away.
+        """
+        present = jnp.ones(observed.T.shape, bool)
+        for members in self._trials:
+            present = present.at[members].set((observed | wanted).T[members].any(1, keepdims=True))
+        latent = (present & ~observed.T)[self._tokens.slot].astype(values.dtype)
+        given = jnp.where(observed.T[self._tokens.slot], self._channels(values), 0)
+        trials = present if self._trials else None
+        base = self._base(parameters, trials)
         sd = base.deviations(latent)
-        forces = base.pull(jnp.concatenate([-base.innovations(given), white], 1))
-        mean, noise = jnp.split(base.solve(forces, jnp.tile(latent, 2), jnp.tile(sd, 2)), 2, 1)
-        context = jnp.where(observed, values, jnp.nan).T[: None if self._tokens.contexts else 0]
-        return Evidence(latent, given + mean, sd, context), noise
+        solved = jax.vmap(lambda innovations: base.solve(base.pull(innovations), latent, sd))
+        mean, noise = solved(jnp.stack([-base.innovations(given), white]))
+        context = jnp.where(observed, values, jnp.nan).T if self._tokens.contexts else None
+        return Evidence(latent, given + mean, sd, context, trials), noise
 
     def _predict(
         self, parameters: Parameters, evidence: Evidence, state: jax.Array, angle: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The velocity of continuous channels, and the log masses of finite ones."""
-        base, (latent, mean, sd, context) = _base(parameters), evidence
+        latent, mean, sd, context, present = evidence
+        base = self._base(parameters, present)
         signal, level = jnp.cos(angle), jnp.sin(angle)
         likelihood = signal * _ONE_HOT * state / (level**2 + 1e-3)
         guess = signal * (jnp.exp(self._log_softmax(likelihood)) - mean)
@@ -209,7 +245,7 @@ class Diffusion(Network):
         scaled = offset / jnp.where(self._finite, 1, sd)
         features = [mean + offset, mean, scaled, surprise, surprise + moved, jnp.log(sd), latent]
         features = 3 * jnp.arcsinh(jnp.stack(features, -1) / 3)
-        out = jnp.moveaxis(self._transformer(parameters, features, context, angle), -1, 0)
+        out = jnp.moveaxis(self._transformer(parameters, features, angle, context, present), -1, 0)
 
         moved, scaled = jnp.clip(moved, -8, 8), jnp.clip(scaled, -8, 8)
         # Flat near zero, so that noisy updates hardly disturb a base that is right, and steep
@@ -232,8 +268,3 @@ class Diffusion(Network):
             return jnp.zeros_like(logits)
         logits = logits - jax.ops.segment_max(jax.lax.stop_gradient(logits), slot, slots)[slot]
         return logits - jnp.log(jax.ops.segment_sum(jnp.exp(logits), slot, slots)[slot])
-
-
-def _base(parameters: Parameters) -> Gaussian:
-    regressors, *rest = (parameters[FIXED + name] for name in Gaussian._fields)
-    return Gaussian(jnp.asarray(regressors, jnp.int32), *map(jnp.asarray, rest))

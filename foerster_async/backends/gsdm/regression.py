@@ -27,8 +27,11 @@ class Regressions:
         # A finite slot's first channel follows from its others, so it takes no part.
         self._usable = ~tokens.finite | (tokens.label > 0)
         self._first = tokens.first_channel[tokens.first_slot]
+        self._cliques = [np.array(clique) for clique in tokens.layout.cliques]
+        self._population = np.bincount(tokens.twins + 1)
+        self._population[0] = 0
         channels = len(tokens.slot)
-        limit = int(np.clip(8192 // max(channels, 1), 6, 32))
+        limit = int(np.clip(2048 // max(channels, 1), 6, 32))
         self.order = 1
         for channel in reversed(range(channels)):
             self.order = max(self.order, min(len(self._candidates(channel)), limit))
@@ -36,28 +39,28 @@ class Regressions:
                 break
 
     def _candidates(self, channel: int) -> Array:
-        tokens, layout, variable = self._tokens, self._tokens.layout, self._variable[channel]
+        tokens, variable, slot = self._tokens, self._variable[channel], self._tokens.slot[channel]
         if not (self._along_graph and self._usable[channel]):
             return np.zeros(0, int)
-        allowed = np.zeros(len(layout.shapes), bool)
-        allowed[variable] = True
-        if layout.parents is not None:
-            allowed[list(layout.parents[variable])] = True
+        if tokens.layout.parents is not None:
+            related = [np.array([variable, *tokens.layout.parents[variable]])]
         else:
-            allowed[list(self._neighbours.listed[variable])] = True
-            for crowd in self._neighbours.crowds[variable]:
-                allowed[list(layout.cliques[crowd])] = True
-        slot = tokens.slot[channel]
-        earlier = slice(tokens.first_channel[slot])
-        found = np.flatnonzero(allowed[self._variable[earlier]] & self._usable[earlier])
-        # A weight on one of several twins would break their symmetry, unless it is this slot's own.
-        slots = tokens.slot[found]
-        twins = tokens.twins[slots]
-        alone = (twins < 0) | (
-            np.bincount(twins + 1)[twins + 1] == layout.classes[slots].clip(2) - 1
+            related = [np.array([variable, *self._neighbours.listed[variable]])]
+            related += [self._cliques[crowd] for crowd in self._neighbours.crowds[variable]]
+        variables = np.unique(np.concatenate(related))
+        first = self._first[variables]
+        counts = np.maximum(
+            self._first[variables + 1].clip(0, tokens.first_channel[slot]) - first, 0
         )
-        own = tokens.member[slots] == tokens.member[slot]
-        return found[own | (alone & (tokens.twins[slot] != twins)) | (twins < 0)]
+        found = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
+        found = found[self._usable[found]]
+        # A weight on one of several twins would break their symmetry, unless it belongs to this
+        # slot's own member, or to the member of an outer group that holds it.
+        slots = tokens.slot[found]
+        twins = tokens.twins[slots] + 1
+        alone = np.bincount(twins)[twins] == tokens.layout.classes[slots].clip(2) - 1
+        outer = alone & (self._population[twins] < self._population[tokens.twins[slot] + 1])
+        return found[(twins == 0) | (tokens.member[slots] == tokens.member[slot]) | outer]
 
     def fit(self, data: Array) -> dict[str, Array]:
         """From (channels, rows): each one's regressors, slopes, intercept, noise sd and spread."""
@@ -65,24 +68,24 @@ class Regressions:
         data = np.clip(np.nan_to_num(data.astype(float)), -_LARGEST_VALUE, _LARGEST_VALUE)
         sample = data[:, :_SCREENING_ROWS] - data[:, :_SCREENING_ROWS].mean(1, keepdims=True)
         sample = (sample / (np.linalg.norm(sample, axis=1, keepdims=True) + 1e-9)).astype("f4")
-        groups: dict[Hashable, list[tuple[int, Array]]] = {}
+        groups: dict[tuple[int, Hashable, int], list[tuple[int, Array]]] = {}
         for channel, slot in enumerate(tokens.slot):
             candidates = self._candidates(channel)
             element = slot - tokens.first_slot[self._variable[channel]]
             key: Hashable = (tokens.mechanism[channel], element)
-            if len(candidates) > _MOST_CANDIDATES:
+            count = len(candidates)
+            if count > _MOST_CANDIDATES:
                 candidates, key = _screened(sample, channel, candidates), channel
             elif tokens.twins[slot] >= 0:
                 key = ("twins", tokens.twins[slot])
-            full_key = (key, tokens.label[channel], len(candidates))
-            groups.setdefault(full_key, []).append((channel, candidates))
+            groups.setdefault((count, key, tokens.label[channel]), []).append((channel, candidates))
 
         regressors, slopes = np.zeros((2, len(data), self.order))
         intercept, noise = np.zeros((2, len(data)))
-        for group in groups.values():
+        for (count, *_), group in groups.items():
             channels = np.array([channel for channel, _ in group])
             moments = np.stack([_moments(data, [*others, channel]) for channel, others in group])
-            chosen = _selected(moments, data.shape[1], self.order)
+            chosen = _selected(moments, data.shape[1], self.order, count)
             kept = np.array([0, *chosen, moments.shape[1] - 1])
             tied = tokens.twins[tokens.slot[channels[0]]] >= 0
             weights, noise[channels] = _shrunk(moments[:, kept][:, :, kept], data.shape[1], tied)
@@ -101,10 +104,10 @@ class Regressions:
 
 
 def _screened(sample: Array, channel: int, candidates: Array) -> Array:
-    """The latest candidates, and those most correlated with the channel."""
-    latest = _MOST_CANDIDATES // 4
+    """The first candidates, which tend to be parameters, the latest, and the most correlated."""
+    ends = _MOST_CANDIDATES // 4
     strength = np.abs(sample[:channel] @ sample[channel])[candidates]
-    strength[-latest:] = np.inf
+    strength[:ends] = strength[-ends:] = np.inf
     return candidates[np.sort(np.argpartition(strength, -_MOST_CANDIDATES)[-_MOST_CANDIDATES:])]
 
 
@@ -114,10 +117,10 @@ def _moments(data: Array, channels: list[int]) -> Array:
     return columns @ columns.T / data.shape[1] + 1e-8 * np.eye(len(columns))
 
 
-def _selected(moments: Array, rows: int, most: int) -> list[int]:
+def _selected(moments: Array, rows: int, most: int, candidates: int) -> list[int]:
     """Greedy choice of regressors for (members, n, n) moments, while the gain is beyond chance."""
     members, size, _ = moments.shape
-    threshold = members + (2 * np.log(size) + 3) * np.sqrt(members)
+    threshold = members + (2 * np.log(candidates + 1) + 3) * np.sqrt(members)
     chosen: list[int] = []
     pivot = 0
     while len(chosen) < min(most, size - 2, rows // 8):

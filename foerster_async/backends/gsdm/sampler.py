@@ -18,6 +18,11 @@ _SHORTEST_STEP = 0.004
 _FINEST_DETAIL = 0.03
 
 
+def _longest(angle: Array) -> Array:
+    """The longest step where the flow is not at rest. It stiffens as the noise runs out."""
+    return np.clip(0.7 * angle, 0.08, PURE_NOISE / 5)
+
+
 def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) -> Array:
     """The states, (draws, channels), at angle zero. Errors are measured in units of `scale`."""
     state = state.copy()
@@ -25,8 +30,8 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
     angle = np.full(len(state), PURE_NOISE, state.dtype)
     # A draw on the ridge between two modes is at rest too, so look at the flow beside it as well.
     beside = np.abs(velocity(going, 0.5 * state + 0.7 * scale, angle / 3) / scale).max(1)
-    longest = np.where(beside < tolerance, angle, angle / 6)
-    step = longest.copy()
+    smooth = beside < tolerance
+    step = np.where(smooth, angle, _longest(angle))
     slope = velocity(going, state, angle)
     while len(going):
         x, at, first = state[going], angle[going], slope[going]
@@ -39,13 +44,14 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
         last[end > 0] = velocity(going[end > 0], x[end > 0], end[end > 0])
 
         estimate = np.abs(-5 / 72 * first + 1 / 12 * second + 1 / 9 * third - 1 / 8 * last)
-        # The estimate can vanish by chance, so a long step must also be a slow one.
-        estimate += 0.05 * h * (np.abs(first) + np.abs(second) + np.abs(third))
+        # The estimate can vanish by chance, so a step over much of what is left must be slow too.
+        estimate += 0.06 * h / at[:, None] * (np.abs(first) + np.abs(second) + np.abs(third))
         allowed = tolerance * (np.sin(end) + 0.1 * length + _FINEST_DETAIL)
         error = np.nan_to_num(length * (estimate / scale[going]).max(1) / allowed)
         good = (error <= 1) | (step[going] <= _SHORTEST_STEP)
         state[going[good]], slope[going[good]], angle[going[good]] = x[good], last[good], end[good]
         factor = np.clip(0.85 * np.maximum(error, 1e-3) ** (-1 / 3), 0.25, 2)
-        step[going] = np.clip(length * factor, _SHORTEST_STEP, longest[going])
+        longest = np.where(smooth[going], PURE_NOISE, _longest(angle[going]))
+        step[going] = np.clip(length * factor, _SHORTEST_STEP, longest)
         going = going[angle[going] > 0]
     return state

@@ -103,7 +103,7 @@ def _exchanges(layout: Layout) -> tuple[Array, Array]:
 
 
 class Neighbours:
-    """The variables that share a clique with each variable, without listing a large clique's pairs."""
+    """Each variable's neighbours. A large clique is a crowd, whose pairs are not listed."""
 
     LARGEST_LISTED = 12
 

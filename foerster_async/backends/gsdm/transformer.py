@@ -20,12 +20,11 @@ from foerster_async.backends.layers import (
     normalize,
     silu,
 )
-from foerster_async.model.supports import Array
 
 _TIME_FEATURES = 6
 _MOST_MATRICES = 16
 _LAYERS = "layers/"
-_WIDTHS = {name: (1, 1) for name in ("query", "key", "value", "merge")} | {
+_WIDTHS = dict.fromkeys(("query", "key", "value", "merge"), (1, 1)) | {
     "expand": (1, 2),
     "contract": (2, 1),
 }
@@ -56,6 +55,7 @@ class Transformer:
         for number, (_, slots) in enumerate(tokens.contexts):
             self.shapes |= dense_shapes(f"context/{number}", slots.shape[1] + 1, width)
         self.shapes[_LAYERS + "links"] = (layers, int(self._graph.types.max()) + 1, width)
+        self.shapes[_LAYERS + "fullness"] = (layers, width)
         for name, (ins, outs) in _WIDTHS.items():
             for part, shape in dense_shapes(name, ins * width, outs * width).items():
                 self.shapes[_LAYERS + part] = (layers, *shape)
@@ -72,18 +72,29 @@ class Transformer:
         return parameters
 
     def __call__(
-        self, parameters: Parameters, features: jax.Array, context: jax.Array, angle: jax.Array
+        self,
+        parameters: Parameters,
+        features: jax.Array,
+        angle: jax.Array,
+        context: jax.Array | None = None,
+        present: jax.Array | None = None,
     ) -> jax.Array:
-        """`features` is (channels, rows, inputs), `context` (slots, rows) with NaN where absent,
-        and `angle` (rows,). The result is (channels, rows, outputs)."""
+        """(channels, rows, outputs) from (channels, rows, inputs) and each row's angle.
+
+        `context` holds the embeddings, with NaN where there is none, and `present` says which slots
+        exist in each row. Both are (slots, rows).
+        """
+        if present is not None:
+            present = present[np.array([token.slots[0] for token in self._tokens.all]), :, None]
         tokens, graph = self._tokens, self._graph
         h = features @ parameters[self._inputs][tokens.kind]
         if not self._one_to_one:
             h = jax.ops.segment_sum(h, tokens.token, len(tokens.all))
-        for number, (places, slots) in enumerate(tokens.contexts):
-            given = context[slots].mT
-            given = jnp.concatenate([given, jnp.ones_like(given[..., :1]) + 0 * given[..., :1]], -1)
-            h = h.at[places].add(dense(parameters, f"context/{number}", jnp.nan_to_num(given)))
+        if context is not None:
+            for number, (places, slots) in enumerate(tokens.contexts):
+                given = context[slots].mT
+                given = jnp.concatenate([jnp.nan_to_num(given), jnp.isfinite(given[..., :1])], -1)
+                h = h.at[places].add(dense(parameters, f"context/{number}", given))
         own = _IDENTITY_GAIN * parameters["identities"][graph.identity]
         time = dense(parameters, "time", _time_features(angle))
         h = h + (parameters["colours"][graph.colour] + own)[:, None] + 0.5 * time
@@ -92,7 +103,7 @@ class Transformer:
             weights = {
                 n.removeprefix(_LAYERS): p[layer] for n, p in parameters.items() if _LAYERS in n
             }
-            h = h + self._attend(weights, layer, normalize(h) * gains[2 * layer])
+            h = h + self._attend(weights, layer, normalize(h) * gains[2 * layer], present)
             hidden = dense(weights, "expand", normalize(h) * gains[2 * layer + 1])
             h = h + dense(weights, "contract", silu(hidden))
         h = normalize(h) * gains[-1]
@@ -100,15 +111,23 @@ class Transformer:
             h = h[tokens.token]
         return h @ (parameters[self._outputs][tokens.kind] * h.shape[-1] ** -0.5)
 
-    def _attend(self, weights: Parameters, layer: int, h: jax.Array) -> jax.Array:
+    def _attend(
+        self, weights: Parameters, layer: int, h: jax.Array, present: jax.Array | None
+    ) -> jax.Array:
         graph = self._graph
         query, key, value = (dense(weights, name, h) for name in ("query", "key", "value"))
         offers = (0.5 + 0.5 * jnp.tanh(key)) * value
-        if len(graph.pool_sizes):
-            sums = jax.ops.segment_sum(offers[graph.members], graph.pools, len(graph.pool_sizes))
-            offers = jnp.concatenate(
-                [offers, sums / graph.pool_sizes[:, None, None].astype(h.dtype)]
-            )
+        sizes = graph.pool_sizes.clip(1)[:, None, None].astype(h.dtype)
+
+        def pooled(x: jax.Array) -> jax.Array:
+            return jax.ops.segment_sum(x[graph.members], graph.pools, len(sizes))
+
+        if present is None:
+            pools = pooled(offers) / sizes
+        else:
+            offers, counts = offers * present, jnp.maximum(pooled(present.astype(h.dtype)), 1)
+            pools = pooled(offers) / counts + jnp.log(counts / sizes) * weights["fullness"]
+        offers = jnp.concatenate([offers, pools])
         types = graph.types[layer]
         links = jnp.unstack(weights["links"][types] * (types > 0)[:, :, None])
         # Link by link, which XLA fuses into one pass; a sum over an axis takes twice as long.
