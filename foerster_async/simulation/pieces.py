@@ -36,9 +36,10 @@ def stack(
             columns[name] = np.fromiter(values, object, len(values))
             continue
         columns[name] = np.array(values)
-        if support and support.dtype.kind in "biuf" and columns[name].dtype.kind not in "biuf":
-            # One row's text or complex number must not turn the others into the same.
-            columns[name] = np.array([np.asarray(value).tolist() for value in values], object)
+        kind, numeric = columns[name].dtype.kind, support and support.dtype.kind in "biuf"
+        # One row's text or complex number must not turn the others into the same.
+        if kind == "O" or (numeric and kind not in "biuf"):
+            columns[name] = np.stack([np.asarray(value).astype(object) for value in values])
     return columns
 
 
