@@ -20,16 +20,19 @@ from foerster_async.inference.density import log_prob
 from foerster_async.inference.infer import infer, infer_many
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.prepare import prepare
+from foerster_async.inference.refinement.refine import refine
 from foerster_async.model.effects import call, deterministic, observe, repeat, result, rng, sample
 from foerster_async.model.supports import Encoder
+from foerster_async.results import freeze, load, resume, save, thaw
 from foerster_async.runtime.progress import Progress
 from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.failures import Failures
 from foerster_async.simulation.simulate import simulate
-from foerster_async.training.artifacts import freeze, load, save, thaw
+from foerster_async.source.estimate import estimate_source
+from foerster_async.source.result import Source
 from foerster_async.training.budget import Budget, Holdout, Stage
 from foerster_async.training.fitted import Assessment, Fitted
-from foerster_async.training.train import resume, train, validate
+from foerster_async.training.train import train, validate
 
 __all__ = [
     "Abduction",
@@ -47,6 +50,7 @@ __all__ = [
     "Progress",
     "SimulationError",
     "SimulatorError",
+    "Source",
     "Stage",
     "StorageError",
     "Task",
@@ -61,6 +65,7 @@ __all__ = [
     "deterministic",
     "dist",
     "do",
+    "estimate_source",
     "freeze",
     "infer",
     "infer_many",
@@ -69,6 +74,7 @@ __all__ = [
     "observe",
     "predictive",
     "prepare",
+    "refine",
     "repeat",
     "replace",
     "result",

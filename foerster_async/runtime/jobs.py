@@ -93,11 +93,18 @@ class Job:
         if side.error:
             raise side.error
 
-    def report(self, phase: str, done: int, total: int | None, loss: float | None = None) -> None:
-        """Check for cancellation, and tell `on_progress` unless it heard a moment ago."""
+    def report(
+        self,
+        phase: str,
+        done: int,
+        total: int | None,
+        loss: float | None = None,
+        always: bool = False,
+    ) -> None:
+        """Check for cancellation, and tell `on_progress`: `always`, or unless it just heard."""
         self.check()
         self._last = Progress(phase, done, total, self.seconds, loss)
-        if self._on_progress and self._last.seconds - self._reported >= REPORT_INTERVAL:
+        if self._on_progress and (always or self._last.seconds - self._reported >= REPORT_INTERVAL):
             self.on_loop(self._tell_last)
             self._reported = self.seconds
 

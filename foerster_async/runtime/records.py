@@ -42,6 +42,11 @@ def seal(kind: str, version: int, record: Any) -> bytes:
     return b"".join([_header(kind, version, payload), payload])  # which releases the lock
 
 
+def holds(data: bytes | bytearray | memoryview, kind: str) -> bool:
+    """Whether the header names this kind. `unseal` checks all the rest."""
+    return msgpack.packb("kind") + msgpack.packb(kind) in bytes(data[:64])
+
+
 def unseal(data: bytes, kind: str, version: int, source: str) -> tuple[int, Any]:
     """The file's version, and its payload as plain data. `source` names it in errors."""
     if len(data) > MAX_FILE_BYTES:

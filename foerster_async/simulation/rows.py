@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import AsyncGeneratorType, CodeType
 from typing import Any
 
@@ -14,8 +14,8 @@ from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError, UnsupportedError
 from foerster_async.model.driver import NeedsLoop, drive, start
-from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.effects import Observe, Sample
+from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Array
 from foerster_async.simulation.seeding import Seeding
@@ -116,16 +116,24 @@ class Batch:
         return f"In rows {self.index} to {self.rows[-1]} of seed {self._seeding.seed}."
 
 
+def require_parameters(task: Task, names: Sequence[Name]) -> None:
+    """Refuse a boundary's function that could not be told the values of these sites."""
+    function = task.simulator
+    if not names or not task.boundary or not function or inspect.isasyncgenfunction(function):
+        return
+    if "parameters" not in inspect.signature(function).parameters:
+        raise UnsupportedError(
+            f"The boundary must be run with {', '.join(map(repr, names))} set. Give its function "
+            "the keyword `parameters=None`, which then holds them by name."
+        )
+
+
 async def call_boundary(
     task: Task, args: tuple[Any, ...], given: Mapping[Name, Any], has_loop: bool
 ) -> Any:
     """Call a boundary's function. Sites that are set reach it as `parameters`."""
     assert task.simulator is not None
-    if given and "parameters" not in inspect.signature(task.simulator).parameters:
-        raise UnsupportedError(
-            f"The boundary must be run with {', '.join(map(repr, given))} set. Give its function "
-            "the keyword `parameters=None`, which then holds them by name."
-        )
+    require_parameters(task, list(given))
     outputs = task.simulator(*args, **({"parameters": given} if given else {}))
     if isinstance(outputs, AsyncGeneratorType):
         raise SimulatorError("A boundary's generator takes no arguments. Use `yield rng()` in it.")
@@ -152,6 +160,14 @@ def outputs_by_name(
         if stacked.shape[len(rows) : grid] == names.stacked_shape(as_name(key)):
             flat = stacked.reshape(*rows, len(members), *stacked.shape[grid:])
             found.update(zip(members, np.moveaxis(flat, len(rows), 0), strict=True))
+    for name in given.keys() & found.keys():
+        asked, used = np.asarray(given[name]), np.asarray(found[name])
+        comparable = asked.shape == used.shape and {asked.dtype.kind, used.dtype.kind} <= set("iuf")
+        if comparable and not np.allclose(used, asked, 1e-4, 1e-30):
+            raise SimulatorError(
+                f"The boundary was given {name!r} in `parameters`, and returned another value for "
+                "it. Simulate with the given value, and draw one only if `parameters` is None."
+            )
     found.update(given)
     values = {}
     for name, site in task.sites.items():

@@ -20,6 +20,8 @@ from foerster_async.training.novelty import Familiar
 EXHAUSTED, TIME_LIMIT, PLATEAU, FAILURE = OUTCOMES = (
     "budget-exhausted", "time-limit", "validation-plateau", "numerical-failure"
 )  # fmt: skip
+FROM_SOURCE = "source"
+"""In place of a bank's fingerprint: the rows came from an estimated source, not from the priors."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,87 @@
+"""The baselines: gradient descent on a generator of targets, through a learned likelihood.
+
+Each round trains the likelihood (`surrogate`) on its own simulations, and a `generator` under the
+objective of `neb` or `sourcerer`. A flow is then fitted to the generator's draws, as it is to the
+pooled draws of posterior averaging, which gives these sources a density too. Imports JAX.
+"""
+
+import numpy as np
+
+from foerster_async.backends.contract import FIXED, Parameters
+from foerster_async.model.supports import Array
+from foerster_async.runtime.jobs import Job
+from foerster_async.simulation.tables import Table
+from foerster_async.source import flows, learning, population
+from foerster_async.source.averaging import MASKS, POOL_ROWS, Step
+from foerster_async.source.baselines.neb import MarginalLikelihood
+from foerster_async.source.baselines.objective import Objective
+from foerster_async.source.baselines.sourcerer import Sourcerer
+from foerster_async.source.baselines.surrogate import Surrogate
+from foerster_async.source.randomness import new_seed
+from foerster_async.source.state import SINGLE_ROUND, State
+from foerster_async.training.codec import Codec, Columns
+from foerster_async.training.feed import Cases, Encoded, Feed
+from foerster_async.training.updates import Updater, averaged
+
+SURROGATE_PASSES, SURROGATE_UPDATES = 40, (200, 2000)
+UPDATES_A_ROUND, UPDATES_IN_ALL = 150, 800
+MOVED = 0.1
+"""A round moves the source if it changes a mean or a spread by this share of the spread."""
+
+
+def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, job: Job) -> Step:
+    problem, method = flows.under_any_source(state.problem), state.plan.method
+    count, filled = population.length(rows), population.completed(real, rows)
+    codec = Codec.fit(problem, population.join(rows, population.pick(filled, slice(count))), rng)
+    layout, targets = codec.layout, flows.target_slots(codec)
+    generator = (MarginalLikelihood if method.startswith("neb") else Sourcerer)(layout)
+
+    surrogate, simulated = Surrogate(layout), _continuous(codec, rows, rng)
+    masks = learning.masks_of(problem, real, MASKS) if generator.reads_gaps else ~targets[None]
+    feed, cases = learning.masked_feed(codec, Encoded(simulated, simulated), masks, rng)
+    updates = int(np.clip(SURROGATE_PASSES * count // surrogate.batch, *SURROGATE_UPDATES))
+    likelihood = _minimised(surrogate, {}, feed, cases, updates, count, rng, job)
+
+    # Each row pairs an observation with a draw of the current source, for the generator to move.
+    size = min(POOL_ROWS, flows.CHUNK_VALUES * 4 // layout.slots)
+    current = population.pick(rows, np.arange(size) % count)
+    if state.flow is not None:
+        current = flows.sample(state.flow, size, rng, job)
+    order = rng.integers(real.rows, size=size)
+    drawn = {name: current[name] for name in problem.targets}
+    values = _continuous(codec, population.pick(filled, order) | drawn, rng)
+    observed = codec.slots.mask(real.present, real.rows)[order]
+    fixed = {FIXED + name: value for name, value in likelihood.items()}
+    updates = UPDATES_IN_ALL if method in SINGLE_ROUND else UPDATES_A_ROUND
+    pairs = learning.Pairs(values, observed, new_seed(rng))
+    weights = _minimised(generator, fixed, pairs, None, updates, size, rng, job)
+
+    old = values[:, targets]
+    new = generator.move(weights, old, rng.standard_normal(old.shape, np.float32))
+    change = np.abs([new.mean(0) - old.mean(0), new.std(0) - old.std(0)])
+    pooled = flows.decode(codec, new)
+    flow = learning.fit_source(problem, state.flow, pooled, rng, job)
+    return Step(flow, bool((change > MOVED * old.std(0)).any()))
+
+
+def _continuous(codec: Codec, columns: Columns, rng: np.random.Generator) -> Array:
+    """Rows of slots with a density: counts fill their cells, and so do the codes of labels."""
+    values = codec.encode_as_drawn(columns, population.length(columns), rng)
+    labels = codec.layout.classes > 0
+    values[:, labels] += rng.uniform(-0.5, 0.5, (len(values), np.count_nonzero(labels)))
+    return values.astype(np.float32)
+
+
+def _minimised(
+    objective: Objective,
+    fixed: Parameters,
+    feed: Feed | learning.Pairs,
+    cases: Cases | None,
+    updates: int,
+    rows: int,
+    rng: np.random.Generator,
+    job: Job,
+) -> Parameters:
+    network, recipe = objective.as_network(), objective.recipe(updates, rows)
+    state = Updater(network, recipe).start(objective.initialize(rng) | fixed)
+    return averaged(learning.run(network, recipe, state, feed, cases, rng, job)[0])

@@ -1,0 +1,44 @@
+"""The source that the baselines train: a network that moves draws of the current one."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import jax
+
+from foerster_async.backends.contract import FIXED, Parameters
+from foerster_async.backends.layers import Shapes
+from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
+from foerster_async.source.baselines.surrogate import Surrogate
+
+
+class Generator(Objective):
+    """Its parameters include the surrogate's, fixed. It starts as the identity."""
+
+    rate = 0.003
+    reads_gaps: ClassVar[bool]
+    """Whether the surrogate is asked about rows with gaps, and so has to be trained on them."""
+
+    @property
+    def surrogate(self) -> Surrogate:
+        return Surrogate(self.layout)
+
+    def shapes(self) -> Shapes:
+        fixed = {FIXED + name: shape for name, shape in self.surrogate.shapes().items()}
+        return perceptron_shapes(2 * len(self.targets), len(self.targets)) | fixed
+
+    def move(self, parameters: Parameters, draws: Any, noise: Any) -> Any:
+        return draws + perceptron(
+            parameters, draws.__array_namespace__().concat([draws, noise], axis=1)
+        )
+
+    def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any:
+        first, second = jax.random.split(key)
+        draws = values[:, self.targets]
+        targets = self.move(parameters, draws, jax.random.normal(first, draws.shape))
+        likelihood = {name: parameters[FIXED + name] for name in self.surrogate.shapes()}
+        x, seen = values[:, self.data], observed[:, self.data]
+        return jax.numpy.full(len(x), self.misfit(likelihood, targets, x, seen, second))
+
+    @abstractmethod
+    def misfit(self, likelihood: Parameters, targets: Any, x: Any, seen: Any, key: Any) -> Any:
+        """One number for a batch of the source's draws and a batch of observations."""

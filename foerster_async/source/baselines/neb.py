@@ -1,0 +1,28 @@
+"""Neural empirical Bayes (Vandegar, Kagan, Wehenkel and Louppe, 2021)."""
+
+import math
+from typing import Any
+
+import jax
+
+from foerster_async.backends.contract import Parameters
+from foerster_async.source.baselines.generator import Generator
+
+_OBSERVATIONS = 48
+
+
+class MarginalLikelihood(Generator):
+    """Each observation's likelihood is averaged over the whole batch of draws."""
+
+    reads_gaps = True
+
+    @property
+    def batch(self) -> int:
+        return 512
+
+    def misfit(self, likelihood: Parameters, targets: Any, x: Any, seen: Any, key: Any) -> Any:
+        x, seen = x[None, :_OBSERVATIONS], seen[None, :_OBSERVATIONS]
+        logs = self.surrogate.log_density(likelihood, targets, x, seen)
+        marginal = jax.nn.logsumexp(logs, 0) - math.log(len(targets))
+        # An observation far from every simulation would otherwise be the whole gradient.
+        return -(20 * jax.numpy.arcsinh(marginal / 20)).mean()

@@ -1,0 +1,84 @@
+"""Simulations from the current source. Batch k is from the source that round k gave."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.task import Task
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream
+from foerster_async.simulation.failures import Dropped
+from foerster_async.simulation.pieces import Piece
+from foerster_async.simulation.seeding import Seeding
+from foerster_async.simulation.simulate import Options, collect
+from foerster_async.source import flows, population
+from foerster_async.source.randomness import Use, stream
+from foerster_async.source.state import State
+from foerster_async.training.codec import Columns
+from foerster_async.training.data import streams
+
+
+class Ledger:
+    """A store in memory, from which finished rows go into the checkpoint."""
+
+    def __init__(self, task: Task, pieces: tuple[Piece, ...], on_sync: Callable[[], None]) -> None:
+        self.pieces = list(pieces)
+        self.sync = on_sync
+        self._schema = task.schema
+
+    def read(self) -> Iterator[Piece]:
+        return iter(tuple(self.pieces))
+
+    def append(self, piece: Piece) -> None:
+        if len(piece.indices) or piece.dropped:
+            columns = {n: np.array(c) for n, c in piece.columns.items() if n in self._schema}
+            self.pieces.append(dataclasses.replace(piece, columns=columns))
+
+
+def simulate(
+    state: State, count: int, most: int, options: Options, ledger: Ledger, job: Job
+) -> tuple[Columns, Dropped]:
+    """The first `count` rows of the current batch, whose parameters are drawn for `most` rows."""
+    task, seed, number = state.task, state.plan.seed, len(state.history)
+    assert task is not None
+    given = dict(state.start)
+    if state.flow is not None:
+        given = flows.sample(state.flow, most, stream(seed, Use.PARAMETERS, number), job)
+    given |= _inputs(task, state, most, stream(seed, Use.INPUTS, number))
+    seeding = Seeding(seed, Stream.SOURCE, (number,), given)
+    store: Any = None if streams(task) else ledger  # traced rows are cheaper to make again
+    try:
+        bank = collect(task, range(count), seeding, options, job, store).bank()
+    except Exception as error:
+        if number and hasattr(error, "__notes__"):
+            error.add_note(
+                f"The targets came from the source of round {number}, which may be anywhere in "
+                "their supports."
+            )
+        raise
+    return {name: bank.columns[name] for name in task.schema}, bank.dropped
+
+
+def _inputs(task: Task, state: State, count: int, rng: np.random.Generator) -> dict[Name, Array]:
+    """Known inputs are taken from the observations, where that cuts no tie to another site."""
+    table, problem = state.observations, task.problem
+    assert table is not None
+    if task.boundary is not None or (problem.hidden and problem.structure.parents is None):
+        return {}
+    free: list[Name] = []
+    for name in problem.schema:
+        site = task.sites[name]
+        settable = name in problem.known_inputs and site.random and not site.raw
+        if settable and task.parents[name] <= set(free):
+            free.append(name)
+    rows = population.take(table, rng.integers(table.rows, size=count)) if free else table
+    return {
+        name: np.where(rows.present[name], rows.values[name], rows.values[name][:, :1])
+        if name in problem.repeat_of  # absent trials repeat the first
+        else rows.values[name]
+        for name in free
+    }

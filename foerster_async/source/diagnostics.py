@@ -1,0 +1,120 @@
+"""Whether simulations match the observations, and whether the source presses against a bound."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from foerster_async.compiler.problem import Problem
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Interval, Positive, Simplex, limits
+from foerster_async.simulation.tables import Table
+from foerster_async.source import flows, population
+from foerster_async.training.codec import Codec, Columns
+
+FEWEST_COMPARED = 8
+NEIGHBOURS, MOST_AXES = 15, 48
+TOLERATED = 0.55
+CLOSE, PILED = 0.025, 0.15
+"""A source may be piled up once the second share of it lies within the first of a bound."""
+SMEARED = 0.7
+"""The sd of the log distance to a bound is 1 where the density is flat, and less if it fades."""
+
+
+def c2st(problem: Problem, table: Table, rows: Columns, rng: np.random.Generator) -> float | None:
+    """The held-out accuracy of nearest neighbours or a quadratic discriminant, whichever is better.
+
+    The simulated rows get the gaps of observations chosen at random.
+    """
+    count = min(table.rows, population.length(rows))
+    if count < FEWEST_COMPARED:
+        return None
+    real, rows = population.some(table, count, rng), population.pick(rows, slice(count))
+    both = population.join(population.completed(real, rows), rows)
+    codec = Codec.fit(problem, both, rng)
+    gaps = population.take(table, rng.integers(table.rows, size=count))
+    observed = np.concatenate([codec.slots.mask(each.present, count) for each in (real, gaps)])
+    values, classes = codec.encode(both, 2 * count), codec.layout.classes
+    shown = observed.any(0) & ~flows.target_slots(codec)
+    columns = [(values * observed)[:, shown & (classes == 0)]]
+    for slot in np.flatnonzero(shown & (classes > 0)):
+        columns.append(2.0 * observed[:, [slot]] * (values[:, [slot]] == np.arange(classes[slot])))
+    points = np.hstack(columns)
+    if not points.shape[1]:
+        return None
+    points -= points.mean(0)
+    if points.shape[1] > MOST_AXES:
+        points = points @ np.linalg.svd(points, full_matrices=False).Vh[:MOST_AXES].T
+    points += 1e-2 * rng.standard_normal(points.shape)  # or ties would be broken by row order
+    side = np.arange(2 * count) < count
+    return max(float(np.mean(guess(points, side) == side)) for guess in (_nearest, _quadratic))
+
+
+def _nearest(points: Array, side: Array) -> Array:
+    single = points.astype(np.float32)
+    distances = (single**2).sum(1) - 2 * single @ single.T
+    np.fill_diagonal(distances, np.inf)
+    count = min(NEIGHBOURS, len(points) // 8 * 2 + 1)
+    return side[np.argpartition(distances, count, 1)[:, :count]].mean(1) > 0.5
+
+
+def _quadratic(points: Array, side: Array) -> Array:
+    guesses, folds = np.empty(len(points), bool), np.arange(len(points)) % (len(points) // 2) % 4
+    for fold in range(4):
+        costs = []
+        for label in (True, False):
+            known = points[(folds != fold) & (side == label)]
+            variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(known.T)))
+            variances = variances + 1e-4 + 0.1 * (len(variances) / len(known)) ** 2
+            scores = (points[folds == fold] - known.mean(0)) @ axes
+            costs.append((scores**2 / variances).sum(1) + np.log(variances).sum())
+        guesses[folds == fold] = costs[0] < costs[1]
+    return guesses
+
+
+def standard_error(compared: int) -> float:
+    """Of a C2ST near one half, with this many rows on each side."""
+    return 0.5 / math.sqrt(2 * compared)
+
+
+def mismatched(accuracy: float | None, compared: int) -> bool:
+    return accuracy is not None and accuracy > max(TOLERATED, 0.5 + 4 * standard_error(compared))
+
+
+def reach(problem: Problem, initial: Columns) -> dict[Name, Array]:
+    """A share of each target's width, or where that is infinite, of how far out it started."""
+    found = {}
+    for name, low, high in _bounded(problem):
+        started = np.median(np.minimum(initial[name] - low, high - initial[name]), 0)
+        width = np.where(np.isfinite(high - low), high - low, started)
+        found[name] = np.asarray(CLOSE * np.where(np.isfinite(width), width, 0))
+    return found
+
+
+def piles(
+    problem: Problem, draws: Columns, close: Mapping[Name, Array], mismatch: bool
+) -> Iterator[str]:
+    """Being near a bound is not enough: the source must touch it, or fail to match from there."""
+    for name, low, high in _bounded(problem):
+        for side, bound in ("lower", low), ("upper", high):
+            distance = np.abs(draws[name] - bound)
+            near = distance < close[name]
+            logs = np.ma.masked_array(np.log(np.clip(distance, 1e-300, 1e300)), ~near)
+            touches = (np.ma.filled(logs.std(0), 0) > SMEARED) | (logs.data < -30).any(0)
+            share = np.where(touches | mismatch, near.mean(0), 0)
+            if share.max() > PILED:
+                element = np.unravel_index(share.argmax(), share.shape)
+                place = f" (element {list(map(int, element))})" if element else ""
+                yield (
+                    f"The source of {name!r}{place} piles up at its {side} bound, "
+                    f"{np.broadcast_to(bound, share.shape)[element]:g}: {share.max():.0%} of it is "
+                    "close by. If values beyond it make sense, widen the support with "
+                    "compile(schema=...)."
+                )
+
+
+def _bounded(problem: Problem) -> Iterator[tuple[Name, Array, Array]]:
+    for name in problem.targets:
+        if isinstance(support := problem.schema[name].support, Interval | Positive | Simplex):
+            low, high = limits(support)
+            yield name, np.asarray(low), np.asarray(high)

@@ -1,0 +1,172 @@
+"""`fa.estimate_source`, and `fa.resume` for a source."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from foerster_async.compiler.task import Task
+from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from foerster_async.runtime import jobs
+from foerster_async.runtime.arguments import instance, whole_number
+from foerster_async.runtime.files import PathLike, as_path, require_writable
+from foerster_async.runtime.progress import OnProgress
+from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.simulation.executors import ExecutorLike
+from foerster_async.simulation.failures import Failures
+from foerster_async.simulation.simulate import Options
+from foerster_async.source import population, start
+from foerster_async.source.randomness import Use, stream
+from foerster_async.source.result import Source
+from foerster_async.source.state import (
+    AVERAGING,
+    METHODS,
+    MOST_ROUNDS,
+    PAID_ROUNDS,
+    SINGLE_ROUND,
+    Plan,
+    State,
+)
+from foerster_async.training.artifacts import require_storable
+from foerster_async.training.codec import Slots
+from foerster_async.training.data import streams
+
+FEWEST_SIMULATIONS = 32
+MOST_VALUES = 2**27
+"""In one round's simulations."""
+LONGEST_RUN = 10_000
+
+
+async def estimate_source(
+    task: Task,
+    observations: Any,
+    *,
+    method: str = "pa",
+    initial: Mapping[Any, Any] | None = None,
+    rounds: int | None = None,
+    simulations: int = 4000,
+    accelerate: bool | None = None,
+    nan: str = "error",
+    executor: ExecutorLike = None,
+    concurrency: int | None = None,
+    failures: Failures | None = None,
+    on_progress: OnProgress | None = None,
+    checkpoint: PathLike | None = None,
+    seed: int | None = 0,
+) -> Source:
+    """Find a distribution of the task's targets whose simulations match `observations`.
+
+    `observations` are as for `infer_many`: each row was made with its own unknown targets.
+    `initial` maps targets to the distributions to start from, by default the simulator's priors.
+    Each round runs `simulations` rows, as `simulate` would, with the targets set. Without `rounds`,
+    a traced simulator goes on until the source settles, for 40 rounds at most, and any other runs
+    8. `accelerate` takes longer steps than plain averaging; it is on unless `rounds` is given.
+
+    Cancellation writes `checkpoint`, with all finished simulations, and then propagates.
+    """
+    instance("task", task, Task, "fa.compile or fa.boundary")
+    options = Options(Failures() if failures is None else failures, concurrency, executor=executor)
+    plan = _plan(task, method, rounds, simulations, accelerate, options, resolve_seed(seed))
+    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
+
+    def work(job: jobs.Job) -> Source:
+        start.require_suitable(task, method)
+        if (values := plan.simulations * Slots(task.problem).count) > MOST_VALUES:
+            raise InvalidValueError(
+                f"A round's simulations would hold {values:,} numbers, and the limit is "
+                f"{MOST_VALUES:,}. Ask for fewer simulations."
+            )
+        table = population.read(task.problem, observations, nan, job)
+        first = start.draw_initial(task, initial, plan.simulations, stream(plan.seed, Use.START))
+        digest = population.digest(task.problem, table, job)
+        return _run(State(plan, task.problem, task, table, digest, first), options, path, job)
+
+    return await jobs.run(work, on_progress)
+
+
+async def resume_source(
+    source: Source,
+    *,
+    rounds: int | None = None,
+    observations: Any = None,
+    nan: str = "error",
+    executor: ExecutorLike = None,
+    concurrency: int | None = None,
+    on_progress: OnProgress | None = None,
+    checkpoint: PathLike | None = None,
+) -> Source:
+    """Finish an estimation as it was planned, or run `rounds` more than it has.
+
+    `observations` are needed only if they were too large to be saved with the source.
+    Cancellation writes `checkpoint`, then propagates.
+    """
+    state, plan = source.state, source.state.plan
+    if state.task is None:
+        raise UnsupportedError(
+            "Resuming needs the simulator, which a saved source does not hold. Compile it, and "
+            "load the source with fa.load(path, task=task)."
+        )
+    if rounds is not None:
+        if plan.method in SINGLE_ROUND:
+            raise UnsupportedError(
+                f"{plan.method!r} simulates only once, so it takes no more rounds. Leave rounds= "
+                f"out, or use '{plan.method}-it'."
+            )
+        last = len(state.history) + whole_number("rounds", rounds, low=1, high=LONGEST_RUN)
+        plan = dataclasses.replace(plan, rounds=last, until_settled=False)
+        state = dataclasses.replace(state, plan=plan, fitted=None, finished=False)
+    options = Options(plan.failures, concurrency, executor=executor)
+    path = None if checkpoint is None else as_path("checkpoint", checkpoint)
+
+    def work(job: jobs.Job) -> Source:
+        table = state.observations
+        if observations is not None:
+            table = population.read(state.problem, observations, nan, job)
+            if population.digest(state.problem, table, job) != state.digest:
+                raise InvalidValueError(
+                    "The observations differ from those that this source was estimated from. Give "
+                    "the same rows in the same order, or start anew with fa.estimate_source."
+                )
+        if table is None:
+            raise InvalidValueError(
+                "The observations were too large to be saved with the source. Give them again, as "
+                "observations=."
+            )
+        return _run(dataclasses.replace(state, observations=table), options, path, job)
+
+    return await jobs.run(work, on_progress)
+
+
+def _plan(
+    task: Task,
+    method: Any,
+    rounds: Any,
+    simulations: Any,
+    accelerate: Any,
+    options: Options,
+    seed: int,
+) -> Plan:
+    if not isinstance(method, str) or method not in METHODS:
+        raise InvalidValueError(f"method must be one of {METHODS}, not {method!r}.")
+    if not isinstance(accelerate, bool | None):
+        raise InvalidTypeError(f"accelerate must be True, False or None, not {accelerate!r}.")
+    if accelerate and method not in AVERAGING:
+        raise InvalidValueError(f"Only {AVERAGING} can be accelerated, not {method!r}.")
+    each = whole_number("simulations", simulations, low=FEWEST_SIMULATIONS)
+    open_ended = rounds is None and streams(task) and method not in SINGLE_ROUND
+    last = MOST_ROUNDS if open_ended else PAID_ROUNDS
+    if rounds is not None:
+        last = whole_number("rounds", rounds, low=1, high=LONGEST_RUN)
+    if method in SINGLE_ROUND:
+        last, each = 1, last * each
+    faster = rounds is None and method in AVERAGING if accelerate is None else accelerate
+    return Plan(method, last, open_ended, faster, each, options.failures, seed)
+
+
+def _run(state: State, options: Options, checkpoint: Path | None, job: jobs.Job) -> Source:
+    if checkpoint is not None:
+        require_storable(state.problem, None)
+        require_writable(checkpoint)
+    from foerster_async.source.rounds import Run
+
+    return Source(Run(state, options, checkpoint, job).finish())

@@ -1,0 +1,107 @@
+"""What `fa.estimate_source` gives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foerster_async.causal.draws import Draws, require_room
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.inference.density import read_values
+from foerster_async.runtime import jobs
+from foerster_async.runtime.arguments import whole_number
+from foerster_async.runtime.seeds import Stream, generator, resolve_seed
+from foerster_async.source import flows
+from foerster_async.source.state import AVERAGING, SINGLE_ROUND, Round, State
+from foerster_async.training.fitted import EXHAUSTED, Fitted
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source:
+    """An estimated distribution of the targets. Immutable: `fa.resume` gives a new one."""
+
+    state: State
+
+    async def sample(self, count: int, *, seed: int | None = None) -> Draws:
+        """`count` draws of the targets, inside their supports. Cancellation propagates."""
+        flow = self._flow
+        count = whole_number("count", count, low=1)
+        require_room(count * int(np.count_nonzero(flows.target_slots(flow.codec))))
+        rng = generator(resolve_seed(seed), Stream.INFER)
+        columns = await jobs.run(lambda job: flows.sample(flow, count, rng, job))
+        return Draws(columns, "The source", warnings=self.warnings)
+
+    async def log_prob(self, values: Any, *, nan: str = "error") -> Any:
+        """The log density of `values` in the user's units, as `fa.log_prob` reads and gives them.
+
+        Targets that are left out are marginalised. Cancellation propagates.
+        """
+        flow = self._flow
+
+        def work(job: jobs.Job) -> Any:
+            table, outside, many = read_values(self.state.problem, values, nan, job)
+            for name in table.values:
+                if name not in flow.problem.targets:
+                    raise InvalidValueError(
+                        f"{name!r} is no target, so the source has no density for it. Leave it out."
+                    )
+            density = np.where(outside, -np.inf, flows.log_density(flow, table, job))
+            return density if many else float(density[0])
+
+        return await jobs.run(work)
+
+    @property
+    def method(self) -> str:
+        return self.state.plan.method
+
+    @property
+    def history(self) -> tuple[Round, ...]:
+        return self.state.history
+
+    @property
+    def fitted(self) -> Fitted:
+        """The posterior of one member of the population, with this source as its prior."""
+        if self.method not in AVERAGING:
+            raise _NoPosterior(f"{self.method!r} learns no posterior. For one, use method='pa'.")
+        if self.state.fitted is None:
+            raise _NoPosterior(f"The posterior is trained last. {_UNFINISHED}")
+        return self.state.fitted
+
+    @property
+    def outcome(self) -> str:
+        """`"settled"`, `"budget-exhausted"`, or for a checkpoint `"unfinished"`."""
+        if not self.state.finished:
+            return "unfinished"
+        return "settled" if self.state.settled else EXHAUSTED
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        state, found = self.state, [*self.state.notes, *self.state.dropped.warnings]
+        if not state.finished:
+            found.append(_UNFINISHED)
+        elif state.history[-1].moving and self.method not in SINGLE_ROUND:
+            found.append(
+                f"The source was still moving in its last round, number {len(state.history)}. Go "
+                "on with fa.resume(source, rounds=8)."
+            )
+        return tuple(found)
+
+    @property
+    def _flow(self) -> Fitted:
+        if self.state.flow is None:
+            raise UnsupportedError(f"No round has ended yet. {_UNFINISHED}")
+        return self.state.flow
+
+    def __repr__(self) -> str:
+        scores = [entry.c2st for entry in self.history if entry.c2st is not None]
+        return (
+            f"<Source by {self.method!r}: {self.outcome} after {len(self.history)} rounds"
+            f"{f', C2ST {scores[-1]:.2f}' if scores else ''}, {len(self.warnings)} warnings>"
+        )
+
+
+_UNFINISHED = "This checkpoint is of an unfinished estimation. Continue it with fa.resume."
+
+
+class _NoPosterior(UnsupportedError, AttributeError):
+    """An AttributeError too, so that `hasattr(source, "fitted")` answers."""

@@ -1,0 +1,106 @@
+"""An estimation between two steps. The next step is a function of this and the simulator alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.task import Task
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array
+from foerster_async.simulation.failures import Dropped, Failures
+from foerster_async.simulation.pieces import Piece
+from foerster_async.simulation.tables import Table
+from foerster_async.training.codec import Columns
+from foerster_async.training.fitted import Fitted
+
+AVERAGING = ("pa", "pa-shared")
+SINGLE_ROUND = ("neb", "sourcerer")
+METHODS = (*AVERAGING, *SINGLE_ROUND, "neb-it", "sourcerer-it")
+
+PAID_ROUNDS, MOST_ROUNDS = 8, 40
+QUIET_ROUNDS = 5
+"""A source has settled after this many rounds in a row that did not move it beyond chance."""
+CHECK_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the user asked for."""
+
+    method: str
+    rounds: int
+    """The last round, or with `until_settled` the cap."""
+    until_settled: bool
+    accelerate: bool
+    simulations: int
+    failures: Failures
+    seed: int
+
+    @property
+    def check_rows(self) -> int:
+        """The part of a round's simulations that is made last, from its new source."""
+        return min(self.simulations // 4, CHECK_ROWS)
+
+
+@dataclass(frozen=True)
+class Round:
+    """One entry of `source.history`."""
+
+    round: int
+    c2st: float | None
+    """A classifier's accuracy at telling the observations from simulations of this round's source.
+    None in a checkpoint written before those were made, or for a handful of observations."""
+    moving: bool
+    """Whether the round moved the source by more than chance would."""
+    mean: Mapping[Name, Array]
+    sd: Mapping[Name, Array]
+    """Of each numeric target under this round's source."""
+    simulations: int
+    seconds: float
+    """Both count all rounds so far."""
+
+
+@dataclass(frozen=True)
+class State:
+    plan: Plan
+    problem: Problem
+    task: Task | None
+    observations: Table | None
+    """None after loading a file that they were too large for."""
+    digest: str
+    """Of the observations."""
+    start: Columns = field(default_factory=dict)
+    """Draws from `initial`, until the first round has used them."""
+    reach: Mapping[Name, Array] = field(default_factory=dict)
+    """For each bounded target, the distance that counts as close to a bound."""
+    flow: Fitted | None = None
+    """The source, with nothing observed."""
+    posterior: Fitted | None = None
+    """The last E-step's, for the next to start from."""
+    spare: Columns = field(default_factory=dict)
+    """The last round's costly rows, resampled to follow the new source."""
+    pieces: tuple[Piece, ...] = ()
+    """The costly rows simulated from the current source so far."""
+    dropped: Dropped = field(default_factory=Dropped)
+    history: tuple[Round, ...] = ()
+    checked: int = 0
+    """The number of rounds whose source has been compared with the observations."""
+    notes: tuple[str, ...] = ()
+    """From that comparison."""
+    fitted: Fitted | None = None
+    """The posterior under the final source."""
+    finished: bool = False
+
+    @property
+    def quiet_rounds(self) -> int:
+        """How many rounds ago the source last moved."""
+        moved = [entry.round for entry in self.history if entry.moving]
+        return len(self.history) - max(moved, default=0)
+
+    @property
+    def settled(self) -> bool:
+        return self.plan.until_settled and self.quiet_rounds >= QUIET_ROUNDS
+
+    @property
+    def wants_round(self) -> bool:
+        return len(self.history) < self.plan.rounds and not self.settled

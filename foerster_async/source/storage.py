@@ -1,0 +1,176 @@
+"""A source as a file, in the envelope of all artifacts. See docs/source.md for what it holds."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.probe import MAX_ELEMENTS
+from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.task import Task
+from foerster_async.errors import FoersterError
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Finite
+from foerster_async.runtime import records
+from foerster_async.simulation.failures import Dropped, FailedRow
+from foerster_async.simulation.pieces import Piece
+from foerster_async.simulation.tables import Table
+from foerster_async.source import flows, population
+from foerster_async.source.state import AVERAGING, METHODS, Plan, Round, State
+from foerster_async.training import artifacts
+from foerster_async.training.artifacts import Model
+from foerster_async.training.codec import Columns
+from foerster_async.training.fitted import Fitted
+
+KIND, VERSION = "source", 1
+MOST_OBSERVED_VALUES = 2**21
+"""Larger observations are not stored, and must be given again on resuming."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The rows simulated from the current source so far."""
+
+    indices: Array
+    columns: Mapping[Name, Array]
+    dropped: Array
+    examples: tuple[FailedRow, ...]
+
+
+@dataclass(frozen=True)
+class Estimation:
+    """A `State` as it is stored, with labels as their codes. A changed field is a new format."""
+
+    plan: Plan
+    problem: Problem
+    values: Mapping[Name, Array]
+    present: Mapping[Name, Array]
+    digest: str
+    start: Mapping[Name, Array]
+    reach: Mapping[Name, Array]
+    flow: Model | None
+    posterior: Model | None
+    spare: Mapping[Name, Array]
+    rows: Finished
+    dropped: Dropped
+    history: tuple[Round, ...]
+    checked: int
+    notes: tuple[str, ...]
+    fitted: Model | None
+    finished: bool
+
+
+_AS_THEY_ARE = "plan", "digest", "reach", "dropped", "history", "checked", "notes", "finished"
+
+
+def freeze(state: State) -> bytes:
+    problem, table, pieces = state.problem, state.observations, state.pieces
+    artifacts.require_storable(problem, None)
+    if table is None or sum(column.size for column in table.values.values()) > MOST_OBSERVED_VALUES:
+        table = Table(0, {}, {})
+
+    def coded(columns: Columns) -> Columns:
+        return _relabelled(problem, columns, lambda support, column: support.codes(column))
+
+    def model(flow: Fitted | None) -> Model | None:
+        return None if flow is None else Model.of(flow)
+
+    rows = Finished(
+        np.concatenate([np.zeros(0, np.int64), *(piece.indices for piece in pieces)]),
+        coded(population.join(*(piece.columns for piece in pieces if len(piece.indices)))),
+        np.array([index for piece in pieces for index in piece.dropped], np.int64),
+        tuple(example for piece in pieces for example in piece.examples),
+    )
+    record = Estimation(
+        problem=artifacts._with_plain_labels(problem),
+        values=coded(table.values),
+        present=table.present,
+        start=coded(state.start),
+        flow=model(state.flow),
+        posterior=model(state.posterior),
+        spare=coded(state.spare),
+        rows=rows,
+        fitted=model(state.fitted),
+        **{name: getattr(state, name) for name in _AS_THEY_ARE},
+    )
+    return records.seal(KIND, VERSION, record)
+
+
+def thaw(data: bytes, task: Task | None, where: str) -> State:
+    _, plain = records.unseal(data, KIND, VERSION, where)
+    stored = records.read(plain, Estimation, where, artifacts.VARIANTS)
+    problem = stored.problem if task is None else artifacts._joined(stored.problem, task, where)
+    try:
+        _check(stored, problem)
+    except (FoersterError, ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise records.malformed(where, error) from error
+    whole = flows.under_any_source(problem)
+
+    def labelled(columns: Columns) -> dict[Name, Array]:
+        return _relabelled(problem, columns, lambda s, codes: s.labels.take(codes, mode="clip"))
+
+    def flow(model: Model | None, of: Problem) -> Fitted | None:
+        return model and dataclasses.replace(model, problem=of).restore(None, where)
+
+    rows, fitted = stored.rows, flow(stored.fitted, whole)
+    piece = Piece(rows.indices, labelled(rows.columns), rows.dropped.tolist(), list(rows.examples))
+    table = Table(population.length(stored.values), labelled(stored.values), dict(stored.present))
+    shared = stored.plan.method == "pa-shared"
+    return State(
+        problem=problem,
+        task=task,
+        observations=table if table.rows else None,
+        start=labelled(stored.start),
+        flow=flow(stored.flow, whole if shared else flows.of_targets(whole)),
+        posterior=flow(stored.posterior, whole),
+        spare=labelled(stored.spare),
+        pieces=(piece,),
+        fitted=fitted and dataclasses.replace(fitted, task=task),
+        **{name: getattr(stored, name) for name in _AS_THEY_ARE},
+    )
+
+
+def _relabelled(
+    problem: Problem, columns: Columns, change: Callable[[Finite, Array], Array]
+) -> dict[Name, Array]:
+    supports = {name: problem.schema[name].support for name in columns}
+    return {
+        name: change(support, columns[name]) if isinstance(support, Finite) else columns[name]
+        for name, support in supports.items()
+    }
+
+
+def _check(stored: Estimation, problem: Problem) -> None:
+    def require(holds: Any, part: str) -> None:
+        if not holds:
+            raise ValueError(f"its {part} does not fit the rest")
+
+    def fit(columns: Columns, rows: int, kinds: str) -> bool:
+        return all(
+            column.shape == (rows, *problem.schema[name].shape)
+            and column.dtype.kind in kinds
+            and (column.dtype.kind != "f" or not isinstance(problem.schema[name].support, Finite))
+            for name, column in columns.items()
+        )
+
+    require(sum(math.prod(v.shape) for v in problem.schema.values()) <= MAX_ELEMENTS, "size")
+    problem.check()
+    plan, done, rows = stored.plan, len(stored.history), stored.rows
+    require(plan.method in METHODS and problem.targets and plan.seed >= 0, "plan")
+    require(plan.check_rows > 0 and done <= plan.rounds > 0, "plan")
+    require(max(done - 1, 0) <= stored.checked <= done >= stored.finished, "history")
+    require((stored.flow is None) == (done == 0), "source")
+    expected = stored.finished and plan.method in AVERAGING
+    require((stored.fitted is not None) == expected, "posterior")
+    observed = population.length(stored.values)
+    require(stored.values.keys() == stored.present.keys(), "table")
+    require(fit(stored.values, observed, "bif") and fit(stored.present, observed, "b"), "table")
+    require(fit(stored.start, plan.simulations, "if"), "start")
+    require(fit(stored.spare, population.length(stored.spare), "if"), "bank")
+    require(rows.indices.ndim == rows.dropped.ndim == 1, "bank")
+    require(rows.indices.dtype.kind == rows.dropped.dtype.kind == "i", "bank")
+    require(fit(rows.columns, len(rows.indices), "if"), "bank")
+    require(not len(rows.indices) or rows.columns.keys() == problem.schema.keys(), "bank")
