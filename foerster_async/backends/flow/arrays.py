@@ -20,9 +20,17 @@ def namespace(array: Any) -> Any:
 
 def product(matrix: Any, x: Any) -> Any:
     """`matrix` is (inputs, outputs) and `x` is (inputs, ...)."""
-    return (matrix.T @ x.reshape(len(x), math.prod(x.shape[1:]))).reshape(
-        matrix.shape[1], *x.shape[1:]
-    )
+    flat = x.reshape(len(x), math.prod(x.shape[1:]))
+    # OpenBLAS shares a larger product among threads, which takes 15 ms if a core is busy.
+    step = max(2**18 // max(matrix.size, 1) // 16, 1) * 16
+    if not (type(matrix) is type(x) is np.ndarray and flat.shape[1] > step):
+        return (matrix.T @ flat).reshape(matrix.shape[1], *x.shape[1:])
+    out = np.empty((matrix.shape[1], flat.shape[1]), np.result_type(matrix, x))
+    whole = flat.shape[1] // step * step
+    blocks = [a[:, :whole].reshape(len(a), whole // step, step).swapaxes(0, 1) for a in (flat, out)]
+    np.matmul(matrix.T, blocks[0], out=blocks[1])
+    np.matmul(matrix.T, flat[:, whole:], out=out[:, whole:])
+    return out.reshape(matrix.shape[1], *x.shape[1:])
 
 
 def affine(parameters: Parameters, name: str, x: Any) -> Any:
