@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -28,9 +28,8 @@ from foerster_async.runtime.progress import OnProgress, Progress
 T = TypeVar("T")
 
 REPORT_INTERVAL = 0.1
-# More threads than this only fight the loop for the interpreter lock.
-QUICK_THREADS = 2
-_quick_lane: RunVar[anyio.Semaphore] = RunVar("foerster_async quick lane")
+QUICK_SECONDS, QUICK_THREADS = 0.02, 4
+_quick_lanes: RunVar[list[anyio.Semaphore]] = RunVar("foerster_async quick lanes")
 
 
 class Job:
@@ -156,25 +155,33 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
     """
     if on_progress is not None and not callable(on_progress):
         raise InvalidTypeError(f"on_progress must be a function, not {on_progress!r}.")
-    return await _run(work, on_progress, int)
+    return await _run(work, on_progress, _Place(int, int))
 
 
 async def run_quick(work: Callable[[Job], T]) -> T:
-    """`run` for work of milliseconds that may come by the thousand. Long jobs never delay it."""
-    lane = _quick_lane.get(None)
-    if lane is None:
-        lane = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
-        _quick_lane.set(lane)
-    with contextlib.ExitStack() as place:
-        await lane.acquire()
-        place.callback(lane.release)
-        # Work that awaits the user's code, such as a remote encoder, is no longer quick.
-        return await _run(work, None, place.close)
+    """`run` for work of milliseconds that may come by the thousand. Long jobs never delay it.
+
+    Such work takes turns, since more threads would only fight the loop for the interpreter lock.
+    Work that proves slow passes the turn on, and work that awaits the user's code stands aside.
+    """
+    lanes = _quick_lanes.get(None)
+    if lanes is None:
+        lanes = [anyio.Semaphore(size, fast_acquire=True) for size in (1, QUICK_THREADS)]
+        _quick_lanes.set(lanes)
+    with contextlib.ExitStack() as everything:
+        turn = everything.enter_context(contextlib.ExitStack())
+        for lane, holder in zip(lanes, (turn, everything), strict=True):
+            await lane.acquire()
+            holder.callback(lane.release)
+        return await _run(work, None, _Place(turn.close, everything.close))
 
 
-async def _run(
-    work: Callable[[Job], T], on_progress: OnProgress | None, before_request: Callable[[], object]
-) -> T:
+class _Place(NamedTuple):
+    when_slow: Callable[[], object]
+    before_request: Callable[[], object]
+
+
+async def _run(work: Callable[[Job], T], on_progress: OnProgress | None, place: _Place) -> T:
     await checkpoint_if_cancelled()
     bell = _Bell()
     job = Job(on_progress, bell)
@@ -193,7 +200,7 @@ async def _run(
     thread = threading.Thread(target=contextvars.copy_context().run, args=(body,), name="foerster")
     thread.start()
     try:
-        await _attend(job, outcome, bell, before_request)
+        await _attend(job, outcome, bell, place)
     except GeneratorExit:
         job._stop()
         raise
@@ -208,14 +215,15 @@ async def _run(
     return value
 
 
-async def _attend(
-    job: Job, outcome: Future[Any], bell: "_Bell", before_request: Callable[[], object]
-) -> None:
+async def _attend(job: Job, outcome: Future[Any], bell: "_Bell", place: _Place) -> None:
     try:
         async with anyio.create_task_group() as group:
-            while not outcome.done():
+            with anyio.move_on_after(QUICK_SECONDS):
                 await bell.wait()
-                await job._serve(group, before_request)
+            place.when_slow()
+            while not outcome.done():
+                await job._serve(group, place.before_request)
+                await bell.wait()
     except BaseExceptionGroup as errors:  # such as Ctrl-C under trio
         error: BaseException = errors.split(anyio.get_cancelled_exc_class())[1] or errors
         while isinstance(error, BaseExceptionGroup):

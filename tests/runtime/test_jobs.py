@@ -167,13 +167,23 @@ async def test_quick_work_waits_neither_for_long_jobs_nor_for_those_that_await()
         await everything
 
 
-async def test_quick_work_takes_turns_also_after_cancellations():
+async def test_quick_work_passes_one_that_proves_slow():
+    release = threading.Event()
+    slow = asyncio.create_task(jobs.run_quick(lambda job: release.wait(60)))
+    await asyncio.sleep(0)
+    await jobs.run_quick(lambda job: release.set())
+    assert await slow
+
+
+@pytest.mark.parametrize(("patience", "at_once"), [(60, 1), (0, jobs.QUICK_THREADS)])
+async def test_quick_work_takes_turns_also_after_cancellations(monkeypatch, patience, at_once):
+    monkeypatch.setattr(jobs, "QUICK_SECONDS", patience)
     running, most = set(), []
 
     def work(job):
         running.add(job)
         most.append(len(running))
-        time.sleep(0.002)
+        time.sleep(0.02)
         running.discard(job)
 
     calls = [asyncio.create_task(jobs.run_quick(work)) for _ in range(60)]
@@ -182,4 +192,4 @@ async def test_quick_work_takes_turns_also_after_cancellations():
         call.cancel()
     await asyncio.wait(calls)
     assert [call.cancelled() for call in calls] == [True, False] * 30
-    assert max(most) == jobs.QUICK_THREADS
+    assert max(most) == at_once

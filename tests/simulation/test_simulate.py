@@ -198,7 +198,7 @@ async def test_dropped_rows_are_reported_by_every_posterior(tmp_path):
 
 async def test_a_bank_with_no_row_left_is_an_error():
     task = boundary(lambda rng: 1 / 0)
-    with pytest.raises(fa.SimulationError, match="Every row failed.*ZeroDivisionError"):
+    with pytest.raises(fa.SimulationError, match=r"Every row failed.*ZeroDivisionError"):
         await fa.simulate(task, 5, failures=fa.Failures(drop=True))
 
 
