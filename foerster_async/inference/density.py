@@ -1,7 +1,7 @@
 """`fa.log_prob`: the learned density, in the user's units."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -115,11 +115,12 @@ def slot_density(
     return density
 
 
-def log_slopes(fitted: Fitted, reals: Array) -> Array:
-    """(rows, slots): log |d slot / d value|, which is zero for labels."""
+def log_slopes(fitted: Fitted, reals: Array, names: Iterable[Name]) -> Array:
+    """(rows, slots): log |d slot / d value|, in the slots of `names`. It is zero for labels."""
     slots = fitted.codec.slots
     slopes = fitted.codec.scaling.log_slope(reals)
-    for name, transform in slots.transforms.items():
+    for name in names:
+        transform = slots.transforms[name]
         shaped = reals[:, slots.of[name]].reshape(len(reals), *transform.shape)
         slopes[:, slots.of[name]] += transform.log_slope(shaped).reshape(len(reals), -1)
     return slopes
@@ -157,7 +158,7 @@ def _unbounded(fitted: Fitted, query: Query, values: Table, asked: Array, job: j
             terms[:, place] = -log_spread.reshape(len(points), -1)
         with np.errstate(all="ignore"):
             standard = scaling.forward(points)
-            terms = np.where(wanted, terms + log_slopes(fitted, points), 0)
+            terms = np.where(wanted, terms + log_slopes(fitted, points, values.values), 0)
         learned = slot_density(fitted, query, standard, wanted, job)
         if learned is None:
             raise UnsupportedError(

@@ -54,7 +54,8 @@ class Posterior:
     def __iter__(self) -> Iterator[Name]:
         if self.targets is not None:
             return (name for name in self.targets if name in self.columns)
-        return (name for name in self.columns if not self.observed(name).all())
+        hidden = set(self.fitted.problem.hidden)  # `refine` draws those too
+        return (n for n in self.columns if n not in hidden and not self.observed(n).all())
 
     def keys(self) -> list[Name]:
         return list(self)

@@ -147,3 +147,10 @@ class Counting(Transform):
         offsets[edge] = side[edge] * (_EDGE_SD * depth - 0.5)
         log_density[edge] = -(depth**2) / 2 - math.log(_EDGE_SD * math.sqrt(math.pi / 2))
         return counts + offsets, log_density
+
+    def log_spread(self, points: Array, counts: Array) -> Array:
+        """The log density with which `spread` gives these points for these counts."""
+        side = np.where(counts <= self.low, -1.0, np.where(counts >= self.high, 1.0, 0.0))
+        depth = (side * (points - counts) + 0.5) / _EDGE_SD
+        at_edge = -(depth**2) / 2 - math.log(_EDGE_SD * math.sqrt(math.pi / 2))
+        return np.where(side == 0, 0.0, np.where(depth < 0, -np.inf, at_edge))

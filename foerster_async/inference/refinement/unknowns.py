@@ -1,0 +1,172 @@
+"""Which unknowns the data bear on, and in which coordinates each is handled.
+
+A variable lives in the network's slots, where its density is known. A hidden site lives in its
+standard normal noise, and so does a variable with atoms that a density cannot describe. Whatever
+has no observed descendant is no unknown at all: it is drawn afterwards, from the simulator.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler import graph
+from foerster_async.compiler.interpreter import Site
+from foerster_async.compiler.task import Task
+from foerster_async.errors import UnsupportedError
+from foerster_async.inference.refinement.runs import (
+    DATA,
+    INSTEAD,
+    PRIOR,
+    Runner,
+    Setting,
+    no_density,
+)
+from foerster_async.model.distributions import Distribution
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array, Count, Embedding, Finite
+from foerster_async.simulation.tables import Table
+from foerster_async.training.fitted import Fitted
+
+SURVEY_ROWS = 64
+
+
+@dataclass
+class Unknowns:
+    """Each mask has the shape of its site."""
+
+    seen: dict[Name, Array] = field(default_factory=dict)
+    slots: dict[Name, Array] = field(default_factory=dict)
+    """The elements that live in slots."""
+    loose: dict[Name, Array] = field(default_factory=dict)
+    """Those of them in a vector that is partly observed, which the simulator cannot draw alone."""
+    noise: list[Array] = field(default_factory=list)
+    """Positions in a row's noise."""
+    leaves: set[Name] = field(default_factory=set)
+    """The observed sites on which no other observed site depends."""
+    terms: dict[Name, list[tuple[int, Array | None]]] = field(default_factory=dict)
+
+
+def require_densities(task: Task, observation: Table) -> None:
+    if task.boundary is not None:
+        raise UnsupportedError(
+            "A boundary is an implicit simulator: it has no densities, which refine needs. Write "
+            f"its sites with sample(), and use fa.compile. Otherwise: {INSTEAD}"
+        )
+    for name, present in observation.present.items():
+        site = task.sites[name]
+        if present.any() and (not site.random or isinstance(task.schema[name].support, Embedding)):
+            kind = "an embedding" if site.random else "a deterministic value"
+            raise UnsupportedError(
+                f"The observed {name!r} at {site.location} is {kind}, so it is implicit: it has no "
+                "density, which refine needs. Observe the sites that it is computed from, or "
+                f"sample it from a distribution around that value. Otherwise: {INSTEAD}"
+            )
+
+
+def find_unknowns(
+    fitted: Fitted, observation: Table, runner: Runner, rng: np.random.Generator
+) -> Unknowns:
+    task = runner.task
+    found = Unknowns({n: seen[0] for n, seen in observation.present.items() if seen.any()})
+    if not found.seen:
+        return found
+    assert task.program is not None
+    sites = task.ordered_sites
+    random = [site.random for site in sites]
+    parents = graph.dependencies(task.program.rules, random, (), range(len(sites)), 0).direct
+    ancestors = _ancestors(parents, {task.sites[name].index for name in found.seen})
+    found.leaves = {name for name in found.seen if task.sites[name].index not in ancestors}
+    relevant = [s for s in sites if s.random and (s.index in ancestors or s.name in found.seen)]
+    survey = _Survey([site.name for site in relevant], runner, rng)
+
+    moving: set[int] = set()
+    for site in sites[: relevant[-1].index + 1]:
+        name = site.name
+        seen = found.seen.get(name, np.zeros(site.shape, bool))
+        unseen = _existing(fitted, observation, site) & ~seen
+        if not moving.isdisjoint(parents[site.index]) or (site.random and unseen.any()):
+            moving.add(site.index)
+        if name not in survey.event_axes:
+            continue
+        if name in survey.implicit and site.index in moving:
+            raise no_density(site)
+        if name not in survey.implicit:  # else an input, on which everything is conditional
+            _place(found, fitted, site, seen, unseen, survey)
+    return found
+
+
+def _place(
+    found: Unknowns, fitted: Fitted, site: Site, seen: Array, unseen: Array, survey: "_Survey"
+) -> None:
+    name, event = site.name, tuple(range(-survey.event_axes[site.name], 0))
+    data = seen.any(event)
+    loose = unseen & np.expand_dims(data, event)
+    needed = np.asarray(loose if name in found.leaves else unseen)
+    terms = [(DATA, data)]
+    if loose.any() or (needed.any() and _has_density(fitted, name, survey)):
+        found.slots[name] = needed
+        terms.append((PRIOR, needed.any(event) & ~data))
+    elif needed.any():
+        drawn = needed.any(event)
+        positions = np.arange(site.noise_start, site.noise_stop).reshape(*drawn.shape, -1)
+        found.noise.append(positions[drawn].ravel())
+    if loose.any():
+        found.loose[name] = loose
+    if counted := [(total, None if m.all() else m) for total, m in terms if m.any()]:
+        found.terms[name] = counted
+
+
+def _ancestors(parents: Any, of: set[int]) -> set[int]:
+    ancestors: set[int] = set()
+    for index in range(max(of), -1, -1):
+        if index in of or index in ancestors:
+            ancestors.update(parents[index])
+            if isinstance(parents[index], range) and len(parents[index]) == index:
+                break
+    return ancestors
+
+
+def _existing(fitted: Fitted, observation: Table, site: Site) -> Array:
+    """The elements of a site, less the trials that the observation does not have."""
+    exists = np.ones(site.shape, bool)
+    for trials in fitted.problem.repeats:
+        if site.trials and site.trials[0] == trials.name:
+            exists[observation.trial_counts(trials)[0] :] = False
+    return exists
+
+
+def _has_density(fitted: Fitted, name: Name, survey: "_Survey") -> bool:
+    """Whether the site's `log_prob` is a density over the slots that the network gives it."""
+    variable, codec = fitted.problem.schema.get(name), fitted.codec
+    if variable is None or isinstance(variable.support, Embedding):
+        return False
+    if isinstance(variable.support, Finite | Count):
+        return True
+    # Draws that repeat are whole numbers declared as real, or they round onto a bound.
+    repeats = (np.diff(np.sort(survey.draws[name], 0), axis=0) == 0).any()
+    return not repeats and bool(codec.scaling.scale[codec.slots.of[name]].all())
+
+
+class _Survey:
+    """What a few ordinary simulations show of the sites' distributions."""
+
+    def __init__(self, names: list[Name], runner: Runner, rng: np.random.Generator) -> None:
+        self.event_axes: dict[Name, int] = {}
+        self.implicit: set[Name] = set()
+        self._names = set(names)
+        noise = rng.standard_normal((SURVEY_ROWS, runner.task.noise_width))
+        totals, columns = runner.run(noise, Setting(watch=self._see), names, names)
+        self.draws = {name: column[totals[DATA] > -np.inf] for name, column in columns.items()}
+        if not self.draws:
+            raise UnsupportedError(
+                f"All of {SURVEY_ROWS} runs of the simulator failed, so refine has nothing to go "
+                "on. Narrow the priors to where it works."
+            )
+
+    def _see(self, site: Site, distribution: Distribution, value: Any) -> None:
+        if site.name not in self._names:
+            return
+        self.event_axes[site.name] = len(distribution.event_shape)
+        if distribution.log_prob(value) is None:
+            self.implicit.add(site.name)
