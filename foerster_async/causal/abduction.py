@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.causal.boundaries import Traces, abduct_boundary
+from foerster_async.causal.careful import by_row
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.facts import Facts, abduct_sites
 from foerster_async.compiler.task import Task
@@ -139,7 +140,7 @@ def recover(task: Task, posterior: Posterior, drop: bool, seed: int, job: jobs.J
     for name in observed:
         value, present = observation.values[name], observation.present[name]
         if name in known:
-            wrong = ((known[name] != value) & present).reshape(count, -1).any(1)
+            wrong = by_row((known[name] != value) & present)
             contradicted[f"{name!r} contradicts its observed value"] = wrong
         elif not task.sites[name].raw:  # an embedding that is its own features
             known[name] = np.broadcast_to(value, (count, *value.shape[1:]))

@@ -237,7 +237,7 @@ class _Abducting(_Run):
         return self._keep(name, value)
 
     def _fact(self, name: Name) -> Any:
-        fact, rebuilt = self._draw.get(name), _find(self._rebuilt, name)
+        fact, rebuilt = _find(self._draw, name), _find(self._rebuilt, name)
         if rebuilt is not None:
             self._compare(name, rebuilt, fact, "reconstruct= gives it")
         fact = rebuilt if fact is None else fact
@@ -365,12 +365,12 @@ def _find(values: Mapping[Any, Any], name: Name) -> Any:
     stem, *indices = parts(name)
     if name in values or stem not in values or not all(type(i) is int for i in indices):
         return values.get(name)
-    return np.asarray(values[stem])[tuple(indices)]
+    return np.asarray(values[stem])[tuple(map(int, indices))]
 
 
 def _frozen(value: Any) -> Any:
     """The model may write into its own lists and arrays later."""
-    return np.array(value) if isinstance(value, list) or getattr(value, "shape", ()) else value
+    return np.array(value) if isinstance(value, list) or getattr(value, "ndim", 0) else value
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -28,7 +28,12 @@ class Careful(Interpreter):
 
     def doubt(self, elements: Array) -> None:
         if elements.any():
-            self.doubtful = self.doubtful | elements.reshape(len(elements), -1).any(1)
+            self.doubtful = self.doubtful | by_row(elements)
+
+
+def by_row(elements: Array) -> Array:
+    """For each row, whether any of its elements is set."""
+    return elements.reshape(len(elements), -1).any(1)  # type: ignore[return-value]
 
 
 def invalid(name: Name, where: Location, distribution: Distribution) -> SimulationError:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.causal.careful import by_row
 from foerster_async.compiler.expressions import static_key
 from foerster_async.compiler.program import Either
 from foerster_async.errors import UnsupportedError
@@ -100,7 +101,7 @@ def disagree(made: Array, facts: Array) -> Array:
             size = np.abs(np.nan_to_num(facts.astype(float), posinf=0, neginf=0))
             close = np.abs(made - facts) <= tolerance * (size + size.mean(0))
         differ &= ~close & ~(np.isnan(made) & np.isnan(facts))
-    return differ.reshape(len(facts), -1).any(1)
+    return by_row(differ)
 
 
 def _is_custom(distribution: Any) -> bool:
@@ -108,7 +109,7 @@ def _is_custom(distribution: Any) -> bool:
 
 
 def _require_inverse(name: Name, distribution: Distribution, values: Array, noise: Array) -> None:
-    possible = ~np.isnan(noise).reshape(len(noise), -1).any(1)
+    possible = ~by_row(np.isnan(noise))
     made = np.asarray(distribution.push(np.nan_to_num(noise)))
     wrong = disagree(made, values) & possible
     if wrong.any():

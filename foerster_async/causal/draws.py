@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.causal.careful import by_row
 from foerster_async.errors import InvalidValueError, UnknownNameError, UnsupportedError
 from foerster_async.inference import exports
 from foerster_async.inference.summary import Statistics, Summary, describe
@@ -63,7 +64,7 @@ class Draws(Mapping[Name, Array]):
         rows: dict[str, Statistics] = {}
         for name in self if names is None else self._names.expand(names, "names"):
             column = self[name]
-            reached = ~np.ma.getmaskarray(column).reshape(len(column), -1).any(1)
+            reached = ~by_row(np.ma.getmaskarray(column))
             if reached.any():
                 shown = np.ones(column.shape[1:], bool)
                 rows |= describe(name, np.ma.getdata(column)[reached], shown, None)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.causal import couplings
-from foerster_async.causal.careful import Careful
+from foerster_async.causal.careful import Careful, by_row
 from foerster_async.causal.lineage import Lineage
 from foerster_async.compiler.interpreter import Rows, Site
 from foerster_async.compiler.task import Task
@@ -173,7 +173,7 @@ def _note_contradictions(facts: Facts, made: Mapping[Name, Array], job: Job) -> 
         if name not in known or name in unrecovered:
             continue
         if site.random:
-            wrong = np.isnan(facts.noise[:, site.noise_start : site.noise_stop]).any(1)
+            wrong = by_row(np.isnan(site.noise_in(facts.noise)))
             words = f"{name!r} has a value that its distribution cannot give"
         else:
             wrong = couplings.disagree(column, known[name])

@@ -41,7 +41,9 @@ class Lifted:
         return [name for name in self.task.sites if parts(name)[0] != INPUT]
 
     def given(self, columns: Columns, count: int) -> dict[Name, Array]:
-        read = {(INPUT, place): columns[name] for place, name in enumerate(self.inputs)}
+        read: dict[Name, Array] = {
+            (INPUT, place): columns[name] for place, name in enumerate(self.inputs)
+        }
         return {ROW: np.arange(count), **read}
 
     def covers(self, columns: Columns) -> bool:

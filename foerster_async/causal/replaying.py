@@ -45,7 +45,7 @@ class Replayer:
         self._wanted = targets or {*task.schema, *task.problem.derived} - facts.unknown.keys()
         self._stop = max((task.sites[name].index + 1 for name in targets), default=len(task.sites))
         self._run = facts.replay(job, self._stop)
-        self._size = (plan := task.plan()) and plan.rows(task.noise_width)
+        self._size = plan.rows(task.noise_width) if (plan := task.plan()) else None
         unrecovered = facts.unrecovered
         self._echoing = [
             name

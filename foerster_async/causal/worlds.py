@@ -94,7 +94,8 @@ async def worlds(
         else:
             shown = _shown(NameIndex(task.sites), targets)
             replayer = Replayer(record, abduction.trials, shown, job)
-        prepared, done = {}, {}
+        prepared = {}
+        done: dict[Hashable, Draws] = {}
         for name, given in interventions.items():
             changes = read_world(name, given, replayer.names, replayer.kind_of)
             with _naming(name):

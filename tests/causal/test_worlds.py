@@ -312,3 +312,25 @@ async def test_a_world_has_only_the_trials_that_were_observed(mode):
         changed = await world(facts, interventions)
         np.testing.assert_allclose(changed["trial", "rt"], expected, atol=1e-12)
     assert (await fa.abduct(facts.fitted, facts)).noise["trial", "choice"].shape == (30, 2)
+
+
+async def test_a_traced_simulator_is_never_run_row_by_row():
+    class Counter:
+        runs = 0
+
+    async def model():
+        Counter.runs += 1
+        yield fa.call(switched)
+        kind = yield sample("kind", dist.Categorical({"x": 1, "y": 1}))
+        yield sample("k", dist.Poisson(2.0) if kind == "x" else dist.Binomial(9, 0.5))
+        yield fa.call(session)
+
+    facts = await given_nothing(model)
+    Counter.runs = 0
+    for interventions in [
+        {"on": fa.do(True), "kind": fa.do("y"), "k": fa.do(3), "drift": fa.shift(1)},
+        {"a": fa.do([1, None, 2]), "total": fa.shift(1), "kind": fa.do(lambda v: "xy"[v["on"]])},
+        {"a": fa.replace(dist.HalfNormal(1)), ("trial", "dose"): fa.do([1, 2])},
+    ]:
+        await world(facts, interventions)
+    assert Counter.runs == 0
