@@ -29,7 +29,8 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
     going = np.arange(len(state))
     angle = np.full(len(state), PURE_NOISE, state.dtype)
     # A draw on the ridge between two modes is at rest too, so look at the flow beside it as well.
-    beside = np.abs(velocity(going, 0.5 * state + 0.7 * scale, angle / 3) / scale).max(1)
+    # The shift is less than the noise at that angle, so it cannot reach the next point of rest.
+    beside = np.abs(velocity(going, state + 0.35 * scale, angle / 3) / scale).max(1)
     smooth = beside < tolerance
     step = np.where(smooth, angle, _longest(angle))
     slope = velocity(going, state, angle)
