@@ -1,6 +1,5 @@
 """Draws for many questions, from the model or from a sampler of the user's own."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -56,13 +55,14 @@ def answers(
             assert examinee.fitted is not None
             yield rows, draw(examinee.fitted, table, draws, rngs, (), job).values
             continue
-        each = []
-        for row, rng in enumerate(rngs):
-            each.append(_ask(examinee, sampler, table.part(slice(row, row + 1)), draws, rng, job))
-            names = names or set(each[-1])
-            if set(each[-1]) != names:
-                raise InvalidValueError("The sampler must give the same names for every row.")
-        yield rows, {name: np.stack([one[name] for one in each]) for name in each[0]}
+        told = [
+            _ask(sampler, seen, draws, rng, job)
+            for seen, rng in zip(_observations(examinee, table), rngs, strict=True)
+        ]
+        names = names or set(told[0])
+        if any(set(one) != names for one in told):
+            raise InvalidValueError("The sampler must give the same names for every row.")
+        yield rows, _read(examinee, told, draws, job)
 
 
 def reals(examinee: Examinee, values: Columns) -> Array:
@@ -75,48 +75,69 @@ def reals(examinee: Examinee, values: Columns) -> Array:
 
 
 def _ask(
-    examinee: Examinee, sampler: Sampler, one: Table, draws: int, rng: np.random.Generator, job: Job
-) -> dict[Name, Array]:
+    sampler: Sampler, observed: dict[Name, Any], draws: int, rng: np.random.Generator, job: Job
+) -> dict[Any, Any]:
     with job.interruptible():
-        told = sampler(_observation(examinee, one), draws, rng)
-    if inspect.isawaitable(told):
+        told = sampler(observed, draws, rng)
+    if inspect.isawaitable(pending := told):
         try:
-            told = job.on_loop(functools.partial(_same, told))
+            told = job.on_loop(lambda: pending)
         except BaseException:
-            getattr(told, "close", int)()  # cancellation may have come before it began
+            getattr(pending, "close", int)()  # cancellation may have come before it began
             raise
-    if not hasattr(told, "items"):
+    if not hasattr(told, "items") or not (columns := dict(told.items())):
         raise InvalidTypeError(
-            f"The sampler must give a mapping of names to draws, not {type(told).__name__}."
+            f"The sampler must give a mapping of names to draws, not {repr(told)[:60]}."
         )
-    reader = TableReader(examinee.problem, "missing", job, "The sampler's result")
-    table = reader.many(dict(told.items()))
-    if table.rows != draws or not table.values:
+    for name, column in columns.items():
+        if not getattr(column, "ndim", isinstance(column, list | tuple)) or len(column) != draws:
+            raise InvalidValueError(
+                f"The sampler must give {draws} draws of {name!r}, draws first."
+            )
+    # It may reuse its arrays for the next row.
+    return {n: np.array(c) if hasattr(c, "ndim") else list(c) for n, c in columns.items()}
+
+
+def _read(
+    examinee: Examinee, told: list[dict[Any, Any]], draws: int, job: Job
+) -> dict[Name, Array]:
+    """All rows' draws at once, under the checks that observations get."""
+    columns = {}
+    for name in told[0]:
+        each = [one[name] for one in told]
+        alike = all(getattr(c, "shape", None) == getattr(each[0], "shape", ()) for c in each)
+        columns[name] = np.concatenate(each) if alike else [value for c in each for value in c]
+    table = TableReader(examinee.problem, "missing", job, "The sampler's result").many(columns)
+    if not table.values:
         raise InvalidValueError(
-            f"The sampler must give {draws} draws of one variable or more, draws first; it gave "
-            f"{table.rows} of {len(table.values)}."
+            "The sampler must give draws of a variable, not only derived values."
         )
     for name, present in table.present.items():
         if not present.all():
             raise InvalidValueError(f"The sampler's draws of {name!r} have gaps or NaN.")
-    return table.values
+    return {n: c.reshape(len(told), draws, *c.shape[1:]) for n, c in table.values.items()}
 
 
-def _same(value: Any) -> Any:
-    return value
+def _observations(examinee: Examinee, table: Table) -> list[dict[Name, Any]]:
+    """As `infer` takes them: `(stem, i)` sites stacked under their stem, and gaps masked."""
+    problem, names = examinee.problem, examinee.problem.names
+    heads = {parts(name)[0] for name in table.values}
+    stems = {h for h in heads if isinstance(h, str) and _stacks(names.members(h, ""), table)}
+    keys = dict.fromkeys(as_name(parts(n)[0]) if parts(n)[0] in stems else n for n in table.values)
+    observations: list[dict[Name, Any]] = [{} for _ in range(table.rows)]
+    for key in keys:
+        values, present = (lookup(part, names, key, "") for part in (table.values, table.present))
+        trials = problem.repeat_of.get(key)
+        for row, observation in enumerate(observations):
+            at = (row, slice(table.counts[trials.name][row])) if trials else row
+            if (seen := present[at]).any():
+                observation[key] = (
+                    values[at] if seen.all() else np.ma.masked_array(values[at], ~seen)
+                )
+    return observations
 
 
-def _observation(examinee: Examinee, one: Table) -> dict[Name, Any]:
-    """As `infer` takes it: `(stem, i)` sites stacked under their stem, and gaps masked."""
-    names, observation = examinee.problem.names, {}
-    for name in one.values:
-        stem, *index = parts(name)
-        stacks = all(isinstance(part, int) for part in index) and isinstance(stem, str)
-        key = as_name(stem) if stacks and names.is_stem(as_name(stem)) else name
-        if key in observation:
-            continue
-        shapes = {one.values[m].shape if m in one.values else None for m in names.members(key, "")}
-        key = key if len(shapes) == 1 else name
-        value, seen = (lookup(part, names, key, "")[0] for part in (one.values, one.present))
-        observation[key] = value if np.all(seen) else np.ma.masked_array(value, ~seen)
-    return observation
+def _stacks(members: list[Name], table: Table) -> bool:
+    indexed = all(isinstance(part, int) for member in members for part in parts(member)[1:])
+    given = all(member in table.values for member in members)
+    return indexed and given and len({table.values[member].shape for member in members}) == 1

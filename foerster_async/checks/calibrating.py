@@ -92,7 +92,8 @@ def examine(
     job: jobs.Job,
 ) -> list[Finding]:
     """Draw given the `observed` slots of each row, and test those of the `scored` that came."""
-    chosen = scored.any(0) & examinee.scorable
+    scored = scored & examinee.unknown(observed)
+    chosen = scored.any(0)
     if not chosen.any():
         return []
     truth = examinee.slots.reals(columns, len(observed))

@@ -66,7 +66,7 @@ def predictive(
         evidence = []
         for number, mask in enumerate(_masks(examinee, present, chosen_seed)):
             observed, seeds = mask.observed, (chosen_seed, number)
-            withheld = present & ~observed & (examinee.layout.role == FREE)
+            withheld = present & (examinee.layout.role == FREE)
             found = {
                 "withheld": examine(
                     examinee, None, columns, observed, withheld, count, standard, seeds, job
@@ -93,10 +93,7 @@ def predictive(
 
 def _masks(examinee: Examinee, present: Array, seed: int) -> list[Mask]:
     masks = examinee.usual_masks(len(present), generator(seed, Stream.CHECKS, answers.MASKS))
-    if examinee.layout.trials and not present.all():  # real trials are all there are
-        trials = ~examinee.scorable
-        masks = [Mask(mask.name, np.where(trials, present, mask.observed)) for mask in masks]
-    if examinee.problem.conditionings is None:
+    if examinee.problem.conditionings is None or examinee.problem.repeats:
         return [Mask(mask.name, mask.observed & present) for mask in masks]
     usable = [mask for mask in masks if (present >= mask.observed).all()]
     if not usable:
@@ -117,7 +114,7 @@ def _replicated(
 ) -> list[Finding]:
     """Given one exact posterior draw, an observation is just one more run of the simulator."""
     task, problem, slots = examinee.task, examinee.problem, examinee.slots
-    chosen = observed.any(0) & examinee.scorable & (examinee.layout.role == FREE)
+    chosen = observed.any(0) & (examinee.layout.role == FREE)
     if task is None or not chosen.any() or not _can_set_targets(examinee):
         return []
     chunks = [v for _, v in answers.answers(examinee, None, columns, observed, 1, seeds, job)]

@@ -1,7 +1,7 @@
 """Fresh rows, and the masks that turn them into questions with known answers."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,10 +59,6 @@ class Examinee:
             self.task, self.slots = self.fitted.task, self.fitted.codec.slots
         self.problem, self.layout = self.slots.problem, self.slots.layout
         self.failures = self.fitted.provenance.failures if self.fitted else Failures()
-        # Trials that are not observed are absent, not unknown.
-        self.scorable = self.layout.role != CONTEXT
-        for group, _ in self.layout.trials:
-            self.scorable[self.layout.exchangeable[group]] = False
 
     def fresh_rows(
         self, simulations: int | Bank | None, seed: int, job: Job
@@ -114,6 +110,13 @@ class Examinee:
             masks.append(Mask(f"conditioning {number}", np.tile(observed, (rows, 1))))
         return masks
 
+    def unknown(self, observed: Array) -> Array:
+        """(rows, slots): what is drawn. Embeddings never are, and nor are absent trials."""
+        unknown = ~observed & (self.layout.role != CONTEXT)
+        for members, counts in self._trials(observed):
+            unknown[:, members] &= (np.arange(len(members)) < counts[:, None])[..., None]
+        return unknown
+
     def table(self, columns: Mapping[Name, Array], observed: Array) -> Table:
         """The observed part of some rows. Gaps hold a filler, never the truth."""
         values, present = {}, {}
@@ -125,7 +128,8 @@ class Examinee:
                     seen = np.broadcast_to(seen[..., :1], column.shape)
                 filler = self.slots.transforms[name].inverse(np.zeros((1, *self._shape(name))))
                 values[name], present[name] = np.where(seen, column, filler), seen
-        return Table(len(observed), values, present)
+        repeats = zip(self.problem.repeats, self._trials(observed), strict=True)
+        return Table(len(observed), values, present, {t.name: n for t, (_, n) in repeats})
 
     def labels(self, chosen: Array) -> tuple[list[str], list[str]]:
         """For each chosen slot its own name, and that of its array or stem."""
@@ -146,6 +150,13 @@ class Examinee:
         if np.isin(shares, (0, 1)).all():
             described["slots"] = "".join("01"[seen] for seen in mask.observed[0].tolist())
         return described
+
+    def _trials(self, observed: Array) -> Iterator[tuple[Array, Array]]:
+        """Each `repeat`'s slots, and each row's count of trials: up to the last one observed."""
+        for group, fewest in self.layout.trials:
+            members = self.layout.exchangeable[group]
+            numbers = observed[:, members].any(2) * np.arange(1, len(members) + 1)
+            yield members, np.maximum(numbers.max(1), fewest)
 
     def _shape(self, name: Name) -> tuple[int, ...]:
         return self.slots.transforms[name].shape

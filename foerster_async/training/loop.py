@@ -29,7 +29,8 @@ RECENT = 20
 DIVERGED = 100
 """A run has failed once its typical loss has risen by this many times the size of its first."""
 RUINED = 3
-"""A state is not worth keeping at this many, and a run that ends there has failed too."""
+"""A state is not worth keeping at this many."""
+LARGEST_WEIGHT = 1e6
 GRACE_SECONDS = 0.1
 """How long after the deadline a holdout check may go on."""
 
@@ -43,7 +44,7 @@ class Snapshot:
 
     @property
     def loss(self) -> float:
-        return math.inf if self.losses is None else float(self.losses.mean())
+        return math.inf if self.losses is None else float(self.losses.mean(dtype=float))
 
 
 class Loop:
@@ -96,7 +97,9 @@ class Loop:
                 total = None if planned == math.inf else int(planned)
                 job.report(phase, self.updates, total, float(np.mean(self._recent)))
             spent = verdict is Verdict.STOP or self._now.step >= schedule.end
-            self._failed |= (spent or out_of_time) and self._training_loss_above(RUINED)
+            if (spent or out_of_time) and self._training_loss_above(RUINED):
+                # A short resumed run may end shaken by its rate, and falls back on a good state.
+                self._failed |= bool(self._budget.stages) or not self._good.step
             if self._failed:
                 return FAILURE
             if spent:
@@ -122,7 +125,7 @@ class Loop:
         if self._cases is not None and selected.losses is not None:
             for number, kind in enumerate(self._cases.kinds):
                 if len(losses := selected.losses[self._cases.kind == number]):
-                    by_mask[kind] = MaskLoss(float(losses.mean()), len(losses))
+                    by_mask[kind] = MaskLoss(float(losses.mean(dtype=float)), len(losses))
         updates = self._before.updates + self.updates
         return Receipt(updates, self._seconds(), selected.step, tuple(self._history), by_mask)
 
@@ -181,7 +184,11 @@ class Loop:
         return bool(self._recent) and self._above(self._recent, times)
 
     def _finite(self) -> bool:
-        return all(np.isfinite(array).all() for array in self._now.state.values())
+        """Huge weights count as infinite: a network whose outputs saturate would hide them."""
+        return all(
+            (np.abs(array) < (LARGEST_WEIGHT if name.startswith("weights/") else np.inf)).all()
+            for name, array in self._now.state.items()
+        )
 
     def _check(self) -> Verdict:
         now = Snapshot(self._now.state, self._now.step, self._holdout_losses())
@@ -190,11 +197,8 @@ class Loop:
         self._history.append(Check(now.step, self._seconds(), training, holdout))
         self._unchecked = []
         latest = list(self._recent)[-3:]
-        # The holdout alone shows what the last update did. But if the training loss has fallen,
-        # a large one is overfitting, which is no failure.
-        learning = bool(latest) and np.median(latest) < self._first_loss
-        suspects = [latest, () if learning or now.losses is None else now.losses]
-        diverged = any(self._above(losses, DIVERGED) for losses in suspects if len(losses))
+        # A large holdout loss is no sign of failure: overfitting gives one too.
+        diverged = bool(latest) and self._above(latest, DIVERGED)
         if diverged or math.isnan(now.loss) or not self._finite():
             self._failed = True
             return Verdict.STOP
