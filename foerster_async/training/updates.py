@@ -30,7 +30,8 @@ _LONGEST_BLOCK = 50
 _TILE = 32
 _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.99
 _EARLY_RENEWALS, _RENEWAL = (1, 4, 10, 25), 50
-_QUICK_COMPILATION = {"xla_cpu_use_fusion_emitters": False}  # halves it, and runs as fast
+_QUICK_COMPILATION: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+"""Halves the time that compilation takes, and the code runs about as fast."""
 
 
 def averaged(state: State) -> Parameters:
@@ -129,7 +130,8 @@ class Updater:
         def run(packed: State, start: int, stop: int) -> tuple[State, Array]:
             with placed(backend):
                 compiled = _compiled(backend, self.network.layout)
-                return jax.device_get(compiled(packed, fixed, block, np.int32([start, stop])))
+                bounds = np.array([start, stop], np.int32)
+                return jax.device_get(compiled(packed, fixed, block, bounds))
 
         return run
 

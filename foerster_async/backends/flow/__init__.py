@@ -3,7 +3,8 @@
 An encoder reads whatever is observed, once for each query. A light decoder then draws the wanted
 slots one after another, so draws cost little and the density is exact, with exact masses for
 labels. `structure` reads the layout, `gaussian` fits the linear answer that the network corrects,
-`encoder` and `decoder` are the two halves, `sampler` runs them for queries, and `network` trains.
+`encoder` and `decoder` are the two halves, `sampler` runs them for queries, `loss` for training,
+and `network` holds the defaults.
 """
 
 import dataclasses
@@ -49,7 +50,7 @@ class Flow(Backend):
         if breadth(layout) <= TINY:
             width = 32
         elif breadth(layout) > SMALL and (rows is None or rows >= _PLENTY_OF_ROWS):
-            width, depth = 96, 3
+            depth = 5
         return dataclasses.replace(self, width=self.width or width, depth=self.depth or depth)
 
     def build(self, layout: Layout) -> Network:

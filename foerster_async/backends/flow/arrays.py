@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from foerster_async.backends.contract import Parameters
-from foerster_async.backends.layers import MATRIX, Shapes, dense_shapes, silu
+from foerster_async.backends.layers import MATRIX, Shapes, dense_shapes
 
 
 def namespace(array: Any) -> Any:
-    return array.__array_namespace__()
+    return np if isinstance(array, np.ndarray) else array.__array_namespace__()
 
 
 def product(matrix: Any, x: Any) -> Any:
     """`matrix` is (inputs, outputs) and `x` is (inputs, ...)."""
+    if x.ndim == 2 and x.shape[1] <= 16:
+        return matrix.T @ x
     flat = x.reshape(len(x), math.prod(x.shape[1:]))
     # OpenBLAS shares a larger product among threads, which takes 15 ms if a core is busy.
     step = max(2**18 // max(matrix.size, 1) // 16, 1) * 16
@@ -39,10 +41,31 @@ def affine(parameters: Parameters, name: str, x: Any) -> Any:
     return y
 
 
+def pieces(x: Any, size: int, count: int) -> list[Any]:
+    """`count` pieces and the rest. NumPy's `split` is slow, and so is JAX's gradient of slices."""
+    starts = range(0, size * count + 1, size) if size else [0] * (count + 1)
+    if isinstance(x, np.ndarray):
+        return [x[start : start + size] for start in starts[:-1]] + [x[starts[-1] :]]
+    return namespace(x).split(x, list(starts[1:]))
+
+
+def halves(x: Any) -> list[Any]:
+    return pieces(x, len(x) // 2, 1)
+
+
+def _switched(switch: Any, signal: Any) -> Any:
+    """silu(switch) * signal, in place where that is possible."""
+    half = 0.5 * switch
+    result = namespace(half).tanh(half)
+    result += 1
+    result *= half
+    result *= signal
+    return result
+
+
 def gate(x: Any) -> Any:
     """Half the features switch the other half."""
-    switch, signal = namespace(x).split(x, 2)
-    return silu(switch) * signal
+    return _switched(*halves(x))
 
 
 def gated_shapes(name: str, inputs: int, outputs: int) -> Shapes:
@@ -52,12 +75,12 @@ def gated_shapes(name: str, inputs: int, outputs: int) -> Shapes:
 
 def gated(parameters: Parameters, name: str, x: Any) -> Any:
     """A gate between two affine maps. One map cut in two would cost copies in the gradient."""
-    return silu(affine(parameters, f"{name}/on", x)) * affine(parameters, f"{name}/of", x)
+    return _switched(affine(parameters, f"{name}/on", x), affine(parameters, f"{name}/of", x))
 
 
 def unit(x: Any) -> Any:
     """Features scaled to a root mean square of about one at most."""
-    return x / namespace(x).sqrt((x * x).mean(0) + 0.25)
+    return x / namespace(x).sqrt((x * x).sum(0) / len(x) + 0.25)
 
 
 def log_sum_exp(x: Any) -> Any:

@@ -21,6 +21,7 @@ from foerster_async.backends.flow.arrays import (
     gated_shapes,
     log_sum_exp,
     namespace,
+    pieces,
     product,
 )
 from foerster_async.backends.flow.structure import Structure
@@ -119,9 +120,7 @@ class Law:
 
     def __init__(self, outputs: Any, components: int) -> None:
         self.xp = namespace(outputs)
-        self.weights, self.means, self._log_sds, self.logits = self.xp.split(
-            outputs, [components, 2 * components, 3 * components]
-        )
+        self.weights, self.means, self._log_sds, self.logits = pieces(outputs, components, 3)
 
     def _bounded(self, log_sds: Any) -> Any:
         return log_sds.clip(-9, 4)

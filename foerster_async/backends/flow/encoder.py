@@ -15,6 +15,7 @@ from foerster_async.backends.flow.arrays import (
     gate,
     gated,
     gated_shapes,
+    halves,
     namespace,
     product,
     unit,
@@ -185,7 +186,7 @@ class Encoder:
 
 def _corrected(centre: Any, log_scale: Any, change: Any) -> Any:
     xp = namespace(change)
-    shift, stretch = xp.split(change, 2)
+    shift, stretch = halves(change)
     return xp.stack([centre + shift * xp.exp(log_scale), log_scale + stretch])
 
 

@@ -29,6 +29,7 @@ class Gaussian:
         self.regresses = 0 < inputs <= _MOST_REGRESSED and targets <= _MOST_REGRESSED
         self.fills = self.regresses and inputs <= _MOST_FILLED
         self.features = inputs * (2 if self.fills else 1) + (targets if self.regresses else 0)
+        self._names = {name.removeprefix(self._prefix): name for name in self.shapes()}
 
     def shapes(self) -> Shapes:
         drawn = self.targets + self.free
@@ -65,7 +66,7 @@ class Gaussian:
     def __call__(self, parameters: Parameters, inputs: Any, seen: Any) -> tuple[Any, Any, Any]:
         """Features for the encoder, and a rough mean and log sd of each column to be drawn."""
         xp = namespace(inputs)
-        fitted = {name.removeprefix(self._prefix): parameters[name] for name in self.shapes()}
+        fitted = {short: parameters[name] for short, name in self._names.items()}
         mean = fitted["mean"][:, None]
         missing = 1 - seen
         x = (inputs - mean[self.targets :]) * seen

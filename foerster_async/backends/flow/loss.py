@@ -54,12 +54,13 @@ def loss(
 def _asked(structure: Structure, start: Any) -> Any:
     targets, free = structure.teachable(TARGET), structure.teachable(FREE)
     beside = _FREE_BESIDE_TARGETS if len(targets) else _FREE_ALONE
-    chosen = []
+    chosen: list[Any] = []
     for places, most in ((targets, _MOST_TARGETS), (free, beside)):
         if len(places) > most:
             picks = (np.arange(most) + start) * (len(places) / most)
-            places = jnp.take(places, picks.astype(int), mode="clip")
-        chosen.append(places)
+            chosen.append(jnp.take(places, picks.astype(int), mode="clip"))
+        else:
+            chosen.append(places)
     return jnp.concatenate(chosen)
 
 

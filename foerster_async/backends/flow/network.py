@@ -18,7 +18,7 @@ from foerster_async.model.supports import Array
 if TYPE_CHECKING:
     from foerster_async.backends.flow import Flow
 
-_CHUNK = 1024  # draws at a time: the decoder's arrays then stay in the processor's cache
+_CHUNK, _DRAWS_TOGETHER = 1024, 6144  # of one row, and of all: the arrays then stay in the cache
 _FEW_SLOTS = 40
 _PASSES, _PRIOR_PRECISION = 100, 25
 _CHUNK_COLUMNS = 500_000
@@ -35,9 +35,10 @@ class FlowNetwork(Network):
         self.decoder = Decoder(self.structure, backend.width, narrow, backend.components)
 
     def recipe(self, rows: int | None) -> Recipe:
-        slots, rate = self.layout.slots, 0.64 / max(self.encoder.width, 64)
+        slots, width, depth = self.layout.slots, self.encoder.width, self.encoder.depth
+        rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
         batch = 512 if slots <= TINY else 256 if slots <= _FEW_SLOTS else 128
-        updates = min(500 * max(breadth(self.layout), TINY) * (1 + bool(self.layout.trials)), 6000)
+        updates = min(500 * max(breadth(self.layout), TINY) * (1 + bool(self.layout.trials)), 7000)
         if rows is None:
             return Recipe(batch=batch, rate=rate, updates=updates)
         updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
@@ -72,7 +73,8 @@ class FlowNetwork(Network):
     ) -> Array:
         structure, dtype = self.structure, self.backend.dtype
         drawn = np.zeros((len(values), draws, self.layout.slots), dtype)
-        rows_at_once = min(max(_CHUNK // max(draws, 1), 1), self._most_rows())
+        together = min(_DRAWS_TOGETHER, 8 * self._most_rows())
+        rows_at_once = min(max(together // max(draws, 1), 1), self._most_rows())
         for first in range(0, len(values), rows_at_once):
             rows = slice(first, first + rows_at_once)
             walk, asked = self._walk(parameters, values[rows], observed[rows], wanted[rows])

@@ -1,8 +1,8 @@
 """Draws and densities, by one walk over the wanted slots, in NumPy.
 
-The decoder is so small that NumPy runs it as fast as compiled code would. So no mask, draw count or
-batch size ever costs a compilation or any padding, unwanted slots cost nothing, and a saved model
-answers without importing JAX. Draws and densities share the walk, and so cannot disagree.
+The decoder is so small that NumPy takes under a microsecond for a value. No mask, draw count or
+batch size ever costs a compilation or any padding, unwanted slots cost nothing, and nothing here
+imports JAX. Draws and densities share the walk, and so cannot disagree.
 """
 
 from collections.abc import Callable, Iterator

@@ -162,7 +162,8 @@ def _grids(layout: Layout) -> Iterator[Array]:
     """
     order = np.argsort(layout.variable, kind="stable")
     sizes = np.bincount(layout.variable, minlength=len(layout.shapes))
-    arrays, indexed = defaultdict(list), defaultdict(list)
+    arrays: dict[tuple[int, ...], list[Array]] = defaultdict(list)
+    indexed: dict[int, list[int]] = defaultdict(list)
     for slots, shape, index in zip(
         np.split(order, np.cumsum(sizes)[:-1]), layout.shapes, layout.indices, strict=True
     ):
