@@ -1,7 +1,6 @@
 """Counterfactuals for a boundary's model, draw by draw, since its sites may differ among them."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -9,18 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foerster_async.causal import couplings
+from foerster_async.causal.adapters import adapt, find
 from foerster_async.causal.careful import invalid
 from foerster_async.causal.draws import Columns, Draw, Draws, SoFar
 from foerster_async.causal.interventions import POLICY, REPLACE, Change, Kind
 from foerster_async.compiler.bytecode import may_await
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
-from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.driver import NeedsLoop, drive, start
 from foerster_async.model.effects import Sample
 from foerster_async.model.handlers import Handler, concrete, draw_shape
-from foerster_async.model.names import Name, NameIndex, as_name, parts
+from foerster_async.model.names import Name, NameIndex, parts
 from foerster_async.model.supports import Array, Shape
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
@@ -73,8 +73,8 @@ class Traces:
 def abduct_boundary(task: Task, known: Mapping[Name, Array], seed: int, job: Job) -> Traces:
     assert task.boundary is not None
     count, columns = len(next(iter(known.values()))), Columns(Draws(known, "The draw"))
-    values = _adapt("reconstruct", task.boundary.reconstruct, columns, count, seed, job)
-    noises = _adapt("abduct", task.boundary.abduct, columns, count, seed, job)
+    values = adapt("reconstruct", task.boundary.reconstruct, columns, count, seed, job)
+    noises = adapt("abduct", task.boundary.abduct, columns, count, seed, job)
     traces = Traces(task, [], known, {}, {}, {})
 
     async def run(row: int, has_loop: bool) -> dict[Name, Step]:
@@ -94,35 +94,6 @@ def abduct_boundary(task: Task, known: Mapping[Name, Array], seed: int, job: Job
                     "randomness or state. Make each draw a site with sample()."
                 )
     return traces
-
-
-def _adapt(
-    role: str, adapter: Callable[..., Any] | None, columns: Columns, count: int, seed: int, job: Job
-) -> list[Mapping[Name, Any]]:
-    if adapter is None:
-        return [{}] * count
-    takes_rng = "rng" in inspect.signature(adapter).parameters
-
-    async def run(row: int, has_loop: bool) -> Mapping[Name, Any]:
-        path = (1 if role == "abduct" else 2), row
-        extra = {"rng": generator(seed, Stream.ABDUCT, *path)} if takes_rng else {}
-        try:
-            given = adapter(Draw(columns, row), **extra)
-            if inspect.isawaitable(given):
-                if not has_loop and (not inspect.iscoroutine(given) or may_await(given.cr_code)):
-                    getattr(given, "close", int)()
-                    raise NeedsLoop
-                given = await given
-        except Exception as error:
-            error.add_note(f"In {role}=, for draw {row}.")
-            raise
-        if not isinstance(given, Mapping):
-            raise InvalidTypeError(
-                f"{role}= must give a mapping from the model's sites, not {type(given).__name__}."
-            )
-        return {as_name(name): value for name, value in given.items()}
-
-    return each_row(range(count), run, job)
 
 
 class _Run(Handler):
@@ -145,7 +116,7 @@ class _Run(Handler):
                 )
             outputs = fields_of(returned)
             for name in task.schema:
-                if name not in self.values and (found := _find(outputs, name)) is not None:
+                if name not in self.values and (found := find(outputs, name)) is not None:
                     self.deterministic(name, found)
         except Exception as error:
             error.add_note(f"In draw {self._row}, after site {self.last_name!r}.")
@@ -198,10 +169,14 @@ class _Abducting(_Run):
     ) -> None:
         self._rebuilt, self._noise = rebuilt, noise
         await self.drive(has_loop)
+        if self._guessed is not None:  # a fact that the model never gives may depend on anything
+            given = NameIndex(self.values)
+            for name in (name for name in self._draw if name not in given):
+                self._fact(name)
 
     def sample(self, name: Name, effect: Sample) -> Any:
         distribution, shape = self._mechanism(name, effect)
-        fact, noise = self._fact(name), _find(self._noise, name)
+        fact, noise = self._fact(name), find(self._noise, name)
         coupling = "the noise that abduct= gives"
         if noise is not None:
             noise = self._shaped("abduct", name, np.array(noise, float), shape)[()]
@@ -237,14 +212,14 @@ class _Abducting(_Run):
         return self._keep(name, value)
 
     def _fact(self, name: Name) -> Any:
-        fact, rebuilt = _find(self._draw, name), _find(self._rebuilt, name)
+        fact, rebuilt = find(self._draw, name), find(self._rebuilt, name)
         if rebuilt is not None:
             self._compare(name, rebuilt, fact, "reconstruct= gives it")
         fact = rebuilt if fact is None else fact
         if fact is not None and self._guessed is not None:
             raise UnsupportedError(
                 f"The model's site {self._guessed!r} is hidden randomness: the posterior lacks it, "
-                f"and the later {name!r} may depend on it. {ADAPTERS}"
+                f"and {name!r} may depend on it. {ADAPTERS}"
             )
         return fact
 
@@ -358,14 +333,6 @@ class _Intervening(_Run):
             value = change.apply(value)
             self._moved |= name not in self._steps or not _same(value, self._steps[name].value)
         return self._keep(name, value)
-
-
-def _find(values: Mapping[Any, Any], name: Name) -> Any:
-    """A site's value, given by its name or stacked under its stem."""
-    stem, *indices = parts(name)
-    if name in values or stem not in values or not all(type(i) is int for i in indices):
-        return values.get(name)
-    return np.asarray(values[stem])[tuple(map(int, indices))]
 
 
 def _frozen(value: Any) -> Any:

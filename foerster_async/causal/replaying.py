@@ -27,7 +27,7 @@ from foerster_async.model.trials import Stacked, split
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.replay import Replay, as_column, join
 
-FEWEST_TRACED = 8192
+FEWEST_TRACED = 16_384
 """Below this many draws, calling a policy for each is quicker than tracing it."""
 
 
@@ -267,7 +267,7 @@ class _Intervening(Careful):
     def _unless_echo(self, name: Name, value: Any) -> Any:
         if name not in self._echoes:
             return value
-        same = value == self._echoes[name][self.rows]
+        same = np.asarray(value == self._echoes[name][self.rows])
         if not self._batch and not same.ndim:
             return self.select(self._facts.values[name]) if same else value
         return np.where(same, self._facts.values[name][self.rows], value) if same.any() else value

@@ -88,6 +88,23 @@ async def test_adapters_are_held_to_the_facts(options, words):
         await world(facts, {"z": fa.do(0)})
 
 
+async def test_noise_keeps_its_prior_only_if_the_model_accounts_for_every_fact():
+    facts = await given_nothing(boundary(gaussian, "zx"), 500)
+    changed = await world(facts, {"x": fa.do(0)})
+    assert stats.kstest(changed["y"] - facts["z"], "norm").pvalue > 1e-3
+    facts = await given_nothing(boundary(solver, "zy", model=branching), 10)
+    with pytest.raises(fa.UnsupportedError, match="'on' is hidden randomness"):
+        await world(facts, {"z": fa.do(0)})
+
+    async def forgets_y():
+        yield sample("z", dist.Normal(0, 1))
+        yield sample("error", dist.Normal(0, 1))
+
+    facts = await given_nothing(boundary(solver, "zy", model=forgets_y), 10)
+    with pytest.raises(fa.UnsupportedError, match="'y' may depend on it"):
+        await world(facts, {"z": fa.do(0)})
+
+
 async def branching():
     on = yield sample("on", dist.Flip(0.5))
     z = yield sample("z", dist.Normal(0, 1))

@@ -77,8 +77,8 @@ async def test_a_traceable_policy_is_not_called_for_each_draw():
 
 
 async def test_a_later_batch_may_bring_a_value_that_the_first_lacked():
-    facts = await given_nothing(patient, 9000)
-    columns = {**facts.columns, "visits": np.r_[np.arange(8999) % 2, 30]}
+    facts = await given_nothing(patient, 17_000)
+    columns = {**facts.columns, "visits": np.r_[np.arange(16_999) % 2, 30]}
     facts = fa.Posterior(facts.fitted, facts.observation, columns)
     changed = await world(facts, {"dose": fa.do(lambda v: len(range(v["visits"])))})
     assert identical(changed["dose"], facts["visits"].astype(float))
