@@ -38,7 +38,10 @@ def as_array(name: Name, given: Any, support: Support) -> tuple[Array, Array]:
         if not isinstance(item, numbers.Number | np.bool_) and not is_gap(item):
             hint = " Convert text to numbers first." if isinstance(item, str) else ""
             raise InvalidTypeError(f"{name!r}: expected {support.describe()}, got {item!r}.{hint}")
-    numeric = [0.0 if is_gap(item) else float(item) for item in items]
+    try:
+        numeric = [0.0 if is_gap(item) else float(item) for item in items]
+    except OverflowError as error:
+        raise InvalidValueError(f"{name!r}: expected {support.describe()}; {error}.") from None
     return np.array(numeric).reshape(array.shape), gaps
 
 
