@@ -142,14 +142,18 @@ def _redraw(
 
 
 def _unusual(fitted: Fitted, query: Query) -> dict[int, list[str]]:
-    flagged = fitted.familiar.unusual(query.reals, query.observed)
-    warnings = {}
-    for row in np.flatnonzero(flagged.any(1)).tolist():
-        names = list(fitted.problem.schema)
-        variables = np.unique(fitted.codec.layout.variable[flagged[row]])
+    outside = fitted.familiar.outside(query.reals, query.observed)
+    together = fitted.familiar.unfamiliar(query.values, query.observed)
+    alone = {row: np.flatnonzero(outside[row]) for row in np.flatnonzero(outside.any(1)).tolist()}
+    if not alone and not together:
+        return {}
+    names, warnings = list(fitted.problem.schema), {}
+    for row, slots in (together | alone).items():
+        variables = sorted(set(fitted.codec.layout.variable[slots].tolist()))
         listed = ", ".join(repr(names[variable]) for variable in variables[:8])
+        what = listed if row in alone or len(slots) == 1 else f"combination of values in {listed}"
         warnings[row] = [
-            f"The observed {listed} is unlike anything simulated, so this posterior is an "
-            "extrapolation. Check the value and its units, or widen the simulator's priors."
+            f"The observed {what} is unlike anything simulated, so the learned posterior is an "
+            "extrapolation. Check the values and their units, or widen the simulator's priors."
         ]
     return warnings
