@@ -23,9 +23,9 @@ from pathlib import Path
 
 import anyio
 import numpy as np
-from tasks import TASKS
 
 import foerster_async as fa
+from examples.benchmarks.tasks import TASKS
 
 SIMULATORS = {simulator.__name__: simulator for simulator in TASKS}
 DRAWS = 10_000
