@@ -6,6 +6,7 @@ are not, so a test that pools elements takes its spread from the rows' own avera
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -153,50 +154,75 @@ def _dependence(
 ) -> Finding | None:
     """Whether what was observed predicts the ranks, which it cannot if the draws used it fully.
 
-    Each row's rank is predicted from earlier rows alone, by kernel ridge regression. So under
-    exact draws the products of predictions and ranks have mean zero however flexible the fit is,
-    and one Cholesky factor gives all the predictions.
+    Each row's rank is predicted from earlier rows alone. So under exact draws the products of
+    predictions and ranks have mean zero, however flexible the fit is.
     """
-    kernel = _kernel(features, job)
-    if kernel is None:
+    signed = _normal_scores(features, job)
+    if not signed.any():
         return None
-    factor = np.linalg.cholesky(kernel + RIDGE * np.eye(len(kernel)))
-    drawn = ~np.isnan(ranks)
-    rows = np.count_nonzero(subjects.totals(drawn), 0)
-    correlations, errors = np.empty((2, 2, len(rows)))
-    for position, uniform in enumerate((ranks, np.abs(2 * ranks - 1))):
+    both = [part - part.mean(0) for part in (signed, np.abs(signed))]
+    factor = np.linalg.cholesky(_kernel(*both) + RIDGE * np.eye(len(ranks)))
+    drawn, half, tests = ~np.isnan(ranks), len(ranks) // 2, {}
+    for what, uniform in ("rank", ranks), ("rank's extremity", np.abs(2 * ranks - 1)):
         job.check()
         scores = np.where(drawn, uniform - 0.5, 0)
+        # Kernel ridge regression: the Cholesky factor gives every row's prediction at once.
         surprises = scipy.linalg.solve_triangular(factor, scores, lower=True)
-        predicted = (scores - np.diag(factor)[:, None] * surprises) * drawn
-        products = subjects.totals(predicted * scores)
-        size = np.sqrt(subjects.totals(predicted**2).sum(0) * subjects.totals(scores**2).sum(0))
-        size = np.maximum(size, 1e-12)
-        correlations[position] = products.sum(0) / size
-        errors[position] = np.sqrt((products**2).sum(0)) / size
-    p_values = beyond(np.maximum(correlations, 0), tolerance, errors, rows - 1)
-    statistics = [
-        f"correlation of the {what} with its prediction from the data"
-        for what in ("rank", "rank's extremity")
-    ]
-    p_values = np.where(rows >= FEWEST_REGRESSED, p_values, 1)
-    return Finding.worst("data", subjects.names, statistics, correlations, 0, tolerance, p_values)
+        smooth = scores - np.diag(factor)[:, None] * surprises
+        single = _from_best_feature(np.hstack(both), scores, half, job)
+        for how, predicted, rows in (
+            ("all", smooth, slice(None)),
+            ("one", single, slice(half, None)),
+        ):
+            name = f"correlation of the {what} with a prediction from {how} of the data"
+            tests[name] = _correlation(predicted[rows], scores[rows], drawn[rows], subjects)
+    found, errors, counts = map(np.array, zip(*tests.values(), strict=True))
+    p_values = beyond(np.maximum(found, 0), tolerance, errors, counts - 1)
+    p_values = np.where(counts >= FEWEST_REGRESSED, p_values, 1)
+    return Finding.worst("data", subjects.names, list(tests), found, 0, tolerance, p_values)
 
 
-def _kernel(features: Array, job: Job) -> Array | None:
-    """On each feature's normal scores, so that units and tails do not matter."""
+def _correlation(
+    predicted: Array, scores: Array, drawn: Array, subjects: Subjects
+) -> tuple[Array, Array, Array]:
+    """For each subject: the correlation, its standard error and the number of rows."""
+    products = subjects.totals(predicted * scores)
+    squares = (subjects.totals((drawn * part) ** 2).sum(0) for part in (predicted, scores))
+    size = np.maximum(np.sqrt(math.prod(squares)), 1e-12)
+    rows = np.count_nonzero(subjects.totals(drawn), 0)
+    return products.sum(0) / size, np.sqrt((products**2).sum(0)) / size, rows
+
+
+def _from_best_feature(features: Array, scores: Array, rows: int, job: Job) -> Array:
+    """Each column from the one feature that fits its first `rows` best. A kernel dilutes that."""
+    features = features / np.maximum(np.linalg.norm(features, axis=0), 1e-12)
+    predicted, step = np.empty(scores.shape), max(2**20 // features.shape[1], 1)
+    for first in range(0, scores.shape[1], step):
+        job.check()
+        slopes = features[:rows].T @ scores[:rows, first : first + step]
+        best = np.abs(slopes).argmax(0)
+        predicted[:, first : first + step] = features[:, best] * slopes[best, range(len(best))]
+    return predicted
+
+
+def _normal_scores(features: Array, job: Job) -> Array:
+    """So that units and tails do not matter. A gap scores zero."""
     scores = np.zeros(features.shape)
     for column, values in enumerate(features.T):
         job.check()
         seen = ~np.isnan(values)
         ordered = np.sort(values[seen])
-        places = sum(np.searchsorted(ordered, values[seen], side) for side in ("left", "right"))
+        places = np.searchsorted(ordered, values[seen]) + np.searchsorted(
+            ordered, values[seen], "right"
+        )
         scores[seen, column] = scipy.special.ndtri(places / (2 * max(len(ordered), 1)))
-    if not scores.any():
-        return None
-    linear, sizes = (_gram(part - part.mean(0)) for part in (scores, np.abs(scores)))
+    return scores
+
+
+def _kernel(signed: Array, sizes: Array) -> Array:
+    linear = _gram(signed)
     squares = np.diag(linear)[:, None] + np.diag(linear) - 2 * linear
-    return (linear + sizes + np.exp(-squares / 2) + np.exp(-4 * squares)) / 8
+    return (linear + _gram(sizes) + np.exp(-squares / 2) + np.exp(-4 * squares)) / 8
 
 
 def _gram(features: Array) -> Array:
