@@ -14,7 +14,6 @@ import scipy  # its submodules load on first use
 
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.source.randomness import effective_size
 
 FALSE_ALARMS = 0.01
 ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES = 16, 4, 256
@@ -22,9 +21,13 @@ _KNOTS = np.linspace(-3, 3, 25)
 _CHUNK_VALUES = 2**19
 _FIT_NOISE = 1 / 30_000
 """The variance that fitting a flow adds to a feature's mean, however many rows there are."""
-_LEAST_RIDGE, _RIDGE_ROWS = 0.01, 20
-_LONGEST_STEP = 1.5
-_KEPT_SHARE = 0.3
+_LEAST_REVEALED, _WELL_REVEALED = 0.003, 0.3
+_RIDGE_ROWS = 20
+_CLEAR_GAP = 12
+"""In squared standard errors."""
+_FAR, _LONGEST_STEP = 0.7, 0.7
+"""In standard deviations of the features."""
+_MOST_WEIGHT = 3
 _TILT_RIDGE = 0.02
 
 
@@ -46,7 +49,7 @@ class Features:
             ((i,) for i in range(everything)),
             ((i, i) for i in scores),
             itertools.combinations(range(everything), 2),
-            ((i,) * power for power in range(3, 7 if everything == 1 else 5) for i in scores),
+            ((i,) * power for power in (3, 4) for i in scores),
         )
         most = np.clip(rows // ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES)
         self._terms = list(itertools.islice(terms, most))
@@ -80,39 +83,53 @@ class Features:
 
 
 class Score:
-    """Compares posterior draws for the observations with those for simulations of `truth`."""
+    """Compares the statistics of the observations with those of simulations, each (rows, k).
 
-    def __init__(
-        self, features: Features, real: Array, simulated: Array, truth: Array, job: Job
-    ) -> None:
-        means = features.means(simulated, job)
-        centre = means.mean(0)
-        whitening = _whitening(means - centre)
-        gap = (features.means(real, job).mean(0) - centre) @ whitening
+    `truth` holds the features of the targets behind the simulations.
+    """
+
+    def __init__(self, real: Array, simulated: Array, truth: Array) -> None:
+        # Both samples set the scale, or an event that only one has seen would seem impossible.
+        both = np.concatenate([real, simulated])
+        whitening = _whitening(both - both.mean(0))
+        centre = simulated.mean(0)
         # How each statistic responds to each feature's mean, along their canonical axes.
-        response = ((means - centre) @ whitening).T @ features(truth) / len(truth)
-        statistics, correlations, axes = np.linalg.svd(response, full_matrices=False)
-        gap = gap @ statistics
-        # Few observations say little about the weak axes, and following them would overfit.
-        ridge = max(_LEAST_RIDGE, _RIDGE_ROWS / len(real))
-        self.step: Array = (correlations * gap / (correlations**2 + ridge)) @ axes
-        """The change in the features' means that would close the gap."""
+        response = whitening.T @ ((simulated - centre).T @ truth) / len(truth)
+        statistics, correlations, self._axes = np.linalg.svd(response, full_matrices=False)
+        gaps = (real.mean(0) - centre) @ whitening @ statistics
+        self._revealed = correlations**2
+        # Weaker axes are chance correlations, or following them would overfit the observations.
+        by_chance = max(_LEAST_REVEALED, 2 * truth.shape[1] / len(truth))
+        ridge = max(by_chance, _RIDGE_ROWS / len(real))
+        self._newton = correlations * gaps / (self._revealed + ridge)
+        self._surprises = gaps**2 / (1 / len(real) + 1 / len(truth) + _FIT_NOISE)
 
-        noise = 1 / len(real) + 1 / len(truth) + _FIT_NOISE
-        informative = gap[correlations**2 > _LEAST_RIDGE] ** 2 / noise
-        chances = [1.0]
-        if len(informative):  # many small gaps, or one large one
-            chances.append(scipy.special.chdtrc(len(informative), informative.sum()))
-            chances.append(len(informative) * scipy.special.chdtrc(1, informative.max()))
+        tested, chances = self._surprises[self._revealed > by_chance], [1.0]
+        if len(tested):  # many small gaps, or one large one
+            chances.append(scipy.special.chdtrc(len(tested), tested.sum()))
+            chances.append(len(tested) * scipy.special.chdtrc(1, tested.max()))
         self.significant = bool(min(chances) < FALSE_ALARMS / 2)
 
+    def revealed(self, axes: int) -> float:
+        """The median share of variance explained, along the leading `axes`."""
+        return float(np.median(np.r_[self._revealed, np.zeros(axes)][:axes]))
 
-def tilt(features: Array, step: Array, job: Job) -> Array:
-    """Weights that bring the mean of `features` to `step`, or as near as enough rows can."""
+    def aim(self, averaged: Array, quiet_rounds: int) -> Array:
+        """The feature means for the next source, given those that plain averaging gives it."""
+        # Near the fixed point a gap is mostly noise, which shrinking steps average away.
+        gain = np.where(self._surprises > _CLEAR_GAP, 1, 1 / (1 + quiet_rounds))
+        # Where observations reveal much, averaging is fast already, and has less noise.
+        trust = np.minimum(self._revealed / _WELL_REVEALED, 1) ** 2
+        along = trust * (self._axes @ averaged) + (1 - trust) * gain * self._newton
+        return along @ self._axes
+
+
+def tilt(features: Array, score: Score, quiet_rounds: int, job: Job) -> Array:
+    """Weights for the pooled draws that bring the means of their `features` near the aim."""
     mean = features.mean(0, dtype=float)
-    if not len(mean) or np.linalg.norm(mean) > _LONGEST_STEP:  # too far for a local correction
+    if not len(mean) or np.linalg.norm(mean) > _FAR:  # the step is only valid nearby
         return np.ones(len(features))
-    beyond = step - mean
+    beyond = score.aim(mean, quiet_rounds) - mean
     beyond *= min(1, _LONGEST_STEP / (np.linalg.norm(beyond) + 1e-12))
     centred = features - (mean + beyond).astype(np.float32)
 
@@ -126,12 +143,11 @@ def tilt(features: Array, step: Array, job: Job) -> Array:
         gradient = (each / each.sum()).astype(np.float32) @ centred + _TILT_RIDGE * slopes
         return top + np.log(each.mean()) + _TILT_RIDGE * slopes @ slopes / 2, gradient
 
-    slopes = scipy.optimize.minimize(
+    best = scipy.optimize.minimize(
         dual, 0 * mean, jac=True, method="L-BFGS-B", options={"maxiter": 15, "gtol": 1e-4}
-    ).x
-    while effective_size(found := weights(slopes)[0]) < _KEPT_SHARE * len(features):
-        slopes = 0.85 * slopes
-    return found
+    )
+    found = weights(best.x)[0]
+    return np.clip(found / found.mean(), 1 / _MOST_WEIGHT, _MOST_WEIGHT)
 
 
 def _whitening(centred: Array) -> Array:

@@ -9,15 +9,15 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.tables import Table
 from foerster_async.source import flows, learning, population
 from foerster_async.source.acceleration import Features, Score, tilt
-from foerster_async.source.randomness import resample
+from foerster_async.source.randomness import new_seed, resample
 from foerster_async.source.state import State
 from foerster_async.training.codec import Columns
 from foerster_async.training.fitted import Fitted
 
 POOL_ROWS, POOL_VALUES = 2**16, 2**22
-DRAWS, MOST_DRAWS = 12, 300
-"""For each observation. The paper's 300 would be far more than the M-step reads."""
-ACCELERATED_DRAWS = 32
+MOST_DRAWS = 300
+"""For each observation. With many observations, more than the pool holds would never be read."""
+TESTING_DRAWS, ACCELERATING_DRAWS = 6, 16
 MASKS = 2048
 CONTEXT_DROPOUT = 0.15
 
@@ -27,7 +27,9 @@ class Step:
     """What a method makes of one round's simulations."""
 
     flow: Fitted
-    moving: bool
+    moving: bool | None = None
+    """None leaves it to the size of the step."""
+    revealed: float | None = None
     posterior: Fitted | None = None
 
 
@@ -41,15 +43,16 @@ def average(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
     before = state.flow if shared else state.posterior
     posterior = learning.fit_posterior(problem, before, rows, filled, masks, rng, job)
 
-    drawn, owners, moving = _pool(state, posterior, rows, real, seen, rng, job)
+    drawn, owners, score = _pool(state, posterior, rows, real, seen, rng, job)
     pooled = flows.decode(posterior.codec, drawn)
     if (inside := flows.within_bounds(problem, pooled)).any():
         pooled, owners = population.pick(pooled, inside), owners[inside]
+    found = score.significant, score.revealed(drawn.shape[1])
     if not shared:
-        return Step(learning.fit_source(problem, state.flow, pooled, rng, job), moving, posterior)
+        return Step(learning.fit_source(problem, state.flow, pooled, rng, job), *found, posterior)
     most = slice(POOL_VALUES // posterior.codec.slots.count)
     whole = population.pick(filled, owners[most]) | population.pick(pooled, most)
-    return Step(learning.fit_null_branch(posterior, whole, rows, seen, rng, job), moving)
+    return Step(learning.fit_null_branch(posterior, whole, rows, seen, rng, job), *found)
 
 
 def _pool(
@@ -60,33 +63,39 @@ def _pool(
     masks: Array,
     rng: np.random.Generator,
     job: Job,
-) -> tuple[Array, Array, bool]:
-    """Posterior draws over the observations, whose each is, and whether they move the source."""
+) -> tuple[Array, Array, Score]:
+    """Posterior draws over the observations, whose each is, and how they would move the source."""
     codec, count = posterior.codec, population.length(rows)
     targets = flows.target_slots(codec)
     size = min(POOL_ROWS, POOL_VALUES // np.count_nonzero(targets))
-    draws = ACCELERATED_DRAWS if state.plan.accelerate else DRAWS
-    each = int(np.clip(size // real.rows, draws, MOST_DRAWS))
-    for_real = flows.draw(posterior, *population.encoded(codec, real), each, rng, job)
-    simulated = codec.encode_as_drawn(rows, count, rng)[:, targets]
-    seen = masks[np.arange(count) % len(masks)]
-    for_rows = flows.draw(posterior, codec.encode(rows, count), seen, draws, rng, job)
+    values, observed = population.encoded(codec, real)
+    each = int(np.clip(size // real.rows, 1, MOST_DRAWS))
+    drawn = flows.draw(posterior, values, observed, each, flows.fresh(rng), job).reshape(
+        real.rows * each, -1
+    )
 
-    reference = simulated
+    truth = reference = codec.encode_as_drawn(rows, count, rng)[:, targets]
     if state.flow is not None and state.plan.accelerate:
         reference = _reference(state.flow, posterior, size, rng, job)
     features = Features(reference, codec.layout.classes[targets], count)
-    score = Score(features, for_real, for_rows, simulated, job)
+    draws, seed = ACCELERATING_DRAWS if state.plan.accelerate else TESTING_DRAWS, new_seed(rng)
 
-    # Draw by draw, so that each observation has the same share of the pool.
-    drawn = for_real.swapaxes(0, 1)[: max(size // real.rows, 1)].reshape(-1, simulated.shape[1])
+    def statistics(values: Array, observed: Array) -> Array:
+        """Every row gets the same noise, so that these are functions of the row alone."""
+        _, first, which = np.unique(np.hstack([values * observed, observed]), True, True, axis=0)
+        same = flows.repeating(seed)
+        found = flows.draw(posterior, values[first], observed[first], draws, same, job)
+        return features.means(found, job)[which.ravel()]
+
+    simulated = statistics(codec.encode(rows, count), masks[np.arange(count) % len(masks)])
+    some = slice(None if state.plan.accelerate else count)
+    score = Score(statistics(values[some], observed[some]), simulated, features(truth))
     chosen = np.arange(len(drawn))
     if state.plan.accelerate:
-        # Near the fixed point the step is mostly noise, which shrinking steps average away.
-        gain = 1 if score.significant else 1 / (1 + state.quiet_rounds)
-        chosen = resample(tilt(features(drawn), gain * score.step, job), len(drawn), rng)
+        quiet = sum(not entry.moving for entry in state.history)
+        chosen = resample(tilt(features(drawn), score, quiet, job), len(drawn), rng)
     chosen = rng.permutation(chosen)
-    return drawn[chosen], chosen % real.rows, score.significant
+    return drawn[chosen], chosen // each, score
 
 
 def _reference(

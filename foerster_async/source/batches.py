@@ -15,7 +15,7 @@ from foerster_async.simulation.failures import Dropped
 from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
-from foerster_async.source import flows, population
+from foerster_async.source import exploration, flows, population
 from foerster_async.source.randomness import Use, stream
 from foerster_async.source.state import State
 from foerster_async.training.codec import Columns
@@ -40,14 +40,20 @@ class Ledger:
 
 
 def simulate(
-    state: State, count: int, most: int, options: Options, ledger: Ledger, job: Job
+    state: State, count: int, explore: bool, options: Options, ledger: Ledger, job: Job
 ) -> tuple[Columns, Dropped]:
-    """The first `count` rows of the current batch, whose parameters are drawn for `most` rows."""
+    """The first `count` rows of the current batch."""
     task, seed, number = state.task, state.plan.seed, len(state.history)
     assert task is not None
-    given = dict(state.start)
+    given, most = dict(state.start), max(count, state.plan.simulations)
     if state.flow is not None:
-        given = flows.sample(state.flow, most, stream(seed, Use.PARAMETERS, number), job)
+        rng = stream(seed, Use.PARAMETERS, number)
+        given = flows.sample(state.flow, most, rng, job)
+        if explore:
+            given = exploration.spread_out(state, given, rng)
+            # The simulator never promised to work that far out.
+            failures = dataclasses.replace(options.failures, drop=True)
+            options = dataclasses.replace(options, failures=failures)
     given |= _inputs(task, state, most, stream(seed, Use.INPUTS, number))
     seeding = Seeding(seed, Stream.SOURCE, (number,), given)
     store: Any = None if streams(task) else ledger  # traced rows are cheaper to make again
@@ -60,7 +66,9 @@ def simulate(
                 "their supports."
             )
         raise
-    return {name: bank.columns[name] for name in task.schema}, bank.dropped
+    return {
+        name: bank.columns[name] for name in task.schema
+    }, Dropped() if explore else bank.dropped
 
 
 def _inputs(task: Task, state: State, count: int, rng: np.random.Generator) -> dict[Name, Array]:

@@ -23,9 +23,11 @@ from foerster_async.source.state import (
     METHODS,
     MOST_ROUNDS,
     PAID_ROUNDS,
+    PAID_ROWS,
     SINGLE_ROUND,
     Plan,
     State,
+    free_rows,
 )
 from foerster_async.training.artifacts import require_storable
 from foerster_async.training.codec import Slots
@@ -44,7 +46,7 @@ async def estimate_source(
     method: str = "pa",
     initial: Mapping[Any, Any] | None = None,
     rounds: int | None = None,
-    simulations: int = 4000,
+    simulations: int | None = None,
     accelerate: bool | None = None,
     nan: str = "error",
     executor: ExecutorLike = None,
@@ -58,9 +60,10 @@ async def estimate_source(
 
     `observations` are as for `infer_many`: each row was made with its own unknown targets.
     `initial` maps targets to the distributions to start from, by default the simulator's priors.
-    Each round runs `simulations` rows, as `simulate` would, with the targets set. Without `rounds`,
-    a traced simulator goes on until the source settles, for 40 rounds at most, and any other runs
-    8. `accelerate` takes longer steps than plain averaging; it is on unless `rounds` is given.
+    Each round runs `simulations` rows, by default 4,000, with the targets set. Without `rounds`, a
+    traced simulator goes on until the source settles, for 40 rounds at most and by default with
+    16,000 rows in each, and any other runs 8. `accelerate` takes longer steps than plain averaging;
+    it is on unless `rounds` is given.
 
     Cancellation writes `checkpoint`, with all finished simulations, and then propagates.
     """
@@ -152,11 +155,13 @@ def _plan(
         raise InvalidTypeError(f"accelerate must be True, False or None, not {accelerate!r}.")
     if accelerate and method not in AVERAGING:
         raise InvalidValueError(f"Only {AVERAGING} can be accelerated, not {method!r}.")
-    each = whole_number("simulations", simulations, low=FEWEST_SIMULATIONS)
     open_ended = rounds is None and streams(task) and method not in SINGLE_ROUND
     last = MOST_ROUNDS if open_ended else PAID_ROUNDS
     if rounds is not None:
         last = whole_number("rounds", rounds, low=1, high=LONGEST_RUN)
+    each = free_rows(task.problem) if open_ended else PAID_ROWS
+    if simulations is not None:
+        each = whole_number("simulations", simulations, low=FEWEST_SIMULATIONS)
     if method in SINGLE_ROUND:
         last, each = 1, last * each
     faster = rounds is None and method in AVERAGING if accelerate is None else accelerate

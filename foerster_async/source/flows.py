@@ -1,7 +1,7 @@
 """Draws and densities of the targets under a flow. None of this needs JAX."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,10 @@ from foerster_async.source import population
 from foerster_async.training.codec import Codec, Columns, Slots
 from foerster_async.training.fitted import Fitted
 
-CHUNK_VALUES = 2**20
+CHUNK_VALUES, CHUNK_ROWS = 2**20, 512
 REDRAWS = 64
+Noise = Callable[[int], list[np.random.Generator]]
+"""Gives a generator for each of so many rows."""
 
 
 def under_any_source(problem: Problem) -> Problem:
@@ -71,17 +73,33 @@ def target_slots(codec: Codec) -> Array:
     return codec.layout.role == TARGET
 
 
-def draw(
-    flow: Fitted, values: Array, observed: Array, draws: int, rng: np.random.Generator, job: Job
-) -> Array:
+def fresh(rng: np.random.Generator) -> Noise:
+    return lambda rows: [rng] * rows
+
+
+def repeating(seed: int) -> Noise:
+    """Every row draws the same numbers. Rewinding a generator is cheaper than making one."""
+    start = np.random.default_rng(seed).bit_generator.state
+    rngs: list[np.random.Generator] = []
+
+    def rewound(rows: int) -> list[np.random.Generator]:
+        rngs.extend(np.random.default_rng(seed) for _ in range(rows - len(rngs)))
+        for rng in rngs:
+            rng.bit_generator.state = start
+        return rngs[:rows]
+
+    return rewound
+
+
+def draw(flow: Fitted, values: Array, observed: Array, draws: int, noise: Noise, job: Job) -> Array:
     """(rows, draws, target slots), standardised, for encoded rows."""
     targets = target_slots(flow.codec)
     drawn = np.empty((len(values), draws, np.count_nonzero(targets)), flow.backend.dtype)
-    size = max(CHUNK_VALUES // (draws * len(targets)), 1)
+    size = int(np.clip(CHUNK_VALUES // (draws * len(targets)), 1, CHUNK_ROWS))
     for start in range(0, len(values), size):
         rows = slice(start, start + size)
         seen = observed[rows]
-        wanted, rngs = np.broadcast_to(targets, seen.shape), [rng] * len(seen)
+        wanted, rngs = np.broadcast_to(targets, seen.shape), noise(len(seen))
         drawn[rows] = flow.network.draw(
             flow.parameters, values[rows], seen, wanted, draws, rngs, job.check
         )[..., targets]
@@ -111,7 +129,7 @@ def sample(flow: Fitted, count: int, rng: np.random.Generator, job: Job) -> dict
     nothing, size = np.zeros((1, slots)), max(min(CHUNK_VALUES // slots, count), 256)
     parts, found = [], 0
     for _ in range(REDRAWS * (1 + count // size)):
-        part = decode(flow.codec, draw(flow, nothing, nothing > 0, size, rng, job)[0])
+        part = decode(flow.codec, draw(flow, nothing, nothing > 0, size, fresh(rng), job)[0])
         parts.append(population.pick(part, within_bounds(flow.problem, part)))
         found += population.length(parts[-1])
         if found >= count:

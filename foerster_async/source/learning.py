@@ -33,8 +33,9 @@ from foerster_async.training.novelty import Familiar
 from foerster_async.training.updates import State, Updater
 
 SOURCE_FLOW = Flow(width=32, depth=1)
-SOURCE_UPDATES, SOURCE_BATCH = 250, 512
-PASSES, FEWEST_UPDATES = 32, 150
+SOURCE_UPDATES, SOURCE_BATCH = 150, 512
+UPDATES_BY_ROOT, FEWEST_UPDATES = 5, 100
+"""A posterior trains for the first times the square root of its rows."""
 FRESH_START = 1.5
 """A network that starts from nothing gets this many times the updates."""
 HOLDOUT_SHARE, HOLDOUT_CASES, CHECKS = 0.1, 1024, 5
@@ -118,8 +119,8 @@ def fit_posterior(
     backend = Flow() if before is None else before.backend
     flow, encoded, share = _ready(problem, backend, before, both, rows, rng, job)
     recipe = flow.network.recipe(count)
-    longest = flow.network.recipe(None).updates // 3
-    updates = max(min(PASSES * count // recipe.batch, longest), FEWEST_UPDATES)
+    longest = flow.network.recipe(None).updates // 4
+    updates = max(min(UPDATES_BY_ROOT * math.sqrt(count), longest), FEWEST_UPDATES)
     feed, cases = masked_feed(flow.codec, encoded, masks, rng)
     recipe = dataclasses.replace(recipe, updates=int(share * updates))
     return _trained(flow, recipe, feed, cases, rng, job)
@@ -150,7 +151,7 @@ def fit_null_branch(
     observed = np.concatenate([np.zeros(null.shape, bool), seen])
     feed = Pairs(np.concatenate([null, reminders]), observed, new_seed(rng))
     recipe = flow.network.recipe(feed.rows)
-    recipe = dataclasses.replace(recipe, updates=int(1.2 * SOURCE_UPDATES), rate=recipe.rate / 2)
+    recipe = dataclasses.replace(recipe, updates=2 * SOURCE_UPDATES, rate=recipe.rate / 2)
     return _trained(flow, recipe, feed, None, rng, job)
 
 

@@ -12,10 +12,18 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped
 from foerster_async.simulation.simulate import Options
 from foerster_async.simulation.tables import Table
-from foerster_async.source import batches, diagnostics, flows, learning, population, storage
+from foerster_async.source import (
+    batches,
+    diagnostics,
+    exploration,
+    flows,
+    learning,
+    population,
+    storage,
+)
 from foerster_async.source.averaging import MASKS, Step, average
 from foerster_async.source.randomness import Use, effective_size, resample, stream
-from foerster_async.source.state import AVERAGING, Round, State
+from foerster_async.source.state import AVERAGING, Round, State, free_rows
 from foerster_async.training.codec import Columns, Slots
 from foerster_async.training.data import streams
 from foerster_async.training.feed import mask_sampler
@@ -25,8 +33,8 @@ from foerster_async.training.session import CHECKPOINT_SECONDS
 REAL_ROWS, REAL_VALUES = 2**14, 2**22
 """A round works on a fresh sample of the observations, whose noise is below the simulations'."""
 SUMMARY_DRAWS = 4096
-FREE_ROWS, FREE_VALUES = 4, 2**24
-"""A traced simulator trains the final posterior on this many times a round's rows."""
+MOVED = 0.2
+"""The smallest step that counts as a move, for a method with no test of its own."""
 
 
 class Run:
@@ -71,7 +79,11 @@ class Run:
         state, plan, job = self._state, self._plan, self._job
         number = len(state.history) + 1
         # Each round also pays for the first rows of the next, so the first round starts short.
-        rows, dropped = self._simulate(plan.simulations - (number == 1) * plan.check_rows)
+        count, explore = (
+            plan.simulations - (number == 1) * plan.check_rows,
+            exploration.wanted(state),
+        )
+        rows, dropped = self._simulate(count, explore)
         rng = stream(plan.seed, Use.LEARN, number)
         real = self._some_observations(rng)
         if plan.method in AVERAGING:
@@ -84,11 +96,18 @@ class Run:
         numeric = [n for n in draws if not isinstance(state.problem.schema[n].support, Finite)]
         with np.errstate(all="ignore"):
             mean, sd = ({n: np.asarray(f(draws[n], 0)) for n in numeric} for f in (np.mean, np.std))
-        entry = Round(number, None, step.moving, mean, sd, number * plan.simulations, 0.0)
+        # The first rows are the source's own, also in a round that explores.
+        own = population.pick(rows, slice(plan.check_rows if explore else None))
+        before = exploration.outline(state.problem, own)
+        size = exploration.step_size(before, exploration.outline(state.problem, draws))
+        moving = explore or (size > MOVED if step.moving is None else step.moving)
+        spent = number * plan.simulations
+        entry = Round(number, None, moving, size, step.revealed, explore, mean, sd, spent, 0.0)
         self._state = dataclasses.replace(
             state,
             start={},
             reach=state.reach if state.history else diagnostics.reach(state.problem, rows),
+            origin=state.origin if state.history else before,
             flow=step.flow,
             posterior=step.posterior,
             spare=self._spare(rows, step, rng),
@@ -133,8 +152,8 @@ class Run:
         """The last E-step's posterior was under the source before. This one is under the last."""
         state, plan = self._state, self._plan
         if self._free:
-            count = max(min(FREE_ROWS * plan.simulations, FREE_VALUES // self._width), 256)
-            rows, _ = self._simulate(count, most=count)
+            count = max(plan.simulations, min(4 * plan.simulations, free_rows(state.problem)))
+            rows, _ = self._simulate(count)
         else:
             rows = population.join(state.spare, self._simulate(plan.check_rows)[0])
         rng = stream(plan.seed, Use.CLOSE, len(state.history))
@@ -161,9 +180,8 @@ class Run:
             return {}
         return population.pick(rows, resample(weights, int(effective_size(weights)), rng))
 
-    def _simulate(self, count: int, most: int | None = None) -> tuple[Columns, Dropped]:
-        most = most or self._plan.simulations
-        return batches.simulate(self._state, count, most, self._options, self._ledger, self._job)
+    def _simulate(self, count: int, explore: bool = False) -> tuple[Columns, Dropped]:
+        return batches.simulate(self._state, count, explore, self._options, self._ledger, self._job)
 
     def _some_observations(self, rng: np.random.Generator) -> Table:
         most = min(max(REAL_ROWS, 2 * self._plan.simulations), REAL_VALUES // self._width)

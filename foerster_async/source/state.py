@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.model.names import Name
@@ -10,7 +12,7 @@ from foerster_async.model.supports import Array
 from foerster_async.simulation.failures import Dropped, Failures
 from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.tables import Table
-from foerster_async.training.codec import Columns
+from foerster_async.training.codec import Columns, Slots
 from foerster_async.training.fitted import Fitted
 
 AVERAGING = ("pa", "pa-shared")
@@ -20,7 +22,13 @@ METHODS = (*AVERAGING, *SINGLE_ROUND, "neb-it", "sourcerer-it")
 PAID_ROUNDS, MOST_ROUNDS = 8, 40
 QUIET_ROUNDS = 5
 """A source has settled after this many rounds in a row that did not move it beyond chance."""
+PAID_ROWS, FREE_ROWS, FREE_VALUES = 4000, 16_000, 2**23
 CHECK_ROWS = 1000
+
+
+def free_rows(problem: Problem) -> int:
+    """How many rows to take from a traced simulator where the user set no number."""
+    return max(min(FREE_ROWS, FREE_VALUES // Slots(problem).count), PAID_ROWS)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,12 @@ class Round:
     None in a checkpoint written before those were made, or for a handful of observations."""
     moving: bool
     """Whether the round moved the source by more than chance would."""
+    step: float
+    """The largest change that it made to a centre, in sds, or to a log variance."""
+    revealed: float | None
+    """The share of the targets' variance that an observation explains, along a typical axis."""
+    explored: bool
+    """Whether it simulated well beyond the source, which had stalled."""
     mean: Mapping[Name, Array]
     sd: Mapping[Name, Array]
     """Of each numeric target under this round's source."""
@@ -73,6 +87,8 @@ class State:
     """Draws from `initial`, until the first round has used them."""
     reach: Mapping[Name, Array] = field(default_factory=dict)
     """For each bounded target, the distance that counts as close to a bound."""
+    origin: Array = field(default_factory=lambda: np.zeros((2, 0)))
+    """The outline of the initial distribution."""
     flow: Fitted | None = None
     """The source, with nothing observed."""
     posterior: Fitted | None = None

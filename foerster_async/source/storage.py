@@ -22,7 +22,7 @@ from foerster_async.source import flows, population
 from foerster_async.source.state import AVERAGING, METHODS, Plan, Round, State
 from foerster_async.training import artifacts
 from foerster_async.training.artifacts import Model
-from foerster_async.training.codec import Columns
+from foerster_async.training.codec import Columns, Slots
 from foerster_async.training.fitted import Fitted
 
 KIND, VERSION = "source", 1
@@ -51,6 +51,7 @@ class Estimation:
     digest: str
     start: Mapping[Name, Array]
     reach: Mapping[Name, Array]
+    origin: Array
     flow: Model | None
     posterior: Model | None
     spare: Mapping[Name, Array]
@@ -63,7 +64,17 @@ class Estimation:
     finished: bool
 
 
-_AS_THEY_ARE = "plan", "digest", "reach", "dropped", "history", "checked", "notes", "finished"
+_AS_THEY_ARE = (
+    "plan",
+    "digest",
+    "reach",
+    "origin",
+    "dropped",
+    "history",
+    "checked",
+    "notes",
+    "finished",
+)
 
 
 def freeze(state: State) -> bytes:
@@ -163,6 +174,10 @@ def _check(stored: Estimation, problem: Problem) -> None:
     require(plan.check_rows > 0 and done <= plan.rounds > 0, "plan")
     require(max(done - 1, 0) <= stored.checked <= done >= stored.finished, "history")
     require((stored.flow is None) == (done == 0), "source")
+    slots = Slots(flows.of_targets(problem)).count
+    require(
+        stored.origin.shape == (2, slots * bool(done)) and stored.origin.dtype == float, "start"
+    )
     expected = stored.finished and plan.method in AVERAGING
     require((stored.fitted is not None) == expected, "posterior")
     observed = population.length(stored.values)

@@ -25,8 +25,6 @@ from foerster_async.training.updates import Updater, averaged
 
 SURROGATE_PASSES, SURROGATE_UPDATES = 40, (200, 2000)
 UPDATES_A_ROUND, UPDATES_IN_ALL = 150, 800
-MOVED = 0.1
-"""A round moves the source if it changes a mean or a spread by this share of the spread."""
 
 
 def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, job: Job) -> Step:
@@ -58,10 +56,8 @@ def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
 
     old = values[:, targets]
     new = generator.move(weights, old, rng.standard_normal(old.shape, np.float32))
-    change = np.abs([new.mean(0) - old.mean(0), new.std(0) - old.std(0)])
     pooled = flows.decode(codec, new)
-    flow = learning.fit_source(problem, state.flow, pooled, rng, job)
-    return Step(flow, bool((change > MOVED * old.std(0)).any()))
+    return Step(learning.fit_source(problem, state.flow, pooled, rng, job))
 
 
 def _continuous(codec: Codec, columns: Columns, rng: np.random.Generator) -> Array:

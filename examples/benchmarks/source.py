@@ -1,0 +1,212 @@
+"""Source estimation: the protocol of Hoang and Koch (2026), few observations, and many.
+
+`table` runs methods on three tasks from four starts, each for 8 rounds of 4,000 simulations on
+10,000 observations. Results are added to a file, so that a long table can be made in parts.
+"""
+
+import argparse
+import itertools
+import json
+import time
+from pathlib import Path
+
+import anyio
+import numpy as np
+import scipy.stats
+from matplotlib.figure import Figure
+
+import foerster_async as fa
+from examples.benchmarks import tasks
+from examples.benchmarks.timing import peak_megabytes
+from foerster_async import dist, sample
+
+METHODS = ["pa", "pa-shared", "neb", "neb-it", "sourcerer", "sourcerer-it"]
+TARGETS = {"pa": 0.55, "pa-shared": 0.57}
+# The true source's centre and half-width, in log space for Lotka-Volterra.
+FRAMES = {
+    "two_moons": (np.zeros(2), 1.0),
+    "slcp": (np.zeros(5), 3.0),
+    "lotka_volterra": (np.array([-0.125, -3, -0.125, -3]), 1.5),
+}
+# In half-widths from the centre.
+STARTS = {"gaussian": None, "wide": (-2, 2), "half-shifted": (0, 2), "fully-shifted": (1, 3)}
+JUDGED = 1000
+
+
+def initial(name, start):
+    (centre, width), logs = FRAMES[name], name == "lotka_volterra"
+    if STARTS[start] is None:
+        return (dist.LogNormal if logs else dist.Normal)(centre, width)
+    low, high = (centre + end * width for end in STARTS[start])
+    return scipy.stats.loguniform(np.exp(low), np.exp(high)) if logs else dist.Uniform(low, high)
+
+
+async def compiled(name):
+    simulator = getattr(tasks, name)
+    wide = {} if name == "lotka_volterra" else {"theta": fa.support.Real()}
+    return await fa.compile(simulator, targets=["theta"], hidden=tasks.TASKS[simulator], schema=wide)
+
+
+async def judge(name, task, source, fresh, seed):
+    """C2ST by boosted trees, between unseen observations and simulations from the source."""
+    from foerster_async.runtime import jobs
+    from foerster_async.simulation.seeding import Seeding
+    from foerster_async.simulation.simulate import Options, collect
+
+    seeding = Seeding(2000 + seed, given=dict(await source.sample(JUDGED, seed=seed)))
+    options = Options(fa.Failures(drop=True))
+    bank = await jobs.run(lambda job: collect(task, range(JUDGED), seeding, options, job).bank())
+    pair = [np.log(x) if name == "lotka_volterra" else x for x in (bank["x"], fresh)]
+    return fa.checks.c2st(*(x.reshape(len(x), -1) for x in pair))
+
+
+async def one_run(name, task, method, start, seed, options):
+    world = (await fa.simulate(task, options.observations + JUDGED, seed=1000 + seed))["x"]
+    began = time.process_time()
+    source = await fa.estimate_source(
+        task,
+        {"x": world[JUDGED:]},
+        method=method,
+        initial={"theta": initial(name, start)},
+        rounds=options.rounds,
+        simulations=options.simulations,
+        failures=fa.Failures(drop=True),  # the solver overflows at rates far from the true ones
+        seed=seed,
+    )
+    seconds = time.process_time() - began
+    return {
+        "task": name,
+        "method": method,
+        "start": start,
+        "seed": seed,
+        "observations": options.observations,
+        "c2st": round(await judge(name, task, source, world[:JUDGED], seed), 4),
+        "by_round": [entry.c2st and round(entry.c2st, 4) for entry in source.history],
+        "explored": [entry.round for entry in source.history if entry.explored],
+        "seconds": round(seconds, 1),
+        "megabytes": round(peak_megabytes()),
+    }
+
+
+def select(runs, **wanted):
+    return [run for run in runs if all(run[key] == value for key, value in wanted.items())]
+
+
+async def table(options):
+    path = options.results
+    lines = path.read_text().splitlines() if path and path.exists() else []
+    runs, built = list(map(json.loads, lines)), {}
+    cells = itertools.product(options.seeds, options.methods, options.tasks, options.starts)
+    for seed, method, name, start in cells:
+        cell = {"task": name, "method": method, "start": start, "seed": seed}
+        if not options.report and not select(runs, observations=options.observations, **cell):
+            built[name] = built.get(name) or await compiled(name)
+            runs.append(await one_run(name, built[name], method, start, seed, options))
+            print(json.dumps(runs[-1]), flush=True)
+            if path:
+                with path.open("a") as file:
+                    print(json.dumps(runs[-1]), file=file)
+    runs = select(runs, observations=options.observations)
+    print_table(runs)
+    if options.picture:
+        draw_rounds(runs, options.picture)
+
+
+def print_table(runs):
+    print("\nMean C2ST (seeds run), and the mean CPU seconds of a run\n")
+    print("| Task | Method |", " | ".join(STARTS), "| Seconds |\n|" + "---|" * (3 + len(STARTS)))
+    for name, method in itertools.product(FRAMES, METHODS):
+        if row := select(runs, task=name, method=method):
+            scores = [[run["c2st"] for run in select(row, start=start)] for start in STARTS]
+            cells = " | ".join(f"{np.mean(s):.3f} ({len(s)})" if s else "" for s in scores)
+            print(f"| {name} | {method} | {cells} | {np.mean([r['seconds'] for r in row]):.0f} |")
+    for method, target in TARGETS.items():
+        if own := select(runs, method=method):
+            mean, longest = np.mean([r["c2st"] for r in own]), max(r["seconds"] for r in own)
+            print(f"\n{method}: mean {mean:.3f} of {len(own)} runs (target: at most {target});", end=" ")
+            print(f"longest {longest:.0f} s (60); peak {max(r['megabytes'] for r in own)} MB (2,000)")
+
+
+def draw_rounds(runs, path):
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    grid = figure.subplots(len(FRAMES), len(STARTS), sharex=True, sharey=True)
+    handles = {}
+    for axes, (name, start) in zip(grid.flat, itertools.product(FRAMES, STARTS), strict=True):
+        for colour, method in enumerate(METHODS):
+            if own := select(runs, task=name, start=start, method=method):
+                scores = np.mean([run["by_round"] for run in own], 0)
+                last = max(len(run["by_round"]) for run in runs)
+                rounds = np.arange(last - len(scores), last) + 1  # one round has the whole budget
+                style = ".-" if len(scores) > 1 else "D"
+                (handles[method],) = axes.plot(rounds, scores, style, color=f"C{colour}")
+        axes.axhline(0.5, color="grey", linewidth=0.5)
+        axes.set_title(f"{name}, {start}", fontsize=10)
+    figure.supxlabel("round")
+    figure.supylabel("C2ST in source.history")
+    figure.legend(handles.values(), handles, loc="outside upper center", ncols=6, frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+async def noisy(size):
+    theta = yield sample("theta", dist.Normal(0, 2), shape=size)
+    yield sample("x", dist.Normal(theta, 0.5))
+
+
+async def linear(options):
+    """Noisy readings of a correlated normal source, which the data identify."""
+    size, rng = options.parameters, np.random.default_rng(0)
+    index = np.arange(size)
+    mean, sd = np.linspace(1, -1, size), np.linspace(0.5, 1, size)
+    correlation = 0.7 ** np.abs(index[:, None] - index)
+    x = rng.multivariate_normal(mean, correlation * np.outer(sd, sd), options.observations)
+    x += 0.5 * rng.standard_normal(x.shape)
+    task = await fa.compile(noisy, args=(size,), targets=["theta"])
+    for method, seed in itertools.product(options.methods, options.seeds):
+        began = time.process_time()
+        source = await fa.estimate_source(
+            task,
+            {"x": x},
+            method=method,
+            rounds=options.rounds,
+            simulations=options.simulations,
+            seed=seed,
+        )
+        seconds = time.process_time() - began
+        theta = (await source.sample(100_000, seed=0))["theta"]
+        print(
+            f"{size} parameters, {len(x):,} observations: {source}, {seconds:.0f} s, "
+            f"peak {peak_megabytes():.0f} MB. Largest errors: "
+            f"mean {np.abs((theta.mean(0) - mean) / sd).max():.3f} sd, "
+            f"sd {np.abs(theta.std(0) / sd - 1).max():.1%}, "
+            f"correlation {np.abs(np.corrcoef(theta.T) - correlation).max():.3f}",
+            flush=True,
+        )
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", nargs="?", choices=["table", "linear"], default="table")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["pa"])
+    parser.add_argument("--tasks", nargs="+", choices=FRAMES, default=list(FRAMES))
+    parser.add_argument("--starts", nargs="+", choices=STARTS, default=["fully-shifted"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--all", action="store_true", help="every method, start and seed 0 to 2")
+    parser.add_argument("--observations", type=int, default=10_000)
+    parser.add_argument("--parameters", type=int, default=20, help="for the linear experiment")
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--simulations", type=int, default=4000)
+    parser.add_argument("--defaults", action="store_true", help="set no rounds or simulations")
+    parser.add_argument("--results", type=Path, help="a file of runs, which are not run again")
+    parser.add_argument("--report", action="store_true", help="only show the file's runs")
+    parser.add_argument("--picture", help="where to draw the plot by round")
+    options = parser.parse_args(arguments)
+    if options.all:
+        options.methods, options.starts, options.seeds = METHODS, list(STARTS), [0, 1, 2]
+    if options.defaults:
+        options.rounds = options.simulations = None
+    return options
+
+
+if __name__ == "__main__":
+    chosen = parse()
+    anyio.run(table if chosen.experiment == "table" else linear, chosen)
