@@ -29,6 +29,7 @@ class Collection:
         self.recipe = recipe
         self.indices = indices
         self.done = 0
+        self.stored = store is not None
         self._job = job
         self._store = store
         schema = recipe.task.schema

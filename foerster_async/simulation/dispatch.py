@@ -19,9 +19,9 @@ from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.runner import most_waiting
 from foerster_async.simulation.worker import CHUNK_SECONDS, Chunk, Parcel, Reply
 
-HARVEST_SECONDS = 0.3
-# A chunk's rows come back together, so it is at most this share of those that are already back.
-SHARE_AT_RISK = 1 / 32
+HARVEST_SECONDS = 0.4
+# The largest chunk, over the rows already back. One row that hangs keeps its chunk from a store.
+GROWTH, GROWTH_WITH_STORE = 4, 1 / 16
 
 
 def run_on_executor(
@@ -79,7 +79,8 @@ class _Dispatch:
             self._workers.interrupt()
             for future in self._flying:
                 self._workers.withdraw(future)
-            deadline = time.monotonic() + HARVEST_SECONDS
+            worth_waiting = self._collection.stored or not self._workers.killable
+            deadline = time.monotonic() + HARVEST_SECONDS * worth_waiting
             while time.monotonic() < deadline and not all(f.done() for f in self._flying):
                 concurrent.futures.wait(self._flying, FLUSH_SECONDS)
                 self._parcel.interrupter.interrupt()
@@ -117,7 +118,9 @@ class _Dispatch:
         span, alone = self._again.popleft() if again else (self._fresh.popleft(), False)
         rows = self._recipe.first_call(span)
         if not alone and not self._recipe.batched:
-            size = min(self._rate * CHUNK_SECONDS, self._returned * SHARE_AT_RISK, self._most)
+            seconds = min(CHUNK_SECONDS, (self._pace.closes - time.monotonic()) / 4)
+            growth = GROWTH_WITH_STORE if self._collection.stored else GROWTH
+            size = min(self._rate * seconds, self._returned * growth, self._most)
             size = max(int(size) // at_once, 1) * at_once
             rows = span[: size if again else min(size, math.ceil(self._unsent / workers))]
         if (rest := span[len(rows) :]) and again:

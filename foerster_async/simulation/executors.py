@@ -14,6 +14,7 @@ from foerster_async.simulation.worker import Chunk, Parcel
 
 MAX_PROCESSES = 256
 RECOUNT_SECONDS = 1.0
+THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 ExecutorLike = Any
 """A `concurrent.futures.Executor`, `"processes"`, a `dask.distributed.Client`, or None."""
@@ -39,6 +40,7 @@ class Workers:
 
     queued = 2
     """Chunks for each worker, so that it never waits for its next."""
+    killable = False
 
     def __init__(self, executor: Executor, parcel: Parcel) -> None:
         self._executor = executor
@@ -72,12 +74,17 @@ class _Processes(Workers):
     """A pool for each process, since loky can only kill a whole pool, and a crash breaks one."""
 
     queued = 1
+    killable = True
 
     def __init__(self, parcel: Parcel, count: int | None) -> None:
         self._loky = require("loky", "processes")
         self._parcel = parcel
         self._packed = parcel.packed()
         self._count = min(count or self._loky.cpu_count(), MAX_PROCESSES)
+        # With more threads than cores, each small matrix product waits for milliseconds.
+        share = str(max(self._loky.cpu_count() // self._count, 1))
+        chosen = any(name in os.environ for name in THREAD_LIMITS)
+        self._environment = {} if chosen else dict.fromkeys(THREAD_LIMITS, share)
         self._idle: list[Any] = []
         self._busy: dict[Future[Any], Any] = {}
 
@@ -90,8 +97,10 @@ class _Processes(Workers):
             with contextlib.suppress(BrokenExecutor):  # it was killed between two chunks
                 return self._start(pool, chunk)
             pool.shutdown(kill_workers=True)
-        start = {"initializer": worker.become_expendable, "initargs": (os.getpid(),)}
-        return self._start(self._loky.ProcessPoolExecutor(1, **start), chunk)
+        pool = self._loky.ProcessPoolExecutor(
+            1, initializer=worker.become_expendable, initargs=(os.getpid(),), env=self._environment
+        )
+        return self._start(pool, chunk)
 
     def _start(self, pool: Any, chunk: Chunk) -> Future[Any]:
         future = pool.submit(worker.run_chunk, self._packed, chunk)

@@ -15,7 +15,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError, UnsupportedError
 from foerster_async.model.driver import NeedsLoop, drive, start
 from foerster_async.model.effects import Observe, Sample
-from foerster_async.model.handlers import Handler, concrete, draw_shape
+from foerster_async.model.handlers import PLAIN_NUMBERS, Handler, concrete, draw_shape
 from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Array
 from foerster_async.simulation.seeding import Seeding
@@ -154,7 +154,9 @@ def outputs_by_name(
         outputs = task.boundary.project(outputs)
     found = dict(outputs.items() if hasattr(outputs, "items") else fields_of(outputs).items())
     names = task.problem.names
-    for key in [key for key in found if key in names and names.is_stem(key)]:
+    for key in [
+        key for key in found if key not in task.sites and key in names and names.is_stem(key)
+    ]:
         members, stacked = names.members(key, "The outputs"), np.asarray(found[key])
         grid = len(rows) + len(names.stacked_shape(as_name(key)))
         if stacked.shape[len(rows) : grid] == names.stacked_shape(as_name(key)):
@@ -177,8 +179,9 @@ def outputs_by_name(
                 f"The boundary gave no value for {name!r}; it gave {gave}. Return a mapping with "
                 "every name in the schema, or adapt the result with project=."
             )
-        values[name] = found[name] if site.raw else np.array(found[name])
-        if not site.raw and values[name].shape != rows + site.shape:
+        as_it_is = site.raw or (type(found[name]) in PLAIN_NUMBERS and not rows + site.shape)
+        values[name] = found[name] if as_it_is else np.array(found[name])
+        if not as_it_is and values[name].shape != rows + site.shape:
             raise SimulatorError(
                 f"The boundary gave {name!r} the shape {values[name].shape}, where the schema "
                 f"needs {rows + site.shape}. Pad or summarise it to a fixed shape, or correct the "

@@ -22,8 +22,8 @@ from foerster_async.simulation.clones import Generators, require_same
 from foerster_async.simulation.pieces import Piece, Recipe
 from foerster_async.simulation.runner import Runner
 
-CHUNK_SECONDS = 0.1
-"""A chunk is sized to take this long, and starts no row after twice as long."""
+CHUNK_SECONDS, LAST_START = 0.2, 0.3
+"""A chunk is sized to take the first, and starts no row after the second."""
 WATCH_SECONDS = 0.05
 AUDITS = 20
 HANG_SECONDS = 5.0
@@ -170,7 +170,7 @@ def _run(parcel: Parcel, chunk: Chunk) -> Reply:
         )
     runner = Runner(recipe, [rows], parcel.interrupter, attended=False)
     began = time.monotonic()
-    runner.closes = began + 2 * CHUNK_SECONDS
+    runner.closes = began + LAST_START
     guarded = _expendable.is_set() and recipe.failures.timeout is not None
     if (
         guarded

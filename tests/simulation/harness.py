@@ -94,6 +94,13 @@ def nothing_left():
     assert running() <= before
 
 
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def _is_worker(process):
     """Python keeps one idle tracker of semaphores for as long as the program runs."""
     with contextlib.suppress(psutil.Error):

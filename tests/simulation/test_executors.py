@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -21,10 +22,11 @@ from scipy import stats
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
 from foerster_async.runtime import jobs
+from foerster_async.simulation.executors import THREAD_LIMITS
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from tests.simulation import simulators
-from tests.simulation.harness import cancelled, nothing_left, undisturbed, until
+from tests.simulation.harness import alive, cancelled, nothing_left, undisturbed, until
 from tests.simulation.simulators import SCHEMA, Awaiting, Refusal, Scripted
 
 NOTEBOOK = """
@@ -312,6 +314,19 @@ async def test_a_row_that_takes_too_long_is_dropped(executor, trouble, tmp_path)
     bank = await fa.simulate(task, 9, seed=3, executor=executor, concurrency=1, failures=failures)
     np.testing.assert_array_equal(bank["x"], reference["x"][:8])
     assert "0.5 s" in bank.dropped.examples[0].reason
+
+
+async def test_processes_divide_the_cores_and_take_their_programs_with_them(monkeypatch):
+    for name in THREAD_LIMITS:
+        monkeypatch.delenv(name, raising=False)
+
+    def simulator(rng):
+        solver = subprocess.Popen(["sleep", "600"])
+        return {"z": solver.pid, "x": int(os.environ["OPENBLAS_NUM_THREADS"])}
+
+    bank = await fa.simulate(boundary(simulator), 1, executor="processes")
+    assert bank["x"][0] == 1
+    await until(lambda: not alive(int(bank["z"][0])))
 
 
 async def test_a_crash_is_traced_to_its_row(tmp_path):

@@ -18,7 +18,7 @@ from foerster_async import deterministic, dist, sample
 from foerster_async.runtime import records
 from foerster_async.simulation import store as stores
 from tests.simulation import sample_store, simulators
-from tests.simulation.harness import undisturbed, until
+from tests.simulation.harness import alive, undisturbed, until
 from tests.simulation.simulators import SCHEMA, Awaiting, Scripted
 
 COLLECTOR = """
@@ -225,16 +225,9 @@ async def test_a_collector_killed_while_a_row_hangs_loses_nothing(tmp_path, exec
             children = psutil.Process(collector.pid).children(recursive=True)
         finally:
             collector.kill()
-    await until(lambda: not any(map(_alive, children)))
+    await until(lambda: not any(alive(child.pid) for child in children))
     bank = await fa.simulate(script.task(), 20, store=tmp_path / "store")
     assert (bank.fingerprint, script.finished()) == (reference.fingerprint, list(reference["z"]))
-
-
-def _alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def test_working_memory_is_small_beside_the_bank(tmp_path, gaussian_task, monkeypatch):
