@@ -1,0 +1,1 @@
+"""Posteriors over HTTP. Start it with `python -m examples.service`."""
