@@ -29,9 +29,11 @@ def thaw(data: bytes, task: Task | None = None, *, device: str | None = None) ->
     A model runs on `device`, or else on JAX's default one, unless it was trained with
     `device="cpu"`.
     """
-    if isinstance(data, bytes | bytearray | memoryview) and records.holds(data, storage.KIND):
-        return _source(bytes(data), task, device, "The artifact")
-    return artifacts.thaw(data, task, device=device)
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InvalidTypeError(
+            f"thaw takes bytes, not {type(data).__name__}. For a file, use load."
+        )
+    return _thaw(bytes(data), task, device, "The artifact")
 
 
 async def save(fitted: Fitted | Source, path: PathLike) -> None:
@@ -46,13 +48,7 @@ async def load(path: PathLike, task: Task | None = None, *, device: str | None =
     `infer`, `sample` and `log_prob` need no `task`.
     """
     target = as_path("path", path)
-
-    def work(_: jobs.Job) -> Fitted | Source:
-        data = artifacts.read_file(target)
-        read = _source if records.holds(data, storage.KIND) else artifacts._thaw
-        return read(data, task, device, str(target))
-
-    return await jobs.run(work)
+    return await jobs.run(lambda _: _thaw(artifacts.read_file(target), task, device, str(target)))
 
 
 @overload
@@ -96,9 +92,11 @@ async def resume(fitted: Fitted | Source, **options: Any) -> Fitted | Source:
     return await carry_on(fitted, **options)
 
 
-def _source(data: bytes, task: Task | None, device: str | None, where: str) -> Source:
+def _thaw(data: bytes, task: Task | None, device: str | None, where: str) -> Fitted | Source:
     if task is not None:
         instance("task", task, Task, "fa.compile or fa.boundary")
+    if not records.holds(data, storage.KIND):
+        return artifacts.thaw(data, task, device, where)
     if device is not None:
         raise InvalidValueError(f"{where} is a source, which draws on the host. Leave device= out.")
     return Source(storage.thaw(data, task, where))

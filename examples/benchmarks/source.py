@@ -44,18 +44,14 @@ def initial(name, start):
 async def compiled(name):
     simulator = getattr(tasks, name)
     wide = {} if name == "lotka_volterra" else {"theta": fa.support.Real()}
-    return await fa.compile(simulator, targets=["theta"], hidden=tasks.TASKS[simulator], schema=wide)
+    return await fa.compile(
+        simulator, targets=["theta"], hidden=tasks.TASKS[simulator], schema=wide
+    )
 
 
-async def judge(name, task, source, fresh, seed):
+async def judge(name, source, fresh, seed):
     """C2ST by boosted trees, between unseen observations and simulations from the source."""
-    from foerster_async.runtime import jobs
-    from foerster_async.simulation.seeding import Seeding
-    from foerster_async.simulation.simulate import Options, collect
-
-    seeding = Seeding(2000 + seed, given=dict(await source.sample(JUDGED, seed=seed)))
-    options = Options(fa.Failures(drop=True))
-    bank = await jobs.run(lambda job: collect(task, range(JUDGED), seeding, options, job).bank())
+    bank = await source.simulate(JUDGED, seed=seed)
     pair = [np.log(x) if name == "lotka_volterra" else x for x in (bank["x"], fresh)]
     return fa.checks.c2st(*(x.reshape(len(x), -1) for x in pair))
 
@@ -80,7 +76,7 @@ async def one_run(name, task, method, start, seed, options):
         "start": start,
         "seed": seed,
         "observations": options.observations,
-        "c2st": round(await judge(name, task, source, world[:JUDGED], seed), 4),
+        "c2st": round(await judge(name, source, world[:JUDGED], seed), 4),
         "by_round": [entry.c2st and round(entry.c2st, 4) for entry in source.history],
         "explored": [entry.round for entry in source.history if entry.explored],
         "seconds": round(seconds, 1),
@@ -123,8 +119,13 @@ def print_table(runs):
     for method, target in TARGETS.items():
         if own := select(runs, method=method):
             mean, longest = np.mean([r["c2st"] for r in own]), max(r["seconds"] for r in own)
-            print(f"\n{method}: mean {mean:.3f} of {len(own)} runs (target: at most {target});", end=" ")
-            print(f"longest {longest:.0f} s (60); peak {max(r['megabytes'] for r in own)} MB (2,000)")
+            print(
+                f"\n{method}: mean {mean:.3f} of {len(own)} runs (target: at most {target});",
+                end=" ",
+            )
+            print(
+                f"longest {longest:.0f} s (60); peak {max(r['megabytes'] for r in own)} MB (2,000)"
+            )
 
 
 def draw_rounds(runs, path):

@@ -192,6 +192,9 @@ class Examinee:
                 "This check needs fresh rows, and there is no simulator to make them. Give it a "
                 f"bank that training has not seen, as simulations={reload}."
             )
+        if self.fitted is not None:
+            repair = "Give the check simulations=await source.simulate(1000)."
+            self.fitted.require_priors("A check's own simulations", repair)
         if simulations is None and self.task.compilation.awaits:
             raise InvalidValueError(
                 "This simulator awaits something, so each run may cost time or money. Tell the "

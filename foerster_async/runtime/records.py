@@ -42,9 +42,9 @@ def seal(kind: str, version: int, record: Any) -> bytes:
     return b"".join([_header(kind, version, payload), payload])  # which releases the lock
 
 
-def holds(data: bytes | bytearray | memoryview, kind: str) -> bool:
+def holds(data: bytes, kind: str) -> bool:
     """Whether the header names this kind. `unseal` checks all the rest."""
-    return msgpack.packb("kind") + msgpack.packb(kind) in bytes(data[:64])
+    return msgpack.packb("kind") + msgpack.packb(kind) in data[:64]
 
 
 def unseal(data: bytes, kind: str, version: int, source: str) -> tuple[int, Any]:

@@ -11,15 +11,17 @@ from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
+from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.failures import Dropped
 from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.source import exploration, flows, population
-from foerster_async.source.randomness import Use, stream
+from foerster_async.source.randomness import Use, new_seed, stream
 from foerster_async.source.state import State
 from foerster_async.training.codec import Columns
 from foerster_async.training.data import streams
+from foerster_async.training.fitted import Fitted
 
 
 class Ledger:
@@ -71,11 +73,24 @@ def simulate(
     }, Dropped() if explore else bank.dropped
 
 
+def fresh_bank(
+    state: State, flow: Fitted, count: int, seed: int, options: Options, job: Job
+) -> Bank:
+    """Rows from the source, on a stream that no round uses."""
+    assert state.task is not None
+    rng = stream(seed, Use.SIMULATE)
+    given = flows.sample(flow, count, rng, job) | _inputs(state.task, state, count, rng)
+    bank = collect(
+        state.task, range(count), Seeding(new_seed(rng), given=given), options, job
+    ).bank()
+    return dataclasses.replace(bank, seed=None)  # no seed would make these rows from the priors
+
+
 def _inputs(task: Task, state: State, count: int, rng: np.random.Generator) -> dict[Name, Array]:
     """Known inputs are taken from the observations, where that cuts no tie to another site."""
     table, problem = state.observations, task.problem
-    assert table is not None
-    if task.boundary is not None or (problem.hidden and problem.structure.parents is None):
+    hidden_ties = problem.hidden and problem.structure.parents is None
+    if table is None or task.boundary is not None or hidden_ties:
         return {}
     free: list[Name] = []
     for name in problem.schema:

@@ -104,11 +104,7 @@ async def resume_source(
     Cancellation writes `checkpoint`, then propagates.
     """
     state, plan = source.state, source.state.plan
-    if state.task is None:
-        raise UnsupportedError(
-            "Resuming needs the simulator, which a saved source does not hold. Compile it, and "
-            "load the source with fa.load(path, task=task)."
-        )
+    state.require_task("Resuming")
     if rounds is not None:
         if plan.method in SINGLE_ROUND:
             raise UnsupportedError(

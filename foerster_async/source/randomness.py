@@ -17,6 +17,7 @@ class Use(enum.IntEnum):
     LEARN = 13
     CHECK = 14
     CLOSE = 15
+    SIMULATE = 16
 
 
 def stream(seed: int, use: Use, round: int = 0) -> np.random.Generator:

@@ -10,8 +10,12 @@ from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.density import read_values
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
+from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
-from foerster_async.source import flows
+from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.executors import ExecutorLike
+from foerster_async.simulation.simulate import Options
+from foerster_async.source import batches, flows
 from foerster_async.source.state import AVERAGING, SINGLE_ROUND, Round, State
 from foerster_async.training.fitted import EXHAUSTED, Fitted
 
@@ -24,9 +28,7 @@ class Source:
 
     async def sample(self, count: int, *, seed: int | None = None) -> Draws:
         """`count` draws of the targets, inside their supports. Cancellation propagates."""
-        flow = self._flow
-        count = whole_number("count", count, low=1)
-        require_room(count * int(np.count_nonzero(flows.target_slots(flow.codec))))
+        flow, count = self._flow, self._checked_count(count)
         rng = generator(resolve_seed(seed), Stream.INFER)
         columns = await jobs.run(lambda job: flows.sample(flow, count, rng, job))
         return Draws(columns, "The source", warnings=self.warnings)
@@ -49,6 +51,29 @@ class Source:
             return density if many else float(density[0])
 
         return await jobs.run(work)
+
+    async def simulate(
+        self,
+        count: int,
+        *,
+        seed: int | None = None,
+        executor: ExecutorLike = None,
+        concurrency: int | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Bank:
+        """`fa.simulate`, with the targets drawn from this source. Cancellation propagates."""
+        state, flow, chosen = self.state, self._flow, resolve_seed(seed)
+        state.require_task("Simulating")
+        count = self._checked_count(count)
+        options = Options(state.plan.failures, concurrency, executor=executor)
+        return await jobs.run(
+            lambda job: batches.fresh_bank(state, flow, count, chosen, options, job), on_progress
+        )
+
+    def _checked_count(self, count: int) -> int:
+        count = whole_number("count", count, low=1)
+        require_room(count * int(np.count_nonzero(flows.target_slots(self._flow.codec))))
+        return count
 
     @property
     def method(self) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
+from foerster_async.errors import UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.simulation.failures import Dropped, Failures
@@ -106,6 +107,14 @@ class State:
     fitted: Fitted | None = None
     """The posterior under the final source."""
     finished: bool = False
+
+    def require_task(self, action: str) -> Task:
+        if self.task is None:
+            raise UnsupportedError(
+                f"{action} needs the simulator, which a saved source does not hold. Compile it, "
+                "and load the source with fa.load(path, task=task)."
+            )
+        return self.task
 
     @property
     def quiet_rounds(self) -> int:

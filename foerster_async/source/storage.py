@@ -96,7 +96,7 @@ def freeze(state: State) -> bytes:
         tuple(example for piece in pieces for example in piece.examples),
     )
     record = Estimation(
-        problem=artifacts._with_plain_labels(problem),
+        problem=artifacts.with_plain_labels(problem),
         values=coded(table.values),
         present=table.present,
         start=coded(state.start),
@@ -113,7 +113,7 @@ def freeze(state: State) -> bytes:
 def thaw(data: bytes, task: Task | None, where: str) -> State:
     _, plain = records.unseal(data, KIND, VERSION, where)
     stored = records.read(plain, Estimation, where, artifacts.VARIANTS)
-    problem = stored.problem if task is None else artifacts._joined(stored.problem, task, where)
+    problem = stored.problem if task is None else artifacts.joined(stored.problem, task, where)
     try:
         _check(stored, problem)
     except (FoersterError, ValueError, TypeError, LookupError, ArithmeticError) as error:

@@ -18,16 +18,15 @@ from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.errors import (
     FoersterError,
-    InvalidTypeError,
     InvalidValueError,
     StorageError,
     UnsupportedError,
 )
 from foerster_async.model import supports
 from foerster_async.model.supports import Array, Embedding, Finite, Simplex
-from foerster_async.runtime import jobs, records
+from foerster_async.runtime import records
 from foerster_async.runtime.arguments import instance
-from foerster_async.runtime.files import PathLike, as_path, read_at_most, write_atomically
+from foerster_async.runtime.files import read_at_most
 from foerster_async.training.budget import Holdout
 from foerster_async.training.codec import Codec, Slots
 from foerster_async.training.fitted import OUTCOMES, Assessment, Fitted, Provenance, Receipt
@@ -67,10 +66,10 @@ class Model:
         shared = {field.name: getattr(fitted, field.name) for field in dataclasses.fields(cls)[2:]}
         if fitted.backend.device != "cpu":  # the machine that loads it may have no accelerator
             shared["backend"] = dataclasses.replace(fitted.backend, device=None)
-        return cls(_with_plain_labels(fitted.problem), fitted.codec.scaling, **shared)
+        return cls(with_plain_labels(fitted.problem), fitted.codec.scaling, **shared)
 
     def restore(self, task: Task | None, source: str) -> Fitted:
-        problem = self.problem if task is None else _joined(self.problem, task, source)
+        problem = self.problem if task is None else joined(self.problem, task, source)
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
         try:
             _check_size(problem, self.scaling)
@@ -86,30 +85,6 @@ class Model:
 def freeze(fitted: Fitted) -> bytes:
     """The model as bytes that hold data only: no pickle, no code, no device handle."""
     return records.seal(KIND, VERSION, Model.of(instance("fitted", fitted, Fitted, "fa.train")))
-
-
-def thaw(data: bytes, task: Task | None = None, *, device: str | None = None) -> Fitted:
-    """The model that `freeze` wrote. With its `task` it can also be resumed and replayed.
-
-    It runs on `device`, or else on JAX's default one, unless it was trained with `device="cpu"`.
-    """
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise InvalidTypeError(
-            f"thaw takes bytes, not {type(data).__name__}. For a file, use load."
-        )
-    return _thaw(bytes(data), task, device, "The artifact")
-
-
-async def save(fitted: Fitted, path: PathLike) -> None:
-    """Write the model. The file is replaced whole or not at all, even under cancellation."""
-    target = as_path("path", path)
-    await jobs.run(lambda _: write_atomically(target, freeze(fitted)))
-
-
-async def load(path: PathLike, task: Task | None = None, *, device: str | None = None) -> Fitted:
-    """`thaw` a saved model or a checkpoint. `infer` needs no `task`. Cancellation propagates."""
-    target = as_path("path", path)
-    return await jobs.run(lambda _: _thaw(read_file(target), task, device, str(target)))
 
 
 def read_file(path: Path) -> bytes:
@@ -142,9 +117,8 @@ def require_architecture(fitted: Fitted) -> None:
         )
 
 
-def _thaw(data: bytes, task: Task | None, device: str | None, source: str) -> Fitted:
-    if task is not None:
-        instance("task", task, Task, "fa.compile or fa.boundary")
+def thaw(data: bytes, task: Task | None, device: str | None, source: str) -> Fitted:
+    """The model that `freeze` wrote. `source` names the data in errors."""
     _, plain = records.unseal(data, KIND, VERSION, source)
     fitted = records.read(plain, Model, source, VARIANTS).restore(task, source)
     if device is None:
@@ -154,7 +128,7 @@ def _thaw(data: bytes, task: Task | None, device: str | None, source: str) -> Fi
     return dataclasses.replace(fitted, backend=backend)
 
 
-def _with_plain_labels(problem: Problem) -> Problem:
+def with_plain_labels(problem: Problem) -> Problem:
     """Labels that are not plain data become texts. Loading with the task brings them back."""
     schema = dict(problem.schema)
     for name, variable in problem.schema.items():
@@ -174,7 +148,7 @@ def _plain_label(label: Any) -> Any:
     return label if type(label) in (bool, int, float, str, bytes, type(None)) else str(label)
 
 
-def _joined(stored: Problem, task: Task, source: str) -> Problem:
+def joined(stored: Problem, task: Task, source: str) -> Problem:
     """The stored problem with the task's own labels and encoders."""
     for name, variable in stored.schema.items():
         was = getattr(variable.support, "encoder", None)

@@ -171,6 +171,13 @@ class Fitted:
             )
         return self.task
 
+    def require_priors(self, action: str, repair: str) -> None:
+        if self.provenance.bank == FROM_SOURCE:
+            raise UnsupportedError(
+                f"{action} would use the simulator's priors, and this model's prior is an "
+                f"estimated source. {repair}"
+            )
+
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave the compiled code behind."""
         return {each.name: getattr(self, each.name) for each in fields(self)}

@@ -12,11 +12,11 @@ from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.runtime import jobs, records
 from foerster_async.runtime.arguments import instance
-from foerster_async.runtime.files import PathLike, as_path, require_writable
+from foerster_async.runtime.files import PathLike, as_path, require_writable, write_atomically
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation.bank import Bank
-from foerster_async.training.artifacts import require_architecture, require_storable, save
+from foerster_async.training.artifacts import freeze, require_architecture, require_storable
 from foerster_async.training.budget import Budget, Holdout
 from foerster_async.training.codec import Slots
 from foerster_async.training.data import gather, plan_data, same_data
@@ -74,7 +74,7 @@ async def train(
             error.add_note("Training had finished: the unvalidated model is this error's `fitted`.")
         raise
     if path is not None:
-        await save(fitted, path)
+        await jobs.run(lambda _: write_atomically(path, freeze(fitted)))
     return fitted
 
 
@@ -93,6 +93,7 @@ async def resume(
     cleared. Cancellation writes `checkpoint`, then propagates.
     """
     task = instance("fitted", fitted, Fitted, "fa.train or fa.load").require_task("Resuming")
+    fitted.require_priors("Resuming", "Resume the source itself.")
     limits, held = _checked(budget, holdout)
     path = None if checkpoint is None else as_path("checkpoint", checkpoint)
 
