@@ -337,7 +337,7 @@ class _Intervening(_Run):
 
 def _frozen(value: Any) -> Any:
     """The model may write into its own lists and arrays later."""
-    return np.array(value) if isinstance(value, list) or getattr(value, "ndim", 0) else value
+    return np.array(value) if isinstance(value, list) or getattr(value, "ndim", 0) > 0 else value
 
 
 def _same(one: Any, other: Any) -> bool:
