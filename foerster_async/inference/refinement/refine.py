@@ -46,6 +46,7 @@ async def refine(
     are spent, it returns what it has. Cancellation propagates.
     """
     task = usable(fitted).require_task("Refinement")
+    fitted.require_priors("Refinement", "Use the learned posterior as it is.")
     instance("posterior", posterior, Posterior, "fa.infer")
     if posterior.fitted.problem.fingerprint != task.fingerprint:
         raise InvalidValueError(
