@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import scipy  # its submodules load on first use
 
+from foerster_async.inference.refinement.clusters import MOST_CLUSTERS, clusters
+from foerster_async.inference.refinement.pareto import systematic
 from foerster_async.model.supports import Array
 
-MOST_COMPONENTS, EM_STEPS, EM_POINTS = 12, 8, 3000
+EM_STEPS, EM_POINTS = 4, 3000
 FULL_COVARIANCE = 8
 """Beyond this many coordinates, a covariance is regularised."""
 NEIGHBOURS = 6
@@ -44,23 +46,23 @@ class Mixture:
         rng: np.random.Generator,
         check: Callable[[], None],
     ) -> "Mixture":
-        """By EM, with as many components as the points can support. Copies should be adjacent."""
-        points, weights = points[weights > 0], weights[weights > 0] / weights.sum()
-        size = int(np.sum(classes == 0))
-        each = max(60, 1.5 * size * (size + 3), 3 * np.sum(classes > 0))
-        count = int(np.clip(1 / (weights @ weights) / each, 1, MOST_COMPONENTS))
-        membership = np.ones((1, len(points)))
-        if count > 1:
-            chosen, times = np.unique(
-                rng.choice(len(points), EM_POINTS, p=weights), return_counts=True
+        """By EM from clusters. Points that descend from one another should be adjacent."""
+        points, weights = _distinct(points[weights > 0], weights[weights > 0] / weights.sum())
+        few, shares, real = points, weights, classes == 0
+        if len(points) > EM_POINTS:
+            few, shares = _distinct(
+                points[systematic(weights, EM_POINTS, rng)], np.full(EM_POINTS, 1 / EM_POINTS)
             )
-            few, shares = points[chosen], times / EM_POINTS
-            membership = _seeded(classes, few, shares, count, rng)
-            for step in range(EM_STEPS):
-                check()
-                mixture = cls._of(classes, few, membership * shares, _covariance)
-                membership = mixture._membership(few if step < EM_STEPS - 1 else points)[0]
-        check()
+        size, labels = int(real.sum()), int((~real).sum())
+        membership = clusters(few[:, real], shares, max(100, 1.5 * size * (size + 3), 3 * labels))
+        if labels:
+            membership = _by_labels(membership, few[:, ~real], shares, 60 + 5 * len(classes))
+        if len(membership) == 1:
+            return cls._of(classes, points, weights[None], _regularised_covariance)
+        for step in range(EM_STEPS):
+            check()
+            mixture = cls._of(classes, few, membership * shares, _covariance)
+            membership = mixture._membership(few if step < EM_STEPS - 1 else points)[0]
         return cls._of(classes, points, membership * weights, _regularised_covariance)
 
     @classmethod
@@ -156,20 +158,29 @@ class Mixture:
         return membership / total, distances, top + np.log(total)
 
 
-def _seeded(
-    classes: Array, points: Array, weights: Array, count: int, rng: np.random.Generator
-) -> Array:
-    """Each point's nearest of `count` centres, which are picked as in k-means++."""
-    reals, codes = points[:, classes == 0], points[:, classes > 0]
-    reals = reals / np.sqrt(_covariance(reals - weights @ reals, weights).diagonal())
-    distances: list[Array] = []
-    chances = weights
-    while len(distances) < count and chances.any():
-        centre = rng.choice(len(points), p=chances / chances.sum())
-        apart = ((reals - reals[centre]) ** 2).sum(1) + 4 * (codes != codes[centre]).sum(1)
-        distances.append(apart)
-        chances = weights * np.min(distances, 0)
-    return np.argmin(distances, 0) == np.arange(len(distances))[:, None]
+def _distinct(points: Array, weights: Array) -> tuple[Array, Array]:
+    """Copies merged, in their order. Labels alone stay apart, since they repeat by nature."""
+    keys = points @ np.sqrt(np.arange(2, points.shape[1] + 2))
+    _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True)
+    if (points == np.rint(points)).all():
+        return points, weights
+    order = np.argsort(first)
+    return points[first[order]], np.bincount(copy_of, weights)[order]
+
+
+def _by_labels(membership: Array, codes: Array, weights: Array, plenty: float) -> Array:
+    """Split large clusters on their most even label, so that components can tie reals to labels."""
+    rows = list(membership)
+    while len(rows) < MOST_CLUSTERS // 2:
+        rows.sort(key=lambda row: row @ weights)
+        shares = rows[-1] * weights / (rows[-1] @ weights)
+        same = codes == codes[shares.argmax()]
+        evenness = np.abs(shares @ same - 0.5)
+        if 1 / (shares @ shares) < 2 * plenty or evenness.min() > 0.49:
+            break
+        side = same[:, evenness.argmin()]
+        rows[-1:] = rows[-1] * side, rows[-1] * ~side
+    return np.array(rows)
 
 
 def _covariance(centred: Array, weights: Array) -> Array:

@@ -21,12 +21,12 @@ from foerster_async.model.supports import Array
 
 FEWEST_EFFECTIVE = 200
 GOOD_EFFICIENCY, POOR_EFFICIENCY = 0.4, 0.04
-ADAPTATIONS, ADAPTED_SHARE = 5, 0.7
+ADAPTATIONS, ADAPTED_SHARE, STRAY_SHARE = 6, 0.7, 0.4
 HELD_VALUES = 2**26
-UNREACHED = 0.01
 SCOUT_SWEEPS, SMC_SWEEPS, FINAL_SWEEPS, FINAL_ROUNDS = 6, 30, 150, 3
 ISLANDS_APART, SCOUT_AHEAD = 1.5, 3.0
 """Differences between log masses that chance does not explain."""
+LOST = 0.02
 TIME = "its time ran out"
 
 
@@ -101,19 +101,23 @@ class Strategy:
         if self._scout:
             shares[self._fit(self._scout.cloud.points)] = 0.35
         first = proposal = Proposal(joint, shares)
+        before, merit = 0.0, -1.0
         for _ in range(ADAPTATIONS):
             cloud = proposal.draw(self._pilot, self._rng)
-            weights, before = smooth(cloud.log_weights), self._best and self._best[2]
+            weights = smooth(cloud.log_weights)
             joint.runner.job.report("weigh", joint.evaluations, None)
-            if not before or _merit(weights) > _merit(before):
-                self._best = proposal, cloud, weights
-            sound = weights.pareto_k < RELIABLE
-            if sound and weights.efficiency > GOOD_EFFICIENCY:
+            strays = self._strays(proposal, weights)
+            sound = weights.pareto_k < RELIABLE and not len(strays)
+            if weights.ess * (1 if sound else 0.1) > merit:
+                self._best, merit = (proposal, cloud, weights), weights.ess * (1 if sound else 0.1)
+            stalled = weights.ess < 1.2 * before
+            if not weights.ess or (sound and (stalled or weights.efficiency > GOOD_EFFICIENCY)):
                 break
-            if not weights.ess or (sound and before and weights.ess < 1.2 * before.ess):
-                break
+            if len(strays):
+                first = first.led_by(self._fit(strays), STRAY_SHARE)
             flattened = _capped(cloud.log_weights, min(20 * joint.size + 100, self._pilot // 8))
             proposal = first.led_by(self._fit(cloud.points, flattened), ADAPTED_SHARE)
+            before = weights.ess
         assert self._best
         return self._best[0]
 
@@ -138,11 +142,14 @@ class Strategy:
         proposal, _, weights = self._best
         if weights.pareto_k > RELIABLE or weights.ess < max(needed, FEWEST_EFFECTIVE):
             return False
-        if self._scout is None:
-            return True
-        # The scout's particles show the weights that a longer run would come across.
-        met = proposal.score(self._scout.cloud.points).log_weights - weights.log_mean
-        return bool(np.mean(met > math.log(len(weights.shares) / 50)) <= UNREACHED)
+        return not len(self._strays(proposal, weights))
+
+    def _strays(self, proposal: Proposal, weights: Weights) -> Array:
+        """The scout's particles that would outweigh much of a sample, if it came across them."""
+        if self._scout is None or not weights.ess:
+            return np.zeros((0, self._joint.size))
+        met = proposal.score(self._scout.cloud.points)
+        return met.points[met.log_weights - weights.log_mean > math.log(len(weights.shares) / 30)]
 
     def _by_weights(self, failure: str | None) -> Answer:
         assert self._best
@@ -167,7 +174,7 @@ class Strategy:
         log_mass = float(np.logaddexp.reduce(population.log_masses)) - math.log(2)
         apart = float(np.ptp(population.log_masses))
         ahead = self._scout.log_masses.min() - log_mass if self._scout else 0
-        if apart > ISLANDS_APART or ahead > SCOUT_AHEAD:
+        if apart > ISLANDS_APART or ahead > SCOUT_AHEAD or self._lost_a_mode(population.cloud):
             return self._failed("smc", "independent runs disagree, so one of them missed a mode")
         memory = max(population.memory_of(start), 0)
         points = self._rng.permutation(population.cloud.points)
@@ -177,14 +184,19 @@ class Strategy:
             "smc", points[: self._draws], ess, None, log_mass, max(error, apart / 2), failure
         )
 
+    def _lost_a_mode(self, cloud: Cloud) -> bool:
+        """Whether a fit to one island explains many scouts far worse than any of the other."""
+        if self._scout is None:
+            return False
+        half = len(cloud.points) // 2
+        fit = Proposal(self._joint, {self._fit(cloud.points[:half]): 1, "prior": 0.05})
+        worst = fit.score(cloud.points[half:]).log_weights.max()
+        return bool(np.mean(fit.score(self._scout.cloud.points).log_weights > worst + 1) > LOST)
+
     def _failed(self, method: str, failure: str) -> Answer:
         if self._best is None:
             return Answer(method, None, 0.0, failure=failure)
         return Answer(method, None, self._best[2].ess, self._best[2].pareto_k, failure=failure)
-
-
-def _merit(weights: Weights) -> float:
-    return weights.ess * (1 if weights.pareto_k < RELIABLE else 0.25)
 
 
 def _capped(log_weights: Array, count: int) -> Array:

@@ -16,7 +16,7 @@ from foerster_async.model.supports import Array
 KEPT_SHARE = 0.5
 """Each step of temperature keeps this share of the effective particles."""
 MOST_TEMPERATURES = 200
-ACCEPTANCE = 0.3
+ACCEPTANCE = 0.35
 WATCHED = 64
 
 
@@ -96,7 +96,9 @@ class Population:
         leaps = rng.random(count) < self._leaps
         relabels = ~leaps & (rng.random(count) < (classes.all() + classes.any()) / 2)
         nudges = ~leaps & ~relabels
-        sizes = np.exp(0.7 * rng.standard_normal(count))
+        # Some steps are far smaller than suits most, for particles in a mode that is narrower.
+        smaller = 5 * rng.random(count) * (rng.random(count) < 0.15)
+        sizes = np.exp(0.7 * rng.standard_normal(count) - smaller)
         steps = np.minimum(self._step * sizes, 1) * nudges
         chances = np.minimum(self._label_chance * sizes, 1) * relabels
         points = np.empty_like(cloud.points)
