@@ -278,11 +278,23 @@ def test_bad_settings_are_refused_by_name(name, value, error):
         GSDM(**{name: value})
 
 
-async def test_the_default_is_flow_for_few_unknowns_and_gsdm_for_many():
-    few = await layout_of(series, 300, targets=["a"])
-    many = await layout_of(chain, 64, targets=["state"])
-    assert isinstance(default_backend(few, None), fa.backends.Flow)
-    assert isinstance(default_backend(many, 2048), GSDM)
+@pytest.mark.parametrize(
+    ("simulator", "size", "targets", "rows", "expected"),
+    [
+        (series, 300, ["a"], 2048, fa.backends.Flow),
+        (series, 300, None, 2048, fa.backends.Flow),
+        (hub, 40, None, 2048, fa.backends.Flow),
+        (chain, 8, ["state"], 2048, GSDM),
+        (chain, 8, ["state"], None, fa.backends.Flow),
+        (chain, 32, None, None, GSDM),
+        (blurred, 20, ["image"], None, GSDM),
+    ],
+)
+async def test_the_default_is_gsdm_for_many_linked_unknowns(
+    simulator, size, targets, rows, expected
+):
+    layout = await layout_of(simulator, size, targets=targets)
+    assert isinstance(default_backend(layout, rows), expected)
 
 
 def test_the_settings_import_no_jax():
