@@ -1,7 +1,7 @@
 """What a deployed model must withstand: faulty samplers, deadlines, kills and damaged files.
 
 Each part prints its figures beside their targets. The default counts take under two minutes;
-`--full` runs 200 repetitions, 50 kills and 10,000 mutations.
+`--full` trains to the end, and runs 200 repetitions, 50 kills and 10,000 mutations.
 """
 
 import argparse
@@ -266,11 +266,12 @@ async def main(options):
 
 
 def parse(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
+    sizes = argparse.ArgumentParser(add_help=False)
+    sizes.add_argument("--full", action="store_true")
+    full = sizes.parse_known_args(arguments)[0].full
+    parser = argparse.ArgumentParser(description=__doc__, parents=[sizes])
     parser.add_argument("--parts", nargs="+", choices=PARTS)
-    parser.add_argument("--full", action="store_true")
-    parser.add_argument("--updates", type=int, help="train for fewer updates than the default")
-    full = parser.parse_known_args(arguments)[0].full
+    parser.add_argument("--updates", type=int, default=None if full else 1000)
     for name, usual, most in (
         ("repetitions", 10, 200),
         ("kills", 3, 50),

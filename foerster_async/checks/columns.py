@@ -44,9 +44,8 @@ def paired(first: Any, second: Any, called: tuple[str, str]) -> Paired:
     parts = [
         _numeric(name, _array(a, called[0]), _array(b, called[1]), called) for name, a, b in columns
     ]
-    for side, lengths in zip(
-        called, zip(*((len(p.first), len(p.second)) for p in parts), strict=True), strict=False
-    ):
+    sizes = [len(part.first) for part in parts], [len(part.second) for part in parts]
+    for side, lengths in zip(called, sizes, strict=True):
         if len(set(lengths)) > 1:
             raise InvalidValueError(f"The columns of {side} have different lengths: {lengths[:8]}.")
     if not any(part.names for part in parts):

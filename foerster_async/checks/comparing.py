@@ -238,7 +238,7 @@ def _pooled(
     truth = examinee.slots.reals(bank.columns, len(bank))
     masks = examinee.usual_masks(len(bank), generator(seed, Stream.CHECKS, answers.MASKS))
     for number, mask in enumerate(masks):
-        if (chosen := examinee.unknown(mask.observed).any(0)).any():
+        if (chosen := np.asarray(examinee.unknown(mask.observed).any(0))).any():
             chunks = answers.answers(
                 examinee, None, bank.columns, mask.observed, 1, (seed, number), job
             )

@@ -155,12 +155,7 @@ def _can_set_targets(examinee: Examinee) -> bool:
     if any(task.sites[name].raw for name in causes):
         return False
     if (parents := problem.structure.parents) is not None:
-        names = list(problem.schema)
-        return all(
-            names[p] in causes
-            for n, ps in zip(names, parents, strict=True)
-            if n in causes
-            for p in ps
-        )
-    drawn = [name for name in task.sites if name not in problem.derived]
-    return set(drawn[: len(causes)]) == causes and all(task.sites[n].random for n in causes)
+        places = {place for place, name in enumerate(problem.schema) if name in causes}
+        return all(places.issuperset(parents[place]) for place in places)
+    first = [site for site in task.ordered_sites if site.name not in problem.derived][: len(causes)]
+    return all(site.random and site.name in causes for site in first)

@@ -57,18 +57,19 @@ async def test_patience_without_a_holdout_is_not_ignored_in_silence(gaussian_tas
     assert "patience" in fitted.warnings[0] and not fitted.receipt.losses_by_mask
 
 
-async def test_overfitting_is_no_failure_and_the_best_state_comes_back_whole(gaussian_task):
+async def test_overfitting_is_no_failure_and_the_best_state_comes_back_whole(
+    gaussian_task, monkeypatch
+):
     async def trained(updates, restore_best):
-        budget = fa.Budget(stages=[fa.Stage(updates, 0.01)], restore_best=restore_best)
-        holdout = fa.Holdout(simulations=200, every=25)
-        flow = fa.backends.Flow()
-        return await fa.train(gaussian_task, flow, simulations=12, budget=budget, holdout=holdout)
+        losses = iter([3.0, 1.0, 2.0, 1e6])
+        monkeypatch.setattr(Updater, "losses", lambda *_: np.full(1, next(losses)))
+        budget = fa.Budget(stages=[fa.Stage(updates, 1e-3)], restore_best=restore_best)
+        return await fa.train(gaussian_task, budget=budget, holdout=fa.Holdout(every=10, cases=1))
 
-    best, last = await trained(300, True), await trained(300, False)
+    best, last = await trained(40, True), await trained(40, False)
     assert best.outcome == last.outcome == "budget-exhausted"
-    assert best.receipt.selected_step < last.receipt.selected_step == 300
-    stopped_there = await trained(best.receipt.selected_step, False)
-    np.testing.assert_equal(dict(best.state), dict(stopped_there.state))
+    assert (best.receipt.selected_step, last.receipt.selected_step) == (20, 40)
+    np.testing.assert_equal(dict(best.state), dict((await trained(20, False)).state))
 
 
 @pytest.fixture
