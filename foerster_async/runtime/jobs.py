@@ -7,13 +7,14 @@ and serves its requests (progress, the user's coroutines) in the caller's task u
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 REPORT_INTERVAL = 0.1
 QUICK_SECONDS, QUICK_THREADS = 0.02, 4
-_quick_lanes: RunVar[list[anyio.Semaphore]] = RunVar("foerster_async quick lanes")
+_quick_lane: RunVar["_Lane"] = RunVar("foerster_async quick lane")
 
 
 class Job:
@@ -155,7 +156,18 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
     """
     if on_progress is not None and not callable(on_progress):
         raise InvalidTypeError(f"on_progress must be a function, not {on_progress!r}.")
-    return await _run(work, on_progress, _Place(int, int))
+    threads: list[threading.Thread] = []
+
+    # Not anyio's threads: they are daemons, and exiting with one inside JAX aborts the process.
+    def start(body: Callable[[], None]) -> None:
+        threads.append(threading.Thread(target=body, name="foerster"))
+        threads[0].start()
+
+    try:
+        return await _run(work, on_progress, _Place(start, int, int))
+    finally:
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
 
 
 async def run_quick(work: Callable[[Job], T]) -> T:
@@ -164,19 +176,43 @@ async def run_quick(work: Callable[[Job], T]) -> T:
     Such work takes turns, since more threads would only fight the loop for the interpreter lock.
     Work that proves slow passes the turn on, and work that awaits the user's code stands aside.
     """
-    lanes = _quick_lanes.get(None)
-    if lanes is None:
-        lanes = [anyio.Semaphore(size, fast_acquire=True) for size in (1, QUICK_THREADS)]
-        _quick_lanes.set(lanes)
-    with contextlib.ExitStack() as everything:
-        turn = everything.enter_context(contextlib.ExitStack())
-        for lane, holder in zip(lanes, (turn, everything), strict=True):
-            await lane.acquire()
-            holder.callback(lane.release)
-        return await _run(work, None, _Place(turn.close, everything.close))
+    if (lane := _quick_lane.get(None)) is None:
+        _quick_lane.set(lane := _Lane())
+    lane.callers += 1
+    try:
+        with contextlib.ExitStack() as everything:
+            turn = everything.enter_context(contextlib.ExitStack())
+            for semaphore, holder in (lane.turn, turn), (lane.places, everything):
+                await semaphore.acquire()
+                holder.callback(semaphore.release)
+            return await _run(work, None, _Place(lane.start, turn.close, everything.close))
+    finally:
+        lane.callers -= 1
+        if not lane.callers:
+            lane.end_threads()
+
+
+class _Lane:
+    """Quick calls that overlap share threads, which saves a fifth of their cost."""
+
+    def __init__(self) -> None:
+        self.callers = 0
+        self.turn = anyio.Semaphore(1, fast_acquire=True)
+        self.places = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
+        self._pool: ThreadPoolExecutor | None = None
+
+    def start(self, body: Callable[[], None]) -> None:
+        self._pool = self._pool or ThreadPoolExecutor(sys.maxsize, "foerster")
+        self._pool.submit(body)
+
+    def end_threads(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown()
 
 
 class _Place(NamedTuple):
+    start: Callable[[Callable[[], None]], object]
     when_slow: Callable[[], object]
     before_request: Callable[[], object]
 
@@ -188,6 +224,8 @@ async def _run(work: Callable[[Job], T], on_progress: OnProgress | None, place: 
     outcome: Future[T] = Future()
 
     def body() -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
         if sniffio := sys.modules.get("sniffio"):  # the copied context claims a running loop
             sniffio.current_async_library_cvar.set(None)
         try:
@@ -196,31 +234,30 @@ async def _run(work: Callable[[Job], T], on_progress: OnProgress | None, place: 
             outcome.set_exception(error)
         bell.ring()
 
-    # Not anyio's threads: they are daemons, and exiting with one inside JAX aborts the process.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(body,), name="foerster")
-    thread.start()
-    try:
+    try:  # under trio, Ctrl-C can arrive even while the thread starts
+        place.start(functools.partial(contextvars.copy_context().run, body))
         await _attend(job, outcome, bell, place)
     except GeneratorExit:
         job._stop()
         raise
     except BaseException:
         job._stop()
-        await _outlast(job, outcome, bell)
-        thread.join()
+        if not outcome.cancel():
+            await _outlast(job, outcome, bell)
         raise
-    thread.join()
     value = outcome.result()
     await job._tell_end()
     return value
 
 
 async def _attend(job: Job, outcome: Future[Any], bell: "_Bell", place: _Place) -> None:
+    with anyio.move_on_after(QUICK_SECONDS):
+        await bell.wait()
+    if outcome.done():
+        return
+    place.when_slow()
     try:
         async with anyio.create_task_group() as group:
-            with anyio.move_on_after(QUICK_SECONDS):
-                await bell.wait()
-            place.when_slow()
             while not outcome.done():
                 await job._serve(group, place.before_request)
                 await bell.wait()

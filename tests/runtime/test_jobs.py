@@ -101,6 +101,29 @@ def test_cancellation_lets_the_job_save_and_then_propagates(backend, kind, busy)
     assert events == ["started", "unwound", "saved"]
 
 
+@pytest.mark.parametrize("started", [False, True])
+def test_ctrl_c_while_the_thread_starts_leaves_nothing_running(monkeypatch, started):
+    start, working = threading.Thread.start, threading.Event()
+
+    def interrupted_start(thread):
+        if started:
+            start(thread)
+            working.wait(60)
+        raise KeyboardInterrupt
+
+    def work(job):
+        working.set()
+        while job.seconds < 60:
+            time.sleep(0.002)
+            job.check()
+        working.clear()
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted_start)
+    with nothing_left(), pytest.raises(KeyboardInterrupt):
+        anyio.run(jobs.run, work, backend="trio")
+    assert working.is_set() == started
+
+
 def test_an_import_is_never_cut_short(tmp_path, monkeypatch):
     source = "import time\nfor _ in range(30):\n    time.sleep(0.01)\nwhole = True\n"
     (tmp_path / "slow_to_import.py").write_text(source)
