@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from types import CodeType, FrameType, TracebackType
 
 from foerster_async.model.effects import Location
 
-_OWN_FOLDER = str(Path(__file__).parent.parent) + "/"
+_OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), "<frozen")
 
 
@@ -20,7 +21,9 @@ class UserCode:
     def __init__(self, simulator: object) -> None:
         file = getattr(getattr(simulator, "__code__", None), "co_filename", "")
         # A simulator may itself be part of an installed package.
-        self._home = str(Path(file).parent) if _is_library(file) else None
+        folder = Path(file).parent
+        in_package = _is_library(file) and (folder / "__init__.py").exists()
+        self._home = str(folder) + os.sep if in_package else file or None
 
     def owns(self, file: str) -> bool:
         if file.startswith(_OWN_FOLDER):

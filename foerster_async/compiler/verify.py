@@ -43,6 +43,8 @@ def first_difference(prober: Prober, probe: Probe) -> Site | None:
     except SimulatorError:
         raise
     except Exception:
+        if probe.suspended:  # services fail now and then
+            return None
         return next(iter(probe.visits.values())).site
     for name, visit in probe.visits.items():
         twin = again.visits.get(name)

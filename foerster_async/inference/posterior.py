@@ -12,7 +12,7 @@ from foerster_async.inference import exports
 from foerster_async.inference.summary import Statistics, Summary, describe, json_ready
 from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array, Finite
-from foerster_async.simulation.bank import lookup
+from foerster_async.simulation.bank import by_stem, lookup
 from foerster_async.simulation.tables import Table
 from foerster_async.training.fitted import Fitted
 
@@ -121,6 +121,19 @@ class Posterior:
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each draw, and columns such as `state[3]`."""
         return exports.to_pandas(dict(self.items()))
+
+    def to_arviz(self) -> Any:
+        """The draws, stems stacked, and the observed numbers with NaN at their gaps."""
+        names = self.fitted.problem.names
+        seen = {
+            name: self.without_absent(
+                name, np.where(self.observation.present[name], values, np.nan)
+            )
+            for name, values in self.observation.values.items()
+            if values.dtype.kind in "biuf"
+        }
+        observed = {name: column[0] for name, column in by_stem(seen, seen, names).items()}
+        return exports.to_arviz(by_stem(self._trimmed, self, names), observed)
 
     def __repr__(self) -> str:
         return f"Posterior of {self.draws:,} draws\n{self.summary()!r}"

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError
-from foerster_async.model.names import Name, NameIndex, as_name
+from foerster_async.model.names import Name, NameIndex, as_name, parts
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime.arguments import instance
 from foerster_async.simulation.failures import Dropped, Failures
@@ -31,6 +32,24 @@ def lookup(columns: Mapping[Name, Array], names: NameIndex, name: Name, where: s
     rows, *shape = shapes.pop()
     stacked = np.stack([columns[member] for member in members], 1)
     return stacked.reshape(rows, *names.stacked_shape(as_name(name)), *shape)
+
+
+def by_stem(
+    columns: Mapping[Name, Array], shown: Iterable[Name], names: NameIndex
+) -> dict[Name, Array]:
+    """The `shown` columns, with indexed sites stacked wherever all of them are there and alike."""
+    stems: dict[Name, list[Name]] = {}
+    for name in shown:
+        words = tuple(itertools.takewhile(lambda part: isinstance(part, str), parts(name)))
+        stems.setdefault(as_name(words or name), []).append(name)
+    stacked = {}
+    for stem, some in stems.items():
+        shapes = {getattr(columns.get(member), "shape", None) for member in names.members(stem, "")}
+        whole = len(shapes) == 1 and None not in shapes and names.is_stem(stem)
+        stacked |= (
+            {stem: lookup(columns, names, stem, "")} if whole else {n: columns[n] for n in some}
+        )
+    return stacked
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,5 +1,6 @@
 """From values as people give them to typed arrays inside a support."""
 
+import contextlib
 import inspect
 import numbers
 import sys
@@ -33,7 +34,7 @@ def as_array(name: Name, given: Any, support: Support) -> tuple[Array, Array]:
     items = array.ravel().tolist()
     gaps = np.array([is_gap(item) for item in items], bool).reshape(array.shape)
     if isinstance(support, Finite) and support.dtype.kind not in "biuf":
-        return array.astype(object), gaps
+        return np.where(gaps, np.array(None), array.astype(object)), gaps
     for item in items:
         if not isinstance(item, numbers.Number | np.bool_) and not is_gap(item):
             hint = " Convert text to numbers first." if isinstance(item, str) else ""
@@ -48,23 +49,36 @@ def as_array(name: Name, given: Any, support: Support) -> tuple[Array, Array]:
 def _rectangular(name: Name, given: Any, support: Support) -> Array:
     if isinstance(support, Finite) and isinstance(given, tuple) and given in support.values:
         return np.fromiter([given], object, 1).reshape(())
-    if isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 1):
-        nested = not isinstance(given, np.ndarray) or given.dtype.kind == "O"
-        if nested and any(isinstance(item, list | tuple | np.ndarray) for item in given):
-            parts = [np.ma.masked_array(*as_array(name, item, support)) for item in given]
-            shapes = {part.shape for part in parts if part.shape or not part.mask}
-            if len(shapes) > 1:
-                raise InvalidValueError(
-                    f"{name!r}: its rows have different shapes, {sorted(shapes)}. Write None for "
-                    "each missing value."
-                )
-            shape = shapes.pop() if shapes else ()
-            gaps = np.stack([np.broadcast_to(part.mask, shape) for part in parts])
-            data = np.stack([np.broadcast_to(part.data, shape) for part in parts])
-            return np.where(gaps, np.array(None), data) if gaps.any() else data
+    listed = isinstance(given, list | tuple)
+    if listed or (isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind == "O"):
+        kinds = set(map(type, given))
+        if listed and len(kinds) == 1 and kinds <= {list, tuple, np.ndarray}:
+            with contextlib.suppress(ValueError):
+                whole = np.asarray(given)
+                if whole.dtype.kind in "biuf" and np.isfinite(whole).all():
+                    return whole
+        if any(hasattr(kind, "__len__") and not issubclass(kind, str | bytes) for kind in kinds):
+            return _stacked(name, given, support)
     array = np.asarray(given)
     # NumPy turns [1, "a"] into two texts.
     return np.array(given, object) if array.dtype.kind == "U" else array
+
+
+def _stacked(name: Name, items: Any, support: Support) -> Array:
+    """Items of any kind, each with its own gaps. One that is a gap stands for a whole row."""
+    parts = [as_array(name, item, support) for item in items]
+    shapes = {values.shape for values, gaps in parts if values.shape or not gaps}
+    if len(shapes) > 1:
+        raise InvalidValueError(
+            f"{name!r}: its rows have different shapes, {sorted(shapes)}. Write None for each "
+            "missing value."
+        )
+    shape = shapes.pop() if shapes else ()
+    values, gaps = (
+        np.stack([part if part.shape == shape else np.full(shape, part) for part in side])
+        for side in zip(*parts, strict=True)
+    )
+    return np.where(gaps, np.array(None), values) if gaps.any() else values
 
 
 def typed(values: Array, support: Support) -> Array:

@@ -23,6 +23,16 @@ async def test_jax_numpy_is_batched_with_an_exact_graph():
     await assert_rows_are_plain(task, simulator, tolerance=1e-5)
 
 
+async def test_a_jax_array_as_a_constant():
+    times = jnp.arange(3.0)
+
+    async def simulator():
+        m = yield sample("m", dist.Normal(0, 1))
+        yield sample("y", dist.Normal(m * times, 1))
+
+    await assert_batched_like_plain(await fa.compile(simulator), 10, 1e-5)
+
+
 async def test_scan():
     async def simulator():
         rate = yield sample("rate", dist.Uniform(0.5, 1.0))

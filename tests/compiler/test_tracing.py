@@ -4,6 +4,7 @@ import random
 
 import anyio
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -108,6 +109,20 @@ async def test_array_sites_and_broadcasting():
     bank = await assert_batched_like_plain(task)
     assert bank["y"].shape == (300, 2, 5)
     assert task.schema["weights"].support == support.Simplex(3)
+
+
+async def test_columns_of_a_data_frame_as_covariates():
+    async def simulator(table):
+        slope = yield sample("slope", dist.Normal(0, 1))
+        mean = (
+            slope * table["dose"]
+            + np.log(table.weight) * slope
+            + table.to_numpy() @ np.array([slope, 1])
+        )
+        yield sample("y", dist.Normal(mean, 1))
+
+    table = pd.DataFrame({"dose": [0, 1, 2], "weight": [60.0, 70.0, 80.0]})
+    await assert_batched_like_plain(await fa.compile(simulator, args=(table,)), 20)
 
 
 async def test_rare_error_paths_raise_the_users_error():

@@ -31,6 +31,11 @@ class Unseeded(Escape):
         )
 
 
+class MeetsJax(Escape):
+    def __init__(self) -> None:
+        super().__init__("A sampled value meets a JAX array.")
+
+
 class ChangedSites(Escape):
     def __init__(self) -> None:
         super().__init__(

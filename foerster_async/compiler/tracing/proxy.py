@@ -38,7 +38,7 @@ class Proxy:
     """Never a subclass of `float` or `ndarray`: C code would read it and lose the dependency."""
 
     __slots__ = ("cells", "dtype", "node", "recorder")
-    __array_priority__ = 1000
+    __array_priority__ = __pandas_priority__ = 10_000
 
     def __init__(self, recorder: "Recorder", node: Node | None, cells: Any, dtype: Any) -> None:
         self.recorder = recorder

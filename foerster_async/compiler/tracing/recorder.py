@@ -11,7 +11,7 @@ from foerster_async.compiler.bytecode import UserCode
 from foerster_async.compiler.expressions import Expressions, Node, Operation
 from foerster_async.compiler.tracing import cells, indexing, numpy_rules
 from foerster_async.compiler.tracing.branches import MAX_PATHS, Decision, possible_values
-from foerster_async.compiler.tracing.escape import Escape
+from foerster_async.compiler.tracing.escape import Escape, MeetsJax
 from foerster_async.compiler.tracing.proxy import Proxy, leaves, map_leaves
 
 MAX_NODES = 400_000
@@ -183,8 +183,11 @@ class Recorder:
             if isinstance(operand, list | tuple):
                 if not any(type(other) is Proxy and other.shape for other in operands):
                     return python(*self.plain(list(operands), "Repeating a list"))
-            elif not isinstance(operand, Proxy | numbers.Real | np.ndarray | np.generic):
-                return NotImplemented
+            elif not isinstance(operand, Proxy | float | int):
+                if type(operand).__module__.startswith("jax"):
+                    raise MeetsJax
+                if not isinstance(operand, numbers.Real) and not hasattr(operand, "__array__"):
+                    return NotImplemented
         return self.elementwise(ufunc, operands, python)
 
     def elementwise(

@@ -13,7 +13,7 @@ from foerster_async.compiler.expressions import Expressions, Law, Node, Operatio
 from foerster_async.compiler.interpreter import Enough
 from foerster_async.compiler.probe import Probe, Visit
 from foerster_async.compiler.tracing.branches import MAX_PATHS
-from foerster_async.compiler.tracing.escape import ChangedSites, Escape
+from foerster_async.compiler.tracing.escape import ChangedSites, Escape, MeetsJax
 from foerster_async.compiler.tracing.proxy import leaves, map_leaves
 from foerster_async.compiler.tracing.recorder import Recorder, read_only
 from foerster_async.compiler.tracing.rewiring import Rewiring, TooMuch, reachable
@@ -278,7 +278,11 @@ def went_through_jax(error: BaseException) -> bool:
     modules = [step.tb_frame.f_globals.get("__name__", "") for step in steps(error.__traceback__)]
     names = [type(error).__module__, *modules]
     said = isinstance(error, TypeError) and "abstract array" in str(error)
-    return said or any(name.partition(".")[0] in ("jax", "equinox", "diffrax") for name in names)
+    return (
+        said
+        or isinstance(error, MeetsJax)
+        or any(name.partition(".")[0] in ("jax", "equinox", "diffrax") for name in names)
+    )
 
 
 def describe(error: BaseException) -> str:

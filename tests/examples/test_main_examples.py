@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from examples import influenza, reaction_times, text_reports, three_solvers
+
+
+async def test_influenza(tmp_path, capsys):
+    await influenza.main(400, tmp_path / "fit.png")
+    betas = [line.split() for line in capsys.readouterr().out.splitlines() if line[:5] == "beta "]
+    assert [float(line[1]) for line in betas] == pytest.approx([1.73] * 3, abs=0.25)
+    assert imread(tmp_path / "fit.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    ("simulator", "batched"),
+    [
+        (three_solvers.with_scipy, False),
+        (three_solvers.with_diffrax, True),
+        (three_solvers.with_gillespie, False),
+    ],
+)
+async def test_three_solvers(simulator, batched):
+    posterior = await three_solvers.fit(simulator, simulations=1500, updates=300)
+    task = posterior.fitted.task
+    assert task.compilation.vectorized == batched
+    assert task.parents == {"beta": set(), "gamma": set(), "cases": {"beta", "gamma"}}
+    assert posterior["beta"].mean() == pytest.approx(1.0, rel=0.2)
+    assert posterior["gamma"].mean() == pytest.approx(0.3, rel=0.2)
+    assert np.log(posterior["gamma"]).std() < 0.2
+
+
+async def test_text_reports():
+    cold, mild, hot = [p["temperature"].mean() for p in await text_reports.infer_temperatures(300)]
+    assert cold < 16 < mild < 24 < hot
+
+
+async def test_reaction_times(capsys):
+    await reaction_times.main(60, 300)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    spreads = [float(line[2]) for line in lines if line[:1] == ["sensitivity"]]
+    assert spreads[0] > spreads[1] > spreads[2]
