@@ -98,8 +98,9 @@ async def test_any_mask_gives_the_exact_posterior(fitted, observed):
     np.testing.assert_allclose(shares, masses.sum(1), atol=0.06)
     below = np.mean(posterior["shift"][:, None] <= shift, 0)
     np.testing.assert_allclose(below, masses.sum(0).cumsum(), atol=0.06)
-    together = (masses * np.arange(3)[:, None] * shift).sum()
-    assert np.mean(posterior["regime"] * posterior["shift"]) == pytest.approx(together, abs=0.15)
+    covariance = np.arange(3) @ masses @ (shift - masses.sum(0) @ shift)
+    found = np.cov(posterior["regime"], posterior["shift"])[0, 1]
+    assert found == pytest.approx(covariance, abs=0.08)
 
 
 async def test_missing_data_are_drawn_too(fitted):

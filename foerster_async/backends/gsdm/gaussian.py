@@ -4,7 +4,7 @@ Arrays are (channels, rows). Everything costs a multiple of the number of regres
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +103,7 @@ class Gaussian(NamedTuple):
             def error(residual: jax.Array) -> jax.Array:
                 return jnp.abs(sd * residual).max(0)
 
-            def iterate(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            def iterate(state: Any) -> Any:
                 count, going, x, residual, direction, size = state
                 moved = product(direction)
                 # A row that is done stands still, so that no row depends on the others.
