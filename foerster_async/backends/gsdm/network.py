@@ -95,7 +95,7 @@ class Diffusion(Network):
         white = normals[1:].reshape(2, *data.shape)
         # An unobserved trial is nearly always absent, and now and then asked for.
         chances = jax.random.uniform(jax.random.fold_in(key, 1), (rows, self.layout.slots + 1))
-        asked = self._first_of_trial & (chances[:, 1:] < 2 * chances[:, :1] - 1.7)
+        asked = (chances[:, 1:] < 2 * chances[:, :1] - 1.7) & self._first_of_trial
         evidence, noise = self._condition(parameters, values, observed, asked, white[0])
         offset = evidence.latent * (data - evidence.mean)
         state = jnp.where(
@@ -243,8 +243,8 @@ class Diffusion(Network):
         offset = latent * jnp.where(self._finite, guess, state)
         surprise, moved = base.innovations(mean), base.whiten(offset)
         scaled = offset / jnp.where(self._finite, 1, sd)
-        features = [mean + offset, mean, scaled, surprise, surprise + moved, jnp.log(sd), latent]
-        features = 3 * jnp.arcsinh(jnp.stack(features, -1) / 3)
+        raw = [mean + offset, mean, scaled, surprise, surprise + moved, jnp.log(sd), latent]
+        features = 3 * jnp.arcsinh(jnp.stack(raw, -1) / 3)
         out = jnp.moveaxis(self._transformer(parameters, features, angle, context, present), -1, 0)
 
         moved, scaled = jnp.clip(moved, -8, 8), jnp.clip(scaled, -8, 8)

@@ -20,6 +20,7 @@ from foerster_async.backends.layers import (
     normalize,
     silu,
 )
+from foerster_async.model.supports import Array
 
 _TIME_FEATURES = 6
 _MOST_MATRICES = 16
@@ -66,7 +67,11 @@ class Transformer:
         parameters = initial(rng, self.shapes, dtype, zero)
         share = np.ones(self.shapes[self._inputs][0])
         share[self._tokens.kind] = np.bincount(self._tokens.token)[self._tokens.token] ** -0.5
-        scales = {self._inputs: 0.5 * share[:, None, None], "colours": 0.3, _LAYERS + "links": 0.7}
+        scales: dict[str, Array | float] = {
+            self._inputs: 0.5 * share[:, None, None],
+            "colours": 0.3,
+            _LAYERS + "links": 0.7,
+        }
         for name, scale in scales.items():
             parameters[name] = (scale * rng.standard_normal(self.shapes[name])).astype(dtype)
         return parameters
