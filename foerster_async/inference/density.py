@@ -1,5 +1,6 @@
 """`fa.log_prob`: the learned density, in the user's units."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -73,6 +74,12 @@ def read_values(problem: Problem, given: Any, nan: str, job: jobs.Job) -> tuple[
 
 def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job) -> Array:
     """For each row of `values`, its learned log density given the one row of `observation`."""
+    counts = {  # a trial that only the values have is one of which nothing was observed
+        trials.name: np.maximum(observation.trial_counts(trials), given.max(initial=0))
+        for trials in fitted.problem.repeats
+        if (given := values.counts.get(trials.name)) is not None
+    }
+    observation = dataclasses.replace(observation, counts=observation.counts | counts)
     query = Query.of(fitted, observation)
     for name in values.values:
         _require_unobserved(name, values, observation)
@@ -248,7 +255,7 @@ class _LeadingAxis(Exception):
 class _ValueReader(TableReader):
     """Takes note of the rows outside a support, which would be errors in an observation."""
 
-    outside: Array | bool = False
+    outside: Any = False
 
     def _column(
         self, name: Name, column: Any, support: Support, shape: Shape, rows: int
@@ -259,11 +266,17 @@ class _ValueReader(TableReader):
             raise _LeadingAxis
         return super()._column(name, column, support, shape, rows)
 
+    def _padded(self, table: Table, name: Name, column: Any) -> Array:
+        support = self._problem.schema[name].support
+        if self._single and as_array(name, column, support)[0].ndim == len(support.shape) + 2:
+            raise _LeadingAxis
+        return super()._padded(table, name, column)
+
     def _checked(self, name: Name, values: Array, present: Array) -> Array:
         support = self._problem.schema[name].support
         if isinstance(support, Finite) and values.dtype == np.float32:
             values = values.astype(str).astype(float)
-        inside = support.contains(values)
+        inside: Any = support.contains(values)
         self.outside = self.outside | (present & ~inside).reshape(len(values), -1).any(1)
         if isinstance(support, Finite):
             return typed(values, support)

@@ -69,7 +69,7 @@ class Familiar:
         ]
         sets = combinations.relation_members(near, layout.variable[watched])
         relations = combinations.fit_relations(columns, sets)
-        return cls(*_ranges(codec, values), watched.astype(np.int32), edges, *grids, *relations)
+        return cls(*[*_ranges(codec, values), watched.astype(np.int32), edges, *grids, *relations])
 
     @property
     def _grids(self) -> tuple[tuple[Array, Array], ...]:
@@ -98,8 +98,8 @@ class Familiar:
             all(
                 indices(members, 2, watched)
                 and members.shape[1] == order
-                and (cells.dtype, cells.shape)
-                == (np.uint8, (len(members), SIDES[order] ** order // 8))
+                and cells.dtype == np.uint8
+                and cells.shape == (len(members), SIDES[order] ** order // 8)
                 for order, (members, cells) in enumerate(self._grids, 1)
             ),
         ]

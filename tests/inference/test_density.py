@@ -7,7 +7,8 @@ import pytest
 from scipy import stats
 
 import foerster_async as fa
-from foerster_async import deterministic, dist, sample
+from foerster_async import deterministic, dist, repeat, sample
+from tests.inference.untrained import untrained
 
 SEEN = {"x": 0.5}
 
@@ -156,3 +157,23 @@ async def test_a_posterior_with_gaps_counts_only_what_was_drawn(fitted):
 async def test_bad_values_are_refused_by_name(fitted, values, words):
     with pytest.raises(ValueError, match=words):
         await fa.log_prob(fitted, values, SEEN)
+
+
+async def test_trials_count_whether_the_observation_has_them_or_not():
+    async def trial(m):
+        yield sample("x", dist.Normal(m, 1))
+
+    async def session():
+        m = yield sample("m", dist.Normal(0, 1))
+        yield repeat("trial", trial, m, count=range(2, 9))
+
+    fitted, grid = await untrained(session), midpoints(-15, 15, 600)
+    fifth = [[None] * 4 + [x] for x in grid]
+    for seen in {"m": 0.5}, {"trial": {"x": [1.0, 2.0]}}:
+        density = np.exp(await fa.log_prob(fitted, {"trial": {"x": fifth}}, seen))
+        assert np.trapezoid(density, grid) == pytest.approx(1, abs=0.003)
+    seen = {"trial": {"x": [1.0, None, 2.0]}}
+    posterior = await fa.infer(fitted, seen, draws=3, seed=0)
+    second = {"m": posterior["m"][0], "trial": {"x": [None, posterior["trial", "x"][0, 1]]}}
+    expected = await fa.log_prob(fitted, second, seen)
+    assert (await fa.log_prob(fitted, posterior, seen))[0] == pytest.approx(expected, abs=1e-4)

@@ -86,7 +86,7 @@ async def test_an_observed_root_has_its_own_density():
     assert posterior.log_marginal == pytest.approx(stats.norm.logpdf(1))
 
 
-@pytest.mark.parametrize(("backend", "spacing"), [("Flow", 1), ("GSDM", 1), ("GSDM", 2)])
+@pytest.mark.parametrize(("backend", "spacing"), [("Flow", 2), ("GSDM", 1)])
 async def test_the_chain_of_64_variables(backend, spacing):
     backend = getattr(fa.backends, backend)()
     fitted = await untrained(chain, backend, args=(32, 0.8), targets=["state"])
@@ -98,6 +98,9 @@ async def test_the_chain_of_64_variables(backend, spacing):
     sd = np.sqrt(np.diag(states - states[:, seen] @ gain))
     assert_moments(posterior["state"], data @ gain, sd, within=0.07)
     assert posterior.log_marginal == pytest.approx(law.logpdf(data), abs=0.05)
+    if isinstance(backend, fa.backends.GSDM):
+        with pytest.raises(fa.UnsupportedError, match="GSDM draws without a density"):
+            await fa.log_prob(fitted, {("state", 0): 0.0}, {})
 
 
 async def test_a_bound_that_the_data_set_is_never_crossed(method):

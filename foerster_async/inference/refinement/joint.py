@@ -10,7 +10,7 @@ from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.inference.density import log_slopes, slot_density
 from foerster_async.inference.query import Query
 from foerster_async.inference.refinement.runs import DATA, INSTEAD, PRIOR, Runner, Setting
-from foerster_async.inference.refinement.unknowns import find_unknowns
+from foerster_async.inference.refinement.unknowns import Unknowns
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.simulation.tables import Table
@@ -30,13 +30,13 @@ class Joint:
     """
 
     def __init__(
-        self, fitted: Fitted, observation: Table, runner: Runner, rng: np.random.Generator
+        self, fitted: Fitted, observation: Table, unknowns: Unknowns, runner: Runner
     ) -> None:
         self.runner = runner
         self._fitted = fitted
         self._observation = observation
         self._query = Query.of(fitted, observation)
-        self._unknowns = unknowns = find_unknowns(fitted, observation, runner, rng)
+        self._unknowns = unknowns
         slots = fitted.codec.slots
         self._asked, loose = (
             slots.mask({name: mask[None] for name, mask in masks.items()}, 1)[0]
@@ -49,7 +49,6 @@ class Joint:
         self.classes = np.append(slots.layout.classes[self._asked], np.zeros_like(self._noise))
         """For each coordinate, its number of labels, or 0."""
         self.batched = not self._reach or runner.task.plan(self._reach) is not None
-        self.evaluations = 0
 
     @property
     def size(self) -> int:
@@ -60,7 +59,6 @@ class Joint:
         log_prior, log_joint = np.zeros((2, len(points)))
         for rows in self._chunks(len(points)) if self._reach else ():
             log_prior[rows], log_joint[rows] = self._score(points[rows])
-        self.evaluations += len(points)
         if np.isposinf(log_joint).any():
             raise UnsupportedError(
                 "The density of the observed "

@@ -129,9 +129,9 @@ class Mixture:
             reals[rows] = (
                 mean + kept[rows] * (reals[rows] - mean) + noise[rows] @ component.factor.T
             )
-            for column, edges in enumerate(component.chances.cumsum(1)):
-                here = rows[redrawn[rows, column]]
-                codes[here, column] = np.searchsorted(edges, rng.random(len(here)) * edges[-1])
+            here, columns = np.nonzero(redrawn[rows])
+            edges = component.chances.cumsum(1)[columns].T
+            codes[rows[here], columns] = (edges < rng.random(len(here)) * edges[-1]).sum(0)
         moved = np.empty_like(points)
         moved[:, self._real], moved[:, ~self._real] = reals, codes
         return moved
@@ -220,9 +220,11 @@ def _sparse_whitener(covariance: Array, variances: Array, count: float) -> Array
     correlation[rows, rows] = np.maximum(correlation.diagonal(), 1 + 1e-9)
     chosen, used = np.zeros((size, 0), int), np.zeros((size, 0), bool)
     residuals, left = np.eye(size), correlation
+    lags = rows[:, None] - rows  # a near neighbour in the program needs less evidence
+    costs = np.where(lags > 0, 3 * np.log(np.clip(lags, 1, 2 * size**0.67)) + 3, np.inf)
     for _ in range(NEIGHBOURS):
-        gains = np.tril(left, -1) ** 2 / left.diagonal()[:, None]
-        clear = count * gains.max(1) > 2 * math.log(size) + 4
+        gains = count * left**2 / left.diagonal()[:, None] - costs
+        clear = gains.max(1) > 0
         if not clear.any():
             break
         chosen, used = np.c_[chosen, gains.argmax(1)], np.c_[used, clear]

@@ -1,5 +1,6 @@
 """`fa.refine`."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -12,8 +13,14 @@ from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.query import usable
 from foerster_async.inference.refinement.joint import Joint
 from foerster_async.inference.refinement.runs import INSTEAD, OutOfTime, Runner
-from foerster_async.inference.refinement.strategy import TIME, Answer, Strategy
-from foerster_async.inference.refinement.unknowns import require_densities
+from foerster_async.inference.refinement.strategy import (
+    GOOD_EFFICIENCY,
+    IMPOSSIBLE,
+    TIME,
+    Answer,
+    Strategy,
+)
+from foerster_async.inference.refinement.unknowns import find_unknowns, require_densities
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
@@ -73,8 +80,7 @@ def _refine(
 ) -> Posterior:
     joint = None
     try:
-        joint = Joint(fitted, posterior.observation, runner, rng)
-        answer = _solve(joint, posterior, draws, rng)
+        joint, answer = _solve(fitted, posterior, draws, runner, rng)
     except OutOfTime:
         answer = Answer("importance", None, 0.0, failure=TIME)
     runner.deadline = math.inf
@@ -97,7 +103,7 @@ def _refine(
         "ess": answer.ess,
         "pareto_k": answer.pareto_k,
         "log_marginal_error": None if log_marginal is None else answer.log_marginal_error,
-        "evaluations": joint.evaluations if joint else 0,
+        "evaluations": runner.evaluations,
     }
     earlier = [warning for warning in posterior.own_warnings if not warning.startswith(PREFIX)]
     return dataclasses.replace(
@@ -110,26 +116,41 @@ def _refine(
     )
 
 
-def _solve(joint: Joint, posterior: Posterior, draws: int, rng: np.random.Generator) -> Answer:
+def _solve(
+    fitted: Fitted, posterior: Posterior, draws: int, runner: Runner, rng: np.random.Generator
+) -> tuple[Joint, Answer]:
+    choices = find_unknowns(fitted, posterior.observation, runner, rng)
+    joint, *others = (Joint(fitted, posterior.observation, each, runner) for each in choices)
     if joint.size > MOST_UNKNOWNS:
         raise UnsupportedError(
             f"The observation bears on {joint.size:,} unknown numbers, and refine handles "
             f"{MOST_UNKNOWNS:,}. Observe more of them. Otherwise: {INSTEAD}"
         )
-    learned = joint.locate(posterior.columns, min(posterior.draws, MOST_LEARNED), rng)
-    if len(learned) < FEWEST_LEARNED:
-        learned = np.vstack([learned, joint.draw_learned(FEWEST_LEARNED - len(learned), rng)])
+    learned = _start(joint, posterior, rng)
     joint.require_repeatable(learned)
-
-    runner, began = joint.runner, joint.runner.job.seconds
+    began = runner.job.seconds
     log_joint = float(joint.score(learned[:TIMED_ROWS])[1][0])
     if not joint.batched:  # leave time for the run that completes each draw
         runner.deadline -= draws * (runner.job.seconds - began) / TIMED_ROWS
-    if joint.size:
-        return Strategy(joint, learned, draws, rng).solve()
-    if log_joint == -math.inf:
-        return Answer("direct", None, 0.0, failure="the simulator cannot give this observation")
-    return Answer("direct", np.zeros((draws, 0)), float(draws), None, log_joint, 0.0)
+    if not joint.size:
+        if log_joint == -math.inf:
+            return joint, Answer("direct", None, 0.0, failure=IMPOSSIBLE)
+        return joint, Answer("direct", np.zeros((draws, 0)), float(draws), None, log_joint, 0.0)
+
+    best = Strategy(joint, learned, draws, rng)
+    best.explore()
+    with contextlib.suppress(OutOfTime):
+        for other in others if best.merit < GOOD_EFFICIENCY else ():
+            rival = Strategy(other, _start(other, posterior, rng), draws, rng)
+            rival.explore()
+            best = rival if rival.beats(best) else best
+    return best.joint, best.conclude()
+
+
+def _start(joint: Joint, posterior: Posterior, rng: np.random.Generator) -> Array:
+    """The learned draws as points, and more of them if they are too few to fit to."""
+    points = joint.locate(posterior.columns, min(posterior.draws, MOST_LEARNED), rng)
+    return np.vstack([points, joint.draw_learned(max(FEWEST_LEARNED - len(points), 0), rng)])
 
 
 def _learned(

@@ -22,8 +22,8 @@ PRIOR, DATA = range(2)
 INSTEAD = "Use the learned posterior, and check it with fa.validate."
 
 
-class OutOfTime(BaseException):
-    """The deadline has passed. Like `Stopped`, it goes through the simulator's own handlers."""
+class OutOfTime(Exception):
+    """The deadline has passed."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +99,16 @@ class Runner:
         self.job = job
         self.seeding = seeding
         self.deadline = math.inf
+        self.evaluations = 0
         self._drops = drops
 
     def check(self) -> None:
         self.job.check()
         if self.job.seconds > self.deadline:
             raise OutOfTime
+
+    def report(self, phase: str) -> None:
+        self.job.report(phase, self.evaluations, None)
 
     def run(
         self,
@@ -120,13 +124,15 @@ class Runner:
         far beyond any that the simulator was written for, so an arithmetic error is impossibility.
         """
         self.check()
+        self.evaluations += len(noise)
         task, totals = self.task, np.zeros((2, len(noise)))
 
         def interpret(rows: Rows) -> Interpreter:
             return Scorer(rows, setting, totals)
 
         async def run_row(index: int, has_loop: bool) -> Mapping[Name, Any] | None:
-            self.check()
+            if self.job.seconds > self.deadline:  # raised below, since this may be on the loop
+                return None
             row = Row(task, self.seeding, index, noise[index])
             try:
                 await row.run(has_loop, interpret(index), last)
@@ -144,6 +150,7 @@ class Runner:
         with np.errstate(all="ignore"):
             rows = each_row(indices.tolist(), run_row, self.job) if len(indices) else []
             totals[:, ~(totals.sum(0) > -np.inf)] = -np.inf
+        self.check()
         if filler := next(filter(None, rows), None):
             single = {name: not task.sites[name].shape or task.sites[name].raw for name in keep}
             columns = {n: as_column([(row or filler)[n] for row in rows], single[n]) for n in keep}

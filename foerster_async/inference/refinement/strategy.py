@@ -24,9 +24,10 @@ GOOD_EFFICIENCY, POOR_EFFICIENCY = 0.4, 0.04
 ADAPTATIONS, ADAPTED_SHARE, STRAY_SHARE = 6, 0.7, 0.4
 HELD_VALUES = 2**26
 SCOUT_SWEEPS, SMC_SWEEPS, FINAL_SWEEPS, FINAL_ROUNDS = 6, 30, 150, 3
-ISLANDS_APART, SCOUT_AHEAD = 1.5, 3.0
+ISLANDS_APART, SCOUT_AHEAD = 1.5, 0.7
 """Differences between log masses that chance does not explain."""
 LOST = 0.02
+IMPOSSIBLE = "it found almost no values that could give this observation"
 TIME = "its time ran out"
 
 
@@ -44,88 +45,115 @@ class Answer:
 
 
 class Strategy:
+    """One attempt, in one choice of coordinates: `explore`, and then `conclude`."""
+
     def __init__(self, joint: Joint, learned: Array, draws: int, rng: np.random.Generator) -> None:
-        self._joint = joint
+        self.joint = joint
+        self.merit = 0.0
+        """The efficiency of the best proposal, marked down if its weights are unsound."""
         self._learned = learned
         self._draws = draws
         self._rng = rng
-        # A row of the plain generator costs as much as a hundred of a batch.
-        self._particles = 1500 if joint.batched else 400
-        self._pilot = int(np.clip(8 * joint.size**2, 4000, 16_000)) // (1 if joint.batched else 4)
+        thrift = 1 if joint.batched else 4  # a row of the plain generator is far dearer
+        self._particles = int(np.clip(30 * joint.size, 1500, 6000)) // thrift
+        self._pilot = int(np.clip(100 * joint.size, 4000, 16_000)) // thrift
         self._wanted_ess = max(4 * draws, 8000) if joint.batched else max(2 * draws, 1000)
-        self._scout: Population | None = None
+        self._scouts: list[Population] = []
         self._scouted = False
         self._best: tuple[Proposal, Cloud, Weights] | None = None
+        self._met: Cloud | None = None
+        """The scout's particles, under the best proposal."""
 
-    def solve(self) -> Answer:
-        self._send_scout()
+    def explore(self) -> None:
+        runner, deadline = self.joint.runner, self.joint.runner.deadline
+        runner.deadline = (runner.job.seconds + deadline) / 2
+        with contextlib.suppress(OutOfTime):
+            self._send_scout()
+        runner.deadline = deadline
+        with contextlib.suppress(OutOfTime):
+            self._adapt()
+
+    def beats(self, other: "Strategy") -> bool:
+        """Weights that find clearly more mass win, since the others must be missing some."""
+        if self._best is None or other._best is None:
+            return self._best is not None
+        own, rival = self._best[2], other._best[2]
+        if min(own.ess, rival.ess) >= FEWEST_EFFECTIVE:
+            lead = own.log_mean - rival.log_mean
+            if abs(lead) > 0.05 + 4 * math.hypot(own.log_mean_error, rival.log_mean_error):
+                return lead > 0
+        return self.merit > other.merit
+
+    def conclude(self) -> Answer:
+        if self._best is None:
+            return self._failed("importance", TIME)
         try:
-            proposal = self._adapt()
+            self._second_opinion(self._best[0])
             self._extend()
             if self._trusts_weights(self._draws):
-                return self._by_weights(None)
-            return self._by_tempering(proposal.without_network())
+                return self._by_weights(None if self._scouted else TIME)
+            return self._by_tempering(self._best[0].without_network())
         except OutOfTime:
-            self._joint.runner.deadline = math.inf
             if not self._trusts_weights(FEWEST_EFFECTIVE):
                 return self._failed("importance", TIME)
             return self._by_weights(None if self._scouted else TIME)
 
-    def _send_scout(self) -> None:
-        """It may take half of the time."""
-        runner = self._joint.runner
-        deadline = runner.deadline
-        runner.deadline = (runner.job.seconds + deadline) / 2
-        with contextlib.suppress(OutOfTime):
-            scout = Population(Proposal(self._joint, {"prior": 1}), self._particles, self._rng)
-            if scout.temper(SCOUT_SWEEPS, 0.6):
-                scout.mix(SCOUT_SWEEPS, 0.6)
-                self._scout = scout
-            self._scouted = True
-        runner.deadline = deadline
+    def _send_scout(self) -> Population | None:
+        self._scouted = False
+        scout = Population(Proposal(self.joint, {"prior": 1}), self._particles, self._rng)
+        if arrived := scout.temper(SCOUT_SWEEPS, 0.6):
+            scout.mix(SCOUT_SWEEPS, 0.6)
+            self._scouts.append(scout)
+        self._scouted = True
+        return scout if arrived else None
+
+    def _second_opinion(self, proposal: Proposal) -> None:
+        """A scout that mixed badly may have lost modes. Another would not keep the same ones."""
+        if self._met and not self._scouts[0].always_mixed and (scout := self._send_scout()):
+            self._met = Cloud.join([self._met, proposal.score(scout.cloud.points)])
 
     def _fit(self, points: Array, weights: Array | None = None) -> Mixture:
         weights = np.ones(len(points)) if weights is None else weights
-        return Mixture.fit(
-            self._joint.classes, points, weights, self._rng, self._joint.runner.check
-        )
+        return Mixture.fit(self.joint.classes, points, weights, self._rng, self.joint.runner.check)
 
-    def _adapt(self) -> Proposal:
+    def _adapt(self) -> None:
         """Refit the proposal to its own weighted draws, for as long as that pays."""
-        joint, learned = self._joint, self._learned[np.isfinite(self._learned).all(1)]
+        joint, learned = self.joint, self._learned[np.isfinite(self._learned).all(1)]
         shares: dict[Source, float] = {"prior": 0.05}
         if len(learned):
             has_density = joint.log_learned(learned[:1]) is not None
             shares[self._fit(learned)] = 0.15 if has_density else 0.6
             shares |= {"network": 0.45} if has_density else {}
-        if self._scout:
-            shares[self._fit(self._scout.cloud.points)] = 0.35
+        scouts = self._scouts[0].cloud.points if self._scouts else None
+        if scouts is not None:
+            shares[self._fit(scouts)] = 0.35
         first = proposal = Proposal(joint, shares)
-        before, merit = 0.0, -1.0
+        before = 0.0
         for _ in range(ADAPTATIONS):
             cloud = proposal.draw(self._pilot, self._rng)
             weights = smooth(cloud.log_weights)
-            joint.runner.job.report("weigh", joint.evaluations, None)
-            strays = self._strays(proposal, weights)
+            met = None if scouts is None else proposal.score(scouts)
+            joint.runner.report("weigh")
+            strays = _strays(met, weights)
             sound = weights.pareto_k < RELIABLE and not len(strays)
-            if weights.ess * (1 if sound else 0.1) > merit:
-                self._best, merit = (proposal, cloud, weights), weights.ess * (1 if sound else 0.1)
+            if (merit := weights.efficiency * (1 if sound else 0.1)) >= self.merit:
+                self._best, self._met, self.merit = (proposal, cloud, weights), met, merit
             stalled = weights.ess < 1.2 * before
             if not weights.ess or (sound and (stalled or weights.efficiency > GOOD_EFFICIENCY)):
-                break
+                return
+            if weights.efficiency < POOR_EFFICIENCY:  # its density is dear, and of little use
+                first = first.without_network()
             if len(strays):
                 first = first.led_by(self._fit(strays), STRAY_SHARE)
             flattened = _capped(cloud.log_weights, min(20 * joint.size + 100, self._pilot // 8))
             proposal = first.led_by(self._fit(cloud.points, flattened), ADAPTED_SHARE)
             before = weights.ess
-        assert self._best
-        return self._best[0]
 
     def _extend(self) -> None:
         """Draw more, in steps that a deadline can fall between, until enough are effective."""
         assert self._best
         proposal, cloud, weights = self._best
-        most = HELD_VALUES // (self._joint.size + 2)
+        most = HELD_VALUES // (self.joint.size + 2)
         while weights.ess < self._wanted_ess and weights.efficiency > POOR_EFFICIENCY:
             missing = math.ceil(1.05 * (self._wanted_ess - weights.ess) / weights.efficiency)
             count = min(max(missing, 100), len(cloud.points), most - len(cloud.points))
@@ -134,22 +162,18 @@ class Strategy:
             cloud = Cloud.join([cloud, proposal.draw(count, self._rng)])
             weights = smooth(cloud.log_weights)
             self._best = proposal, cloud, weights
-            self._joint.runner.job.report("weigh", self._joint.evaluations, None)
+            self.joint.runner.report("weigh")
 
     def _trusts_weights(self, needed: int) -> bool:
-        if self._best is None:
-            return False
-        proposal, _, weights = self._best
-        if weights.pareto_k > RELIABLE or weights.ess < max(needed, FEWEST_EFFECTIVE):
-            return False
-        return not len(self._strays(proposal, weights))
+        assert self._best
+        weights = self._best[2]
+        enough = weights.ess >= max(needed, FEWEST_EFFECTIVE)
+        missed = len(_strays(self._met, weights)) or self._falls_short(weights.log_mean)
+        return enough and weights.pareto_k < RELIABLE and not missed
 
-    def _strays(self, proposal: Proposal, weights: Weights) -> Array:
-        """The scout's particles that would outweigh much of a sample, if it came across them."""
-        if self._scout is None or not weights.ess:
-            return np.zeros((0, self._joint.size))
-        met = proposal.score(self._scout.cloud.points)
-        return met.points[met.log_weights - weights.log_mean > math.log(len(weights.shares) / 30)]
+    def _falls_short(self, log_mass: float) -> bool:
+        """The scout's estimates of the mass count even the modes that its particles lost."""
+        return any(scout.log_masses.min() > log_mass + SCOUT_AHEAD for scout in self._scouts)
 
     def _by_weights(self, failure: str | None) -> Answer:
         assert self._best
@@ -167,14 +191,17 @@ class Strategy:
     def _by_tempering(self, proposal: Proposal) -> Answer:
         population = Population(proposal, max(self._draws, 2 * self._particles), self._rng)
         if not population.temper(SMC_SWEEPS, 0.4):
-            return self._failed("smc", "it found almost no values that could give this observation")
+            return self._failed("smc", IMPOSSIBLE)
         start = population.cloud
         if not all(population.mix(FINAL_SWEEPS, 0.35) for _ in range(FINAL_ROUNDS)):
             return self._failed("smc", "the importance weights were poor, and MCMC did not mix")
         log_mass = float(np.logaddexp.reduce(population.log_masses)) - math.log(2)
         apart = float(np.ptp(population.log_masses))
-        ahead = self._scout.log_masses.min() - log_mass if self._scout else 0
-        if apart > ISLANDS_APART or ahead > SCOUT_AHEAD or self._lost_a_mode(population.cloud):
+        if (
+            apart > ISLANDS_APART
+            or self._falls_short(log_mass)
+            or self._lost_a_mode(population.cloud)
+        ):
             return self._failed("smc", "independent runs disagree, so one of them missed a mode")
         memory = max(population.memory_of(start), 0)
         points = self._rng.permutation(population.cloud.points)
@@ -186,17 +213,24 @@ class Strategy:
 
     def _lost_a_mode(self, cloud: Cloud) -> bool:
         """Whether a fit to one island explains many scouts far worse than any of the other."""
-        if self._scout is None:
+        if self._met is None:
             return False
         half = len(cloud.points) // 2
-        fit = Proposal(self._joint, {self._fit(cloud.points[:half]): 1, "prior": 0.05})
+        fit = Proposal(self.joint, {self._fit(cloud.points[:half]): 1, "prior": 0.05})
         worst = fit.score(cloud.points[half:]).log_weights.max()
-        return bool(np.mean(fit.score(self._scout.cloud.points).log_weights > worst + 1) > LOST)
+        return bool(np.mean(fit.score(self._met.points).log_weights > worst + 1) > LOST)
 
     def _failed(self, method: str, failure: str) -> Answer:
         if self._best is None:
             return Answer(method, None, 0.0, failure=failure)
         return Answer(method, None, self._best[2].ess, self._best[2].pareto_k, failure=failure)
+
+
+def _strays(scouts: Cloud | None, weights: Weights) -> Array:
+    """The scout's particles that would outweigh much of a sample, if it came across them."""
+    if scouts is None or not weights.ess:
+        return np.zeros(0)
+    return scouts.points[scouts.log_weights - weights.log_mean > math.log(len(weights.shares) / 30)]
 
 
 def _capped(log_weights: Array, count: int) -> Array:

@@ -31,6 +31,8 @@ class Population:
         self._step = self._label_chance = self._leaps = 0.5
         self.cloud = proposal.draw(2 * self._half, rng)
         self.beta = 0.0
+        self.always_mixed = True
+        """If not, resampling may have left only a few of many modes."""
         self.log_masses = np.zeros(2)
         """Of each island."""
         self.variance = 0.0
@@ -51,7 +53,7 @@ class Population:
             kernels = self._fit(weights)
             rows = [systematic(island, self._half, self._rng) for island in weights]
             self.cloud = self.cloud.take(np.concatenate([rows[0], rows[1] + self._half]))
-            self._move(kernels, sweeps, correlation)
+            self.always_mixed &= self._move(kernels, sweeps, correlation)
             if self.beta == 1:
                 return True
         return False
@@ -84,7 +86,7 @@ class Population:
         log_kernel = self._log_kernel(kernels, start.points)
         for _ in range(sweeps):
             log_kernel = self._sweep(kernels, log_kernel)
-            joint.runner.job.report("temper", joint.evaluations, None)
+            joint.runner.report("temper")
             if self.memory_of(start) <= correlation:
                 return True
         return False

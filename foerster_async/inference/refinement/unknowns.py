@@ -3,6 +3,9 @@
 A variable lives in the network's slots, where its density is known. A hidden site lives in its
 standard normal noise, and so does a variable with atoms that a density cannot describe. Whatever
 has no observed descendant is no unknown at all: it is drawn afterwards, from the simulator.
+
+Where an unknown sets the spread of others, they form a funnel in slots and none in noise. So there
+is a second, non-centred choice, in which every number with an unknown parent lives in its noise.
 """
 
 from dataclasses import dataclass, field
@@ -24,7 +27,7 @@ from foerster_async.inference.refinement.runs import (
 )
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array, Count, Embedding, Finite
+from foerster_async.model.supports import Array, Count, Embedding, Finite, limits
 from foerster_async.simulation.tables import Table
 from foerster_async.training.fitted import Fitted
 
@@ -35,15 +38,15 @@ SURVEY_ROWS = 64
 class Unknowns:
     """Each mask has the shape of its site."""
 
-    seen: dict[Name, Array] = field(default_factory=dict)
+    seen: dict[Name, Array]
+    leaves: set[Name]
+    """The observed sites on which no other observed site depends."""
     slots: dict[Name, Array] = field(default_factory=dict)
     """The elements that live in slots."""
     loose: dict[Name, Array] = field(default_factory=dict)
     """Those of them in a vector that is partly observed, which the simulator cannot draw alone."""
     noise: list[Array] = field(default_factory=list)
     """Positions in a row's noise."""
-    leaves: set[Name] = field(default_factory=set)
-    """The observed sites on which no other observed site depends."""
     terms: dict[Name, list[tuple[int, Array | None]]] = field(default_factory=dict)
 
 
@@ -66,45 +69,50 @@ def require_densities(task: Task, observation: Table) -> None:
 
 def find_unknowns(
     fitted: Fitted, observation: Table, runner: Runner, rng: np.random.Generator
-) -> Unknowns:
+) -> list[Unknowns]:
+    """The usual coordinates, and then the non-centred ones if they differ."""
     task = runner.task
-    found = Unknowns({n: seen[0] for n, seen in observation.present.items() if seen.any()})
-    if not found.seen:
-        return found
+    observed = {name: seen[0] for name, seen in observation.present.items() if seen.any()}
+    if not observed:
+        return [Unknowns({}, set())]
     assert task.program is not None
     sites = task.ordered_sites
     random = [site.random for site in sites]
     parents = graph.dependencies(task.program.rules, random, (), range(len(sites)), 0).direct
-    ancestors = _ancestors(parents, {task.sites[name].index for name in found.seen})
-    found.leaves = {name for name in found.seen if task.sites[name].index not in ancestors}
-    relevant = [s for s in sites if s.random and (s.index in ancestors or s.name in found.seen)]
+    ancestors = _ancestors(parents, {task.sites[name].index for name in observed})
+    leaves = {name for name in observed if task.sites[name].index not in ancestors}
+    relevant = [s for s in sites if s.random and (s.index in ancestors or s.name in observed)]
     survey = _Survey([site.name for site in relevant], runner, rng)
 
+    usual, non_centred = Unknowns(observed, leaves), Unknowns(observed, leaves)
     moving: set[int] = set()
     for site in sites[: relevant[-1].index + 1]:
         name = site.name
-        seen = found.seen.get(name, np.zeros(site.shape, bool))
+        seen = observed.get(name, np.zeros(site.shape, bool))
         unseen = _existing(fitted, observation, site) & ~seen
-        if not moving.isdisjoint(parents[site.index]) or (site.random and unseen.any()):
+        follows = not moving.isdisjoint(parents[site.index])
+        if follows or (site.random and unseen.any()):
             moving.add(site.index)
-        if name not in survey.event_axes:
-            continue
         if name in survey.implicit and site.index in moving:
             raise no_density(site)
-        if name not in survey.implicit:  # else an input, on which everything is conditional
-            _place(found, fitted, site, seen, unseen, survey)
-    return found
+        # Any other implicit site is an input, on which everything is conditional.
+        if name in survey.event_axes and name not in survey.implicit:
+            axes, in_slots = survey.event_axes[name], _has_density(fitted, name, survey)
+            _place(usual, site, seen, unseen, axes, in_slots)
+            stays = in_slots and (not follows or isinstance(task.schema[name].support, Finite))
+            _place(non_centred, site, seen, unseen, axes, stays)
+    return [usual] if usual.slots.keys() == non_centred.slots.keys() else [usual, non_centred]
 
 
 def _place(
-    found: Unknowns, fitted: Fitted, site: Site, seen: Array, unseen: Array, survey: "_Survey"
+    found: Unknowns, site: Site, seen: Array, unseen: Array, event_axes: int, in_slots: bool
 ) -> None:
-    name, event = site.name, tuple(range(-survey.event_axes[site.name], 0))
+    name, event = site.name, tuple(range(-event_axes, 0))
     data = seen.any(event)
     loose = unseen & np.expand_dims(data, event)
     needed = np.asarray(loose if name in found.leaves else unseen)
-    terms = [(DATA, data)]
-    if loose.any() or (needed.any() and _has_density(fitted, name, survey)):
+    terms: list[tuple[int, Any]] = [(DATA, data)]
+    if loose.any() or (needed.any() and in_slots):
         found.slots[name] = needed
         terms.append((PRIOR, needed.any(event) & ~data))
     elif needed.any():
@@ -143,9 +151,10 @@ def _has_density(fitted: Fitted, name: Name, survey: "_Survey") -> bool:
         return False
     if isinstance(variable.support, Finite | Count):
         return True
-    # Draws that repeat are whole numbers declared as real, or they round onto a bound.
-    repeats = (np.diff(np.sort(survey.draws[name], 0), axis=0) == 0).any()
-    return not repeats and bool(codec.scaling.scale[codec.slots.of[name]].all())
+    draws = survey.draws[name]
+    repeats = (np.diff(np.sort(draws, 0), axis=0) == 0).any()  # whole numbers declared as real
+    rounds = any(np.isclose(draws, end, 1e-8, 1e-100).any() for end in limits(variable.support))
+    return not (repeats or rounds) and bool(codec.scaling.scale[codec.slots.of[name]].all())
 
 
 class _Survey:
