@@ -1,10 +1,19 @@
 import functools
+import os
 
 import anyio
 import pytest
 
 import foerster_async as fa
 from tests.models import gaussian
+
+
+def pytest_configure():
+    """Give each parallel worker a core: JAX's threads waste most of their time on a busy one."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(worker.removeprefix("gw")) % len(cores)]})
 
 
 @pytest.fixture(scope="session")

@@ -201,7 +201,8 @@ def _with_new_axes(packed: State) -> State:
     """Turn each tile's axes so that the spread of its gradients is diagonal in them."""
     if not np.isfinite(packed["spread"]).all():
         return packed
-    sizes, turn = np.linalg.eigh(packed["spread"])
+    # The same as `eigh` here, which OpenBLAS threads: fifty times slower when a core is busy.
+    turn, sizes, _ = np.linalg.svd(packed["spread"])
     left, right = turn
     axes = packed["axes"] @ turn
     return packed | {
