@@ -31,7 +31,7 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
     # A draw on the ridge between two modes is at rest too, so look at the flow beside it as well.
     # The shift is less than the noise at that angle, so it cannot reach the next point of rest.
     beside = np.abs(velocity(going, state + 0.35 * scale, angle / 3) / scale).max(1)
-    smooth = beside < tolerance
+    smooth = beside < 3 * tolerance
     step = np.where(smooth, angle, _longest(angle))
     slope = velocity(going, state, angle)
     while len(going):
