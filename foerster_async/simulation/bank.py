@@ -42,7 +42,7 @@ def by_stem(
     for name in shown:
         words = tuple(itertools.takewhile(lambda part: isinstance(part, str), parts(name)))
         stems.setdefault(as_name(words or name), []).append(name)
-    stacked = {}
+    stacked: dict[Name, Array] = {}
     for stem, some in stems.items():
         shapes = {getattr(columns.get(member), "shape", None) for member in names.members(stem, "")}
         whole = len(shapes) == 1 and None not in shapes and names.is_stem(stem)

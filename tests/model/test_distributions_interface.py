@@ -268,6 +268,15 @@ def test_other_multivariate_scipy_distributions_draw(family, args, support):
     np.testing.assert_array_equal(unfrozen.push(NOISE[:5]), draws[:5])
 
 
-def test_importing_the_distributions_imports_no_scipy_and_no_jax():
-    code = "import sys, foerster_async.dist; print(sorted({'scipy', 'jax'} & set(sys.modules)))"
+def test_importing_the_distributions_imports_nothing_slow():
+    slow = {
+        "jax",
+        "scipy.special",
+        "scipy.stats",
+        "scipy.linalg",
+        "scipy.optimize",
+        "pandas",
+        "sklearn",
+    }
+    code = f"import sys, foerster_async.dist; print(sorted({slow} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
