@@ -116,9 +116,19 @@ class Loop:
         sound = not (self._failed or self._training_loss_above(RUINED)) and self._finite()
         unchecked = interrupted or self._now.losses is None
         improving = unchecked and sound and self._best is self._good
+        if sound and not unchecked and self._annealed_and_as_good():
+            return self._now
         if self._budget.restore_best and self._best.losses is not None and not improving:
             return self._best
         return self._now if sound else self._good
+
+    def _annealed_and_as_good(self) -> bool:
+        """An earlier state often wins the holdout by luck, while the annealed one is less noisy."""
+        budget, now, best = self._budget, self._now.losses, self._best.losses
+        if budget.updates or budget.stages or budget.patience or now is None or best is None:
+            return False
+        excess = now - best
+        return bool(excess.mean() <= 2 * excess.std() / math.sqrt(len(excess)))
 
     def receipt(self, selected: Snapshot) -> Receipt:
         by_mask = {}
