@@ -56,6 +56,10 @@ async def judge(name, source, fresh, seed):
     return fa.checks.c2st(*(x.reshape(len(x), -1) for x in pair))
 
 
+def budget(options):
+    return [options.observations, options.rounds, options.simulations]
+
+
 async def one_run(name, task, method, start, seed, options):
     world = (await fa.simulate(task, options.observations + JUDGED, seed=1000 + seed))["x"]
     began = time.process_time()
@@ -75,7 +79,7 @@ async def one_run(name, task, method, start, seed, options):
         "method": method,
         "start": start,
         "seed": seed,
-        "observations": options.observations,
+        "budget": budget(options),
         "c2st": round(await judge(name, source, world[:JUDGED], seed), 4),
         "by_round": [entry.c2st and round(entry.c2st, 4) for entry in source.history],
         "explored": [entry.round for entry in source.history if entry.explored],
@@ -95,14 +99,14 @@ async def table(options):
     cells = itertools.product(options.seeds, options.methods, options.tasks, options.starts)
     for seed, method, name, start in cells:
         cell = {"task": name, "method": method, "start": start, "seed": seed}
-        if not options.report and not select(runs, observations=options.observations, **cell):
+        if not options.report and not select(runs, budget=budget(options), **cell):
             built[name] = built.get(name) or await compiled(name)
             runs.append(await one_run(name, built[name], method, start, seed, options))
             print(json.dumps(runs[-1]), flush=True)
             if path:
                 with path.open("a") as file:
                     print(json.dumps(runs[-1]), file=file)
-    runs = select(runs, observations=options.observations)
+    runs = select(runs, budget=budget(options))
     print_table(runs)
     if options.picture:
         draw_rounds(runs, options.picture)
@@ -153,6 +157,17 @@ async def noisy(size):
     yield sample("x", dist.Normal(theta, 0.5))
 
 
+def exact_em(x, rounds):
+    """The mean and covariance that exact averaging reaches for `noisy`."""
+    identity = np.eye(x.shape[1])
+    mean, cov = np.zeros(len(identity)), 4 * identity
+    for _ in range(rounds):
+        gain = cov @ np.linalg.inv(cov + 0.25 * identity)
+        mean = mean + gain @ (x.mean(0) - mean)
+        cov = 0.25 * gain + gain @ np.atleast_2d(np.cov(x.T)) @ gain.T
+    return mean, cov
+
+
 async def linear(options):
     """Noisy readings of a correlated normal source, which the data identify."""
     size, rng = options.parameters, np.random.default_rng(0)
@@ -161,6 +176,15 @@ async def linear(options):
     correlation = 0.7 ** np.abs(index[:, None] - index)
     x = rng.multivariate_normal(mean, correlation * np.outer(sd, sd), options.observations)
     x += 0.5 * rng.standard_normal(x.shape)
+
+    def errors(found_mean, found_cov):
+        found_sd = np.sqrt(np.diag(found_cov))
+        return (
+            f"mean {np.abs((found_mean - mean) / sd).max():.3f} sd, "
+            f"sd {np.abs(found_sd / sd - 1).max():.1%}, correlation "
+            f"{np.abs(found_cov / np.outer(found_sd, found_sd) - correlation).max():.3f}"
+        )
+
     task = await fa.compile(noisy, args=(size,), targets=["theta"])
     for method, seed in itertools.product(options.methods, options.seeds):
         began = time.process_time()
@@ -176,10 +200,9 @@ async def linear(options):
         theta = (await source.sample(100_000, seed=0))["theta"]
         print(
             f"{size} parameters, {len(x):,} observations: {source}, {seconds:.0f} s, "
-            f"peak {peak_megabytes():.0f} MB. Largest errors: "
-            f"mean {np.abs((theta.mean(0) - mean) / sd).max():.3f} sd, "
-            f"sd {np.abs(theta.std(0) / sd - 1).max():.1%}, "
-            f"correlation {np.abs(np.corrcoef(theta.T) - correlation).max():.3f}",
+            f"peak {peak_megabytes():.0f} MB\n"
+            f"  largest errors: {errors(theta.mean(0), np.atleast_2d(np.cov(theta.T)))}\n"
+            f"  exact EM, as many rounds: {errors(*exact_em(x, len(source.history)))}",
             flush=True,
         )
 

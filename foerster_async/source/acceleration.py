@@ -108,6 +108,7 @@ class Score:
         if len(tested):  # many small gaps, or one large one
             chances.append(scipy.special.chdtrc(len(tested), tested.sum()))
             chances.append(len(tested) * scipy.special.chdtrc(1, tested.max()))
+        self.gap = float(tested.mean()) if len(tested) else 0.0
         self.significant = bool(min(chances) < FALSE_ALARMS / 2)
 
     def revealed(self, axes: int) -> float:

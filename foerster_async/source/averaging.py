@@ -29,6 +29,7 @@ class Step:
     flow: Fitted
     moving: bool | None = None
     """None leaves it to the size of the step."""
+    gap: float | None = None
     revealed: float | None = None
     posterior: Fitted | None = None
 
@@ -47,7 +48,7 @@ def average(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
     pooled = flows.decode(posterior.codec, drawn)
     if (inside := flows.within_bounds(problem, pooled)).any():
         pooled, owners = population.pick(pooled, inside), owners[inside]
-    found = score.significant, score.revealed(drawn.shape[1])
+    found = score.significant, score.gap, score.revealed(drawn.shape[1])
     if not shared:
         return Step(learning.fit_source(problem, state.flow, pooled, rng, job), *found, posterior)
     most = slice(POOL_VALUES // posterior.codec.slots.count)
@@ -67,7 +68,7 @@ def _pool(
     """Posterior draws over the observations, whose each is, and how they would move the source."""
     codec, count = posterior.codec, population.length(rows)
     targets = flows.target_slots(codec)
-    size = min(POOL_ROWS, POOL_VALUES // np.count_nonzero(targets))
+    size = min(POOL_ROWS, POOL_VALUES // int(targets.sum()))
     values, observed = population.encoded(codec, real)
     each = int(np.clip(size // real.rows, 1, MOST_DRAWS))
     drawn = flows.draw(posterior, values, observed, each, flows.fresh(rng), job).reshape(

@@ -121,15 +121,15 @@ async def resume_source(
         table = state.observations
         if observations is not None:
             table = population.read(state.problem, observations, nan, job)
-            if population.digest(state.problem, table, job) != state.digest:
-                raise InvalidValueError(
-                    "The observations differ from those that this source was estimated from. Give "
-                    "the same rows in the same order, or start anew with fa.estimate_source."
-                )
         if table is None:
             raise InvalidValueError(
                 "The observations were too large to be saved with the source. Give them again, as "
                 "observations=."
+            )
+        if population.digest(state.problem, table, job) != state.digest:
+            raise InvalidValueError(
+                "The observations differ from those that this source was estimated from. Give the "
+                "same rows in the same order, or start anew with fa.estimate_source."
             )
         return _run(dataclasses.replace(state, observations=table), options, path, job)
 

@@ -20,7 +20,8 @@ MISMATCH, SLOW = 0.6, 0.3
 SMALL_STEP = 3.5
 """Times the excess. A normal model moves its source further than this, if it reveals enough."""
 REVEALING = 0.3
-ONWARD, WIDER = (0, 2), (1.5, 3.5)
+ONWARD, WIDER = (0.0, 2.0), (1.5, 3.5)
+"""The ranges of a wide draw's shift, in distances travelled so far, and of its spread, in sds."""
 
 
 def outline(problem: Problem, columns: Columns) -> Array:

@@ -112,14 +112,18 @@ def fit_posterior(
     masks: Array,
     rng: np.random.Generator,
     job: Job,
+    last: bool = False,
 ) -> Fitted:
-    """Train on simulated `rows`. The scaling also covers `real`, the observations as whole rows."""
+    """Train on simulated `rows`. The scaling also covers `real`, the observations as whole rows.
+
+    Averaging forgives the errors of single posteriors. The `last` is used alone, so it gets longer.
+    """
     count = population.length(rows)
     both = population.join(rows, population.pick(real, slice(count)))
     backend = Flow() if before is None else before.backend
     flow, encoded, share = _ready(problem, backend, before, both, rows, rng, job)
     recipe = flow.network.recipe(count)
-    longest = flow.network.recipe(None).updates // 4
+    longest = flow.network.recipe(None).updates // (1 if last else 4)
     updates = max(min(UPDATES_BY_ROOT * math.sqrt(count), longest), FEWEST_UPDATES)
     feed, cases = masked_feed(flow.codec, encoded, masks, rng)
     recipe = dataclasses.replace(recipe, updates=int(share * updates))

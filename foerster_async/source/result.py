@@ -104,7 +104,7 @@ class Source:
         state, found = self.state, [*self.state.notes, *self.state.dropped.warnings]
         if not state.finished:
             found.append(_UNFINISHED)
-        elif state.history[-1].moving and self.method not in SINGLE_ROUND:
+        elif state.history[-1].moving and not state.settled and self.method not in SINGLE_ROUND:
             found.append(
                 f"The source was still moving in its last round, number {len(state.history)}. Go "
                 "on with fa.resume(source, rounds=8)."

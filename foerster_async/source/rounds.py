@@ -23,7 +23,7 @@ from foerster_async.source import (
 )
 from foerster_async.source.averaging import MASKS, Step, average
 from foerster_async.source.randomness import Use, effective_size, resample, stream
-from foerster_async.source.state import AVERAGING, Round, State, free_rows
+from foerster_async.source.state import AVERAGING, MOVED, Round, State, free_rows
 from foerster_async.training.codec import Columns, Slots
 from foerster_async.training.data import streams
 from foerster_async.training.feed import mask_sampler
@@ -33,8 +33,6 @@ from foerster_async.training.session import CHECKPOINT_SECONDS
 REAL_ROWS, REAL_VALUES = 2**14, 2**22
 """A round works on a fresh sample of the observations, whose noise is below the simulations'."""
 SUMMARY_DRAWS = 4096
-MOVED = 0.2
-"""The smallest step that counts as a move, for a method with no test of its own."""
 
 
 class Run:
@@ -102,7 +100,9 @@ class Run:
         size = exploration.step_size(before, exploration.outline(state.problem, draws))
         moving = explore or (size > MOVED if step.moving is None else step.moving)
         spent = number * plan.simulations
-        entry = Round(number, None, moving, size, step.revealed, explore, mean, sd, spent, 0.0)
+        entry = Round(
+            number, None, moving, size, step.gap, step.revealed, explore, mean, sd, spent, 0.0
+        )
         self._state = dataclasses.replace(
             state,
             start={},
@@ -152,7 +152,7 @@ class Run:
         """The last E-step's posterior was under the source before. This one is under the last."""
         state, plan = self._state, self._plan
         if self._free:
-            count = max(plan.simulations, min(4 * plan.simulations, free_rows(state.problem)))
+            count = max(plan.simulations, free_rows(state.problem, 4 * plan.simulations))
             rows, _ = self._simulate(count)
         else:
             rows = population.join(state.spare, self._simulate(plan.check_rows)[0])
@@ -161,7 +161,9 @@ class Run:
         usual, _ = mask_sampler(Slots(problem)).draw(rng, 2 * MASKS)
         masks = np.concatenate([learning.masks_of(problem, real, MASKS), usual])
         before, filled = state.posterior or state.flow, population.completed(real, rows)
-        fitted = learning.fit_posterior(problem, before, rows, filled, masks, rng, self._job)
+        fitted = learning.fit_posterior(
+            problem, before, rows, filled, masks, rng, self._job, last=True
+        )
         origin = dataclasses.replace(
             fitted.provenance, seed=plan.seed, failures=plan.failures, dropped=state.dropped
         )

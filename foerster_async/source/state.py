@@ -25,11 +25,14 @@ QUIET_ROUNDS = 5
 """A source has settled after this many rounds in a row that did not move it beyond chance."""
 PAID_ROWS, FREE_ROWS, FREE_VALUES = 4000, 16_000, 2**23
 CHECK_ROWS = 1000
+MOVED = 0.2
+"""A larger step is a move, also for a method with no test of its own."""
+LEAST_PROGRESS = 0.25
 
 
-def free_rows(problem: Problem) -> int:
+def free_rows(problem: Problem, most: int = FREE_ROWS) -> int:
     """How many rows to take from a traced simulator where the user set no number."""
-    return max(min(FREE_ROWS, FREE_VALUES // Slots(problem).count), PAID_ROWS)
+    return min(most, max(FREE_VALUES // Slots(problem).count, PAID_ROWS))
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Round:
     """Whether the round moved the source by more than chance would."""
     step: float
     """The largest change that it made to a centre, in sds, or to a log variance."""
+    gap: float | None
+    """Between the observations and the round's simulations, in squared standard errors."""
     revealed: float | None
     """The share of the targets' variance that an observation explains, along a typical axis."""
     explored: bool
@@ -124,7 +129,16 @@ class State:
 
     @property
     def settled(self) -> bool:
-        return self.plan.until_settled and self.quiet_rounds >= QUIET_ROUNDS
+        return self.plan.until_settled and (self.quiet_rounds >= QUIET_ROUNDS or self._levelled)
+
+    @property
+    def _levelled(self) -> bool:
+        """With many targets, the networks' own errors leave a gap that no round closes."""
+        earlier, recent = self.history[:-QUIET_ROUNDS], self.history[-QUIET_ROUNDS:]
+        if not earlier or any(entry.gap is None or entry.step > MOVED for entry in recent):
+            return False
+        best, latest = (min(entry.gap or 0 for entry in part) for part in (earlier, recent))
+        return latest > (1 - LEAST_PROGRESS) * best
 
     @property
     def wants_round(self) -> bool:

@@ -124,7 +124,7 @@ def thaw(data: bytes, task: Task | None, where: str) -> State:
         return _relabelled(problem, columns, lambda s, codes: s.labels.take(codes, mode="clip"))
 
     def flow(model: Model | None, of: Problem) -> Fitted | None:
-        return model and dataclasses.replace(model, problem=of).restore(None, where)
+        return dataclasses.replace(model, problem=of).restore(None, where) if model else None
 
     rows, fitted = stored.rows, flow(stored.fitted, whole)
     piece = Piece(rows.indices, labelled(rows.columns), rows.dropped.tolist(), list(rows.examples))
