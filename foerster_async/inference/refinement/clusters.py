@@ -10,7 +10,7 @@ import numpy as np
 
 from foerster_async.model.supports import Array
 
-MOST_CLUSTERS = 16
+MOST_CLUSTERS, MOST_WITHOUT_GAPS = 32, 12
 FEWEST_POINTS = 4
 PRINCIPAL_AXES = 8
 
@@ -28,8 +28,8 @@ def clusters(points: Array, weights: Array, plenty: float) -> Array:
     found = [_split(points, weights, np.arange(len(points)), plenty)]
     while len(found) < MOST_CLUSTERS:
         found.sort(key=lambda split: split.rank)
-        _, rows, lower = found[-1]
-        if lower is None:
+        (at_gap, _), rows, lower = found[-1]
+        if lower is None or (not at_gap and len(found) >= MOST_WITHOUT_GAPS):
             break
         found[-1:] = [_split(points, weights, rows[side], plenty) for side in (lower, ~lower)]
     membership = np.zeros((len(found), len(points)))

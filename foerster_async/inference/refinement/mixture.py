@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy  # its submodules load on first use
 
-from foerster_async.inference.refinement.clusters import MOST_CLUSTERS, clusters
+from foerster_async.inference.refinement.clusters import clusters
 from foerster_async.inference.refinement.pareto import systematic
 from foerster_async.model.supports import Array
 
@@ -15,6 +15,7 @@ EM_STEPS, EM_POINTS = 4, 3000
 FULL_COVARIANCE = 8
 """Beyond this many coordinates, a covariance is regularised."""
 NEIGHBOURS = 6
+MOST_BY_LABELS, MOST_COPIES = 8, 12
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class _Component:
 
 class Mixture:
     def __init__(self, classes: Array, components: list[_Component]) -> None:
+        self._classes = classes
         self._real = classes == 0
         self._components = components
         self._size = int(self._real.sum())
@@ -89,6 +91,20 @@ class Mixture:
             )
         return cls(classes, components)
 
+    def around(self, points: Array) -> "Mixture":
+        """Copies of the nearest components, moved onto the first points that no copy covers yet."""
+        copies: list[_Component] = []
+        while len(points) and len(copies) < MOST_COPIES:
+            nearest = self._components[self._membership(points[:1])[0].argmax()]
+            chances = nearest.chances / 2
+            chances[np.arange(len(chances)), points[0, ~self._real].astype(int)] += 0.5
+            copies.append(replace(nearest, mean=points[0, self._real], chances=chances))
+            distances = Mixture(self._classes, copies[-1:])._membership(points)[1][0]
+            relabelled = (points != points[0])[:, ~self._real].any(1)
+            points = points[(distances > 2 * self._size + 4) | relabelled]
+        share = -math.log(len(copies))
+        return Mixture(self._classes, [replace(copy, log_share=share) for copy in copies])
+
     def log_prob(self, points: Array) -> Array:
         return self._membership(points)[2]
 
@@ -110,6 +126,18 @@ class Mixture:
         own = distances[which, np.arange(len(points))]
         scales = (self._df + own) / rng.chisquare(self._df + self._size, len(points))
         return self._blend(points, which, scales, steps, chances, rng)
+
+    def jitter(self, sizes: Array, rng: np.random.Generator) -> Array:
+        """Symmetric steps for a random walk, each in the shape of some component."""
+        which, steps = (
+            rng.integers(len(self._components), size=len(sizes)),
+            np.zeros((len(sizes), len(self._real))),
+        )
+        for index, component in enumerate(self._components):
+            rows = np.flatnonzero(which == index)
+            noise = rng.standard_normal((len(rows), self._size))
+            steps[np.ix_(rows, self._real)] = noise @ component.factor.T
+        return steps * sizes[:, None] * 1.5 / math.sqrt(max(self._size, 1))
 
     def _blend(
         self,
@@ -171,7 +199,7 @@ def _distinct(points: Array, weights: Array) -> tuple[Array, Array]:
 def _by_labels(membership: Array, codes: Array, weights: Array, plenty: float) -> Array:
     """Split large clusters on their most even label, so that components can tie reals to labels."""
     rows = list(membership)
-    while len(rows) < MOST_CLUSTERS // 2:
+    while len(rows) < MOST_BY_LABELS:
         rows.sort(key=lambda row: row @ weights)
         shares = rows[-1] * weights / (rows[-1] @ weights)
         same = codes == codes[shares.argmax()]

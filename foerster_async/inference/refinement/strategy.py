@@ -21,12 +21,12 @@ from foerster_async.model.supports import Array
 
 FEWEST_EFFECTIVE = 200
 GOOD_EFFICIENCY, POOR_EFFICIENCY = 0.4, 0.04
-ADAPTATIONS, ADAPTED_SHARE, STRAY_SHARE = 6, 0.7, 0.4
+ADAPTATIONS, ADAPTED_SHARE, STRAY_SHARE = 6, 0.7, 0.25
 HELD_VALUES = 2**26
 SCOUT_SWEEPS, SMC_SWEEPS, FINAL_SWEEPS, FINAL_ROUNDS = 6, 30, 150, 3
 ISLANDS_APART, SCOUT_AHEAD = 1.5, 0.7
 """Differences between log masses that chance does not explain."""
-LOST = 0.02
+LOST, WITNESSES = 0.02, 256
 IMPOSSIBLE = "it found almost no values that could give this observation"
 TIME = "its time ran out"
 
@@ -124,27 +124,31 @@ class Strategy:
             has_density = joint.log_learned(learned[:1]) is not None
             shares[self._fit(learned)] = 0.15 if has_density else 0.6
             shares |= {"network": 0.45} if has_density else {}
-        scouts = self._scouts[0].cloud.points if self._scouts else None
-        if scouts is not None:
-            shares[self._fit(scouts)] = 0.35
+        scout = self._scouts[0] if self._scouts else None
+        if scout:
+            shares[survey := self._fit(scout.cloud.points)] = 0.35
+            witnesses = _least_covered(scout.history, survey)
         first = proposal = Proposal(joint, shares)
         before = 0.0
         for _ in range(ADAPTATIONS):
             cloud = proposal.draw(self._pilot, self._rng)
             weights = smooth(cloud.log_weights)
-            met = None if scouts is None else proposal.score(scouts)
+            met = proposal.score(np.vstack([scout.cloud.points, witnesses])) if scout else None
             joint.runner.report("weigh")
             strays = _strays(met, weights)
             sound = weights.pareto_k < RELIABLE and not len(strays)
             if (merit := weights.efficiency * (1 if sound else 0.1)) >= self.merit:
-                self._best, self._met, self.merit = (proposal, cloud, weights), met, merit
+                self._best, self.merit = (proposal, cloud, weights), merit
+                # A witness is no posterior draw: it may mend a proposal, but cannot condemn one.
+                self._met = met.take(slice(len(scout.cloud.points))) if scout and met else None
             stalled = weights.ess < 1.2 * before
             if not weights.ess or (sound and (stalled or weights.efficiency > GOOD_EFFICIENCY)):
                 return
             if weights.efficiency < POOR_EFFICIENCY:  # its density is dear, and of little use
                 first = first.without_network()
             if len(strays):
-                first = first.led_by(self._fit(strays), STRAY_SHARE)
+                first = first.led_by(self._fit(strays), STRAY_SHARE / 2)
+                first = first.led_by(survey.around(strays), STRAY_SHARE)
             flattened = _capped(cloud.log_weights, min(20 * joint.size + 100, self._pilot // 8))
             proposal = first.led_by(self._fit(cloud.points, flattened), ADAPTED_SHARE)
             before = weights.ess
@@ -230,7 +234,17 @@ def _strays(scouts: Cloud | None, weights: Weights) -> Array:
     """The scout's particles that would outweigh much of a sample, if it came across them."""
     if scouts is None or not weights.ess:
         return np.zeros(0)
-    return scouts.points[scouts.log_weights - weights.log_mean > math.log(len(weights.shares) / 30)]
+    order = np.argsort(-scouts.log_weights)
+    heavy = scouts.log_weights[order] - weights.log_mean > math.log(len(weights.shares) / 30)
+    return scouts.points[order[heavy]]
+
+
+def _least_covered(history: list[Cloud], survey: Mixture) -> Array:
+    """Earlier particles that are likely, and yet far from the last: witnesses of lost modes."""
+    cloud = Cloud.join(history)
+    cloud = cloud.take(cloud.log_joint > -np.inf)
+    covered = np.logaddexp(survey.log_prob(cloud.points), cloud.log_proposal + math.log(0.05))
+    return cloud.points[np.argsort(covered - cloud.log_joint)[:WITNESSES]]
 
 
 def _capped(log_weights: Array, count: int) -> Array:

@@ -17,7 +17,8 @@ KEPT_SHARE = 0.5
 """Each step of temperature keeps this share of the effective particles."""
 MOST_TEMPERATURES = 200
 ACCEPTANCE = 0.35
-WATCHED = 64
+UNCOVERED, FEWEST_WALKS = 4.0, 4
+WATCHED, REMEMBERED = 64, 5
 
 
 class Population:
@@ -30,6 +31,8 @@ class Population:
         self._islands = slice(0, self._half), slice(self._half, None)
         self._step = self._label_chance = self._leaps = 0.5
         self.cloud = proposal.draw(2 * self._half, rng)
+        self.history: list[Cloud] = []
+        """The particles at the last few temperatures, when they may have held more modes."""
         self.beta = 0.0
         self.always_mixed = True
         """If not, resampling may have left only a few of many modes."""
@@ -44,6 +47,7 @@ class Population:
             log_weights = self.cloud.log_weights.reshape(2, -1)
             if not np.isfinite(log_weights).any(1).all():
                 return False
+            self.history = [*self.history[-REMEMBERED:], self.cloud]
             rise = _next_rise(self.cloud.log_weights, 1 - self.beta)
             self.beta = 1.0 if rise == 1 - self.beta else self.beta + rise
             tops = log_weights.max(1, keepdims=True)
@@ -84,20 +88,32 @@ class Population:
     def _move(self, kernels: list[Mixture], sweeps: int, correlation: float) -> bool:
         start, joint = self.cloud, self._proposal.joint
         log_kernel = self._log_kernel(kernels, start.points)
-        for _ in range(sweeps):
-            log_kernel = self._sweep(kernels, log_kernel)
+        gaps = self._log_target(start) - log_kernel
+        uncovered = float(np.median(gaps)) + UNCOVERED
+        fewest = min(FEWEST_WALKS, sweeps) if (gaps > uncovered).any() else 1
+        for done in range(1, sweeps + 1):
+            log_kernel = self._sweep(kernels, log_kernel, uncovered)
             joint.runner.report("temper")
-            if self.memory_of(start) <= correlation:
+            if done >= fewest and self.memory_of(start) <= correlation:
                 return True
         return False
 
-    def _sweep(self, kernels: list[Mixture], log_kernel: Array) -> Array:
-        """Each particle leaps to a fresh draw, or nudges its reals, or redraws some labels."""
+    def _sweep(self, kernels: list[Mixture], log_kernel: Array, uncovered: float) -> Array:
+        """Each particle leaps to a fresh draw, nudges its reals, redraws some labels, or walks.
+
+        Where the kernel does not cover the target, as in a small mode, only a walk is ever
+        accepted, and without it resampling would soon lose that mode.
+        """
         rng, cloud, classes = self._rng, self.cloud, self._proposal.joint.classes
-        count = len(cloud.points)
-        leaps = rng.random(count) < self._leaps
-        relabels = ~leaps & (rng.random(count) < (classes.all() + classes.any()) / 2)
-        nudges = ~leaps & ~relabels
+        count, target = len(cloud.points), self._log_target(cloud)
+
+        def walking(gaps: Array) -> Array:
+            return np.where(gaps > uncovered, 0.8, 0.1)
+
+        walks = rng.random(count) < walking(target - log_kernel)
+        leaps = ~walks & (rng.random(count) < self._leaps)
+        relabels = ~walks & ~leaps & (rng.random(count) < (classes.all() + classes.any()) / 2)
+        nudges = ~walks & ~leaps & ~relabels
         # Some steps are far smaller than suits most, for particles in a mode that is narrower.
         smaller = 5 * rng.random(count) * (rng.random(count) < 0.15)
         sizes = np.exp(0.7 * rng.standard_normal(count) - smaller)
@@ -107,9 +123,13 @@ class Population:
         for island, kernel in zip(self._islands, kernels, strict=True):
             points[island] = kernel.nudge(cloud.points[island], steps[island], chances[island], rng)
             points[island][leaps[island]] = kernel.draw(int(leaps[island].sum()), rng)
+            points[island][walks[island]] += kernel.jitter(sizes[island][walks[island]], rng)
 
         moved, log_moved = self._proposal.score(points), self._log_kernel(kernels, points)
-        gain = self._log_target(moved) - log_moved - (self._log_target(cloud) - log_kernel)
+        reached = self._log_target(moved)
+        forth, back = walking(target - log_kernel), walking(reached - log_moved)
+        others = log_kernel - log_moved + np.log((1 - back) / (1 - forth))
+        gain = reached - target + np.where(walks, np.log(back / forth), others)
         accepted = gain > -rng.standard_exponential(count)
         self.cloud = Cloud.join([cloud, moved]).take(np.arange(count) + count * accepted)
 
