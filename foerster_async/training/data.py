@@ -24,7 +24,7 @@ ROW_BY_ROW_SIMULATIONS = 10_000
 FEWEST_ROWS = 2
 HOLDOUT_SHARE = 0.1
 HOLDOUT_ROWS = 4096
-POOL_ROWS, POOL_VALUES = 8192, 2**21
+POOL_ROWS, POOL_VALUES = 32768, 2**21
 
 
 def streams(task: Task) -> bool:
@@ -144,7 +144,7 @@ def pool_passes(task: Task) -> int:
     plan = task.plan()
     assert plan is not None and task.program is not None
     cost = plan.cost + 100 * task.noise_width + 5000 * task.program.expressions.rounds_coarsely
-    return int(np.clip(math.ceil(cost / 1000), 1, 6))
+    return int(np.clip(math.ceil(cost / 3000), 1, 6))
 
 
 def stream_pool(task: Task, seed: int, number: int, job: Job) -> Columns:

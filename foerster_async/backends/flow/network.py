@@ -38,7 +38,7 @@ class FlowNetwork(Network):
         slots, width, depth = self.layout.slots, self.encoder.width, self.encoder.depth
         rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
         batch = 512 if slots <= TINY else 256 if slots <= _FEW_SLOTS else 128
-        updates = min(500 * max(breadth(self.layout), TINY) * (1 + bool(self.layout.trials)), 7000)
+        updates = min(500 * max(breadth(self.layout), TINY) * (1 + bool(self.layout.trials)), 8000)
         if rows is None:
             return Recipe(batch=batch, rate=rate, updates=updates)
         updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
