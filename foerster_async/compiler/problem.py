@@ -128,7 +128,7 @@ class Problem:
             for formula, holds in (variable.low, np.greater_equal), (variable.high, np.less_equal):
                 if formula is not None:
                     with np.errstate(all="ignore"):
-                        held = holds(_rows_last(columns[name]), _evaluate(formula, columns))
+                        held = holds(_rows_last(columns[name]), evaluate_formula(formula, columns))
                     inside = inside & held.reshape(-1, held.shape[-1]).all(0)
         return inside
 
@@ -137,18 +137,18 @@ def _rows_last(column: Array) -> Array:
     return np.moveaxis(column, 0, -1)
 
 
-def _evaluate(formula: Formula, columns: Mapping[Name, Array]) -> Array:
+def evaluate_formula(formula: Formula, columns: Mapping[Name, Array]) -> Array:
     match formula:
         case ("site", name):
             return _rows_last(columns[name])
         case ("constant", value):
             return np.asarray(value)[..., None]
         case ("take", source, positions):
-            values = _evaluate(source, columns)
+            values = evaluate_formula(source, columns)
             return values.reshape(-1, values.shape[-1])[np.asarray(positions)]
     function, *arguments = formula
     if function not in FORMULA_FUNCTIONS or len(arguments) != getattr(
         getattr(np, function), "nin", 3
     ):
         raise ValueError(f"a bound uses the unknown function {function!r}")
-    return getattr(np, function)(*(_evaluate(argument, columns) for argument in arguments))
+    return getattr(np, function)(*(evaluate_formula(argument, columns) for argument in arguments))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy  # its submodules load on first use
 
-from foerster_async.compiler.problem import Problem, _evaluate
+from foerster_async.compiler.problem import Problem, evaluate_formula
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.query import Query, read_observations, usable
@@ -232,7 +232,7 @@ def _breaks_bounds(problem: Problem, values: Table, observation: Table) -> Array
         for formula, breaks in (variable.low, np.less), (variable.high, np.greater):
             if formula is not None:
                 with np.errstate(all="ignore"):
-                    each = breaks(np.moveaxis(known[name], 0, -1), _evaluate(formula, known))
+                    each = breaks(np.moveaxis(known[name], 0, -1), evaluate_formula(formula, known))
                 broken |= each.reshape(-1, values.rows).any(0)
     return broken
 
