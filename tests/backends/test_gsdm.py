@@ -238,7 +238,7 @@ def test_a_flow_at_rest_takes_one_step():
 
 async def test_a_nonlinear_chain_with_heavy_tails_matches_quadrature():
     task = await fa.compile(structured.curved, args=(8,), targets=["state"])
-    fitted = await fa.train(task, GSDM(layers=3), budget=fa.Budget(updates=900))
+    fitted = await fa.train(task, GSDM(layers=3))
     readings = (await fa.simulate(task, 12, seed=1))["sensor"]
     readings[6:, 1::2] = np.nan
     found = await fa.infer_many(fitted, {"sensor": readings}, draws=400, nan="missing", seed=0)

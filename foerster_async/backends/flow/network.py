@@ -12,7 +12,7 @@ from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.sampler import Walk
 from foerster_async.backends.flow.structure import FARTHEST, TINY, Structure, breadth
 from foerster_async.backends.layers import Shapes, initial
-from foerster_async.backends.layout import Layout
+from foerster_async.backends.layout import TARGET, Layout
 from foerster_async.model.supports import Array
 
 if TYPE_CHECKING:
@@ -38,7 +38,9 @@ class FlowNetwork(Network):
         slots, width, depth = self.layout.slots, self.encoder.width, self.encoder.depth
         rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
         batch = 512 if slots <= TINY else 256 if slots <= _FEW_SLOTS else 128
-        updates = min(500 * max(breadth(self.layout), TINY) * (1 + bool(self.layout.trials)), 8000)
+        # A label says less in each row than a number does, and trials come in many counts.
+        harder = bool(self.layout.trials) or self.layout.classes[self.layout.role == TARGET].any()
+        updates = min(500 * max(breadth(self.layout), TINY) * (2 if harder else 1), 8000)
         if rows is None:
             return Recipe(batch=batch, rate=rate, updates=updates)
         updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
