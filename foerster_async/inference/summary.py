@@ -1,7 +1,8 @@
 """Summaries of draws, as data and as a table."""
 
+import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Statistics(Mapping[str, Any]):
         return vars(self)[key]
 
     def __iter__(self) -> Iterator[str]:
-        return (key for key, value in asdict(self).items() if value is not None)
+        return (key for key, value in vars(self).items() if value is not None)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -39,23 +40,35 @@ def element_label(name: Name, element: tuple[int, ...]) -> str:
 
 def describe(name: Name, draws: Array, shown: Array, labels: Any) -> dict[str, Statistics]:
     """The statistics of each element where `shown`. `labels` are a finite variable's values."""
-    elements = [tuple(element) for element in np.argwhere(shown).tolist()]
-    columns = draws[:, shown].reshape(len(draws), -1)
+    places = np.flatnonzero(shown)
+    every = list(itertools.product(*map(range, shown.shape)))
+    elements = [every[place] for place in places.tolist()]
+    columns = draws.reshape(len(draws), -1).T[places]
     rows: list[list[Any]] = [[None] * 5 for _ in elements]
     if draws.dtype.kind in "biuf":
-        numbers = columns.astype(float, copy=False)
-        ordered = np.sort(numbers, 0)
-        places = np.array([0.05, 0.5, 0.95]) * (len(draws) - 1)
-        below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
-        with np.errstate(all="ignore"):
-            quantiles = below + (places % 1)[:, None] * (above - below)
-            rows = np.vstack([numbers.mean(0), numbers.std(0), quantiles]).T.tolist()
+        rows = _moments_and_quantiles(columns.astype(float)).T.tolist()
     elif labels is None:
         labels = dict.fromkeys(columns.ravel().tolist())
-    for row, column in zip(rows, columns.T, strict=True):
+    for row, column in zip(rows, columns, strict=True):
         seen = column.tolist() if labels else []
         row.append({value: seen.count(value) / len(seen) for value in labels} if labels else None)
     return {element_label(name, e): Statistics(*row) for e, row in zip(elements, rows, strict=True)}
+
+
+@np.errstate(all="ignore")
+def _moments_and_quantiles(numbers: Array) -> Array:
+    """(5, elements) from (elements, draws), which it overwrites. `np.quantile` is slow to start."""
+    count = numbers.shape[1]
+    numbers.sort()
+    found = np.empty((5, len(numbers)))
+    for row, share in enumerate((0.05, 0.5, 0.95), 2):
+        place, part = divmod(share * (count - 1), 1)
+        below, above = numbers[:, int(place)], numbers[:, int(place) + (part > 0)]
+        found[row] = below + part * (above - below)
+    found[0] = numbers.sum(1) / count
+    numbers -= found[0, :, None]
+    found[1] = np.sqrt((numbers * numbers).sum(1) / count)
+    return found
 
 
 class Summary(Mapping[str, Statistics]):

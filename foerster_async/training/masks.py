@@ -108,12 +108,13 @@ class MaskSampler:
 
         self._has_targets = bool((layout.role == TARGET).any())
         weights = np.array([weight for _, weight in _PATTERNS.values()])
+        variables, sparse = map(list(_PATTERNS).index, ("variables", "sparse"))
         if layout.trials:  # the count of trials varies already, and gaps in them are occasional
             weights[0] *= 3
         if self._has_targets and self._family.any():  # users often have just some of several kinds
-            weights[[self.kinds.index("variables"), self.kinds.index("sparse")]] *= 3
+            weights[[variables, sparse]] *= 3
         if not self._has_targets:
-            weights[[self.kinds.index("variables")] if conditionings is None else []] *= 4
+            weights[variables] *= 4
             weights[:2] *= (0.5, 3)
         self._weights = weights / weights.sum()
 

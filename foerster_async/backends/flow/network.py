@@ -31,7 +31,8 @@ class FlowNetwork(Network):
         assert backend.width and backend.depth
         self.structure = Structure(layout)
         self.encoder = Encoder(self.structure, backend.width, backend.depth)
-        narrow = 32 * math.ceil(backend.width / 96)
+        # The decoder runs once for every draw and slot, so its width sets the cost of `infer`.
+        narrow = 16 if backend.width <= 32 else 32 * math.ceil(backend.width / 96)
         self.decoder = Decoder(self.structure, backend.width, narrow, backend.components)
 
     def recipe(self, rows: int | None) -> Recipe:

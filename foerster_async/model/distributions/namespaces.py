@@ -127,7 +127,7 @@ _SHARED = ("copysign", "exp", "log", "log1p", "sqrt", "tan")
 
 arrays = Namespace(
     "scipy.special",
-    few_steps=3.0,
+    few_steps=12.0,
     **{name: getattr(np, name) for name in _SHARED},
     any=np.count_nonzero,
     clip=lambda x, low, high: np.minimum(np.maximum(x, low), high),
