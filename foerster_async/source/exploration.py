@@ -51,7 +51,9 @@ def wanted(state: State) -> bool:
     before, excess = ((entry.c2st or 0.5) - 0.5 for entry in history[-2:])
     last = history[-1]
     stalled = excess > MISMATCH - 0.5 and excess > (1 - SLOW) * before
-    return stalled and last.step < SMALL_STEP * excess and (last.revealed or 0) > REVEALING
+    # A source that has shrunk into a local optimum no longer reveals what it once did.
+    revealed = max(entry.revealed or 0 for entry in history)
+    return stalled and last.step < SMALL_STEP * excess and revealed > REVEALING
 
 
 def spread_out(state: State, draws: Columns, rng: np.random.Generator) -> dict[Name, Array]:

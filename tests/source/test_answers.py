@@ -124,7 +124,7 @@ async def test_a_stalled_source_explores_its_way_out():
     theta = rng.normal(-2.2, 0.05, 2000)
     task = await fa.compile(cubic, targets=["theta"])
     source = await fa.estimate_source(
-        task, {"x": rng.normal(theta**3 / 3 - theta, 0.1)}, rounds=8, simulations=2000
+        task, {"x": rng.normal(theta**3 / 3 - theta, 0.1)}, rounds=10, simulations=2000
     )
     assert any(entry.explored for entry in source.history)
     assert np.median((await source.sample(1000, seed=0))["theta"]) == pytest.approx(-2.2, abs=0.05)
