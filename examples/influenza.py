@@ -71,7 +71,7 @@ def draw_fit(posteriors, path):
         axes.plot(days[~seen], counts[~seen], "ko", markerfacecolor="white", label="withheld")
         axes.set(title=f"Given {title}", xlabel="day")
     figure.axes[0].set_ylabel("boys")
-    figure.axes[-1].legend(frameon=False)
+    figure.legend(*figure.axes[-1].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=120)
 
 
