@@ -50,14 +50,6 @@ def initial(
     return {name: start(name, shape) for name, shape in shapes.items()}
 
 
-def padded_size(count: int, smallest: int = 1, largest: int | None = None) -> int:
-    """The first of `smallest` times a power of four that holds `count`, at most `largest`."""
-    size = smallest
-    while size < count:
-        size *= 4
-    return size if largest is None else min(size, largest)
-
-
 def pad_rows(array: Array, size: int) -> Array:
     """`array` with rows of zeros added, up to `size` rows."""
     padded = np.zeros((size, *array.shape[1:]), array.dtype)
