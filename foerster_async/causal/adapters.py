@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.causal.draws import Columns, Draw
-from foerster_async.compiler.bytecode import may_await
 from foerster_async.errors import InvalidTypeError
-from foerster_async.model.driver import NeedsLoop
+from foerster_async.model.handlers import NeedsLoop, may_await
 from foerster_async.model.names import Name, as_name, parts
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +11,11 @@ from foerster_async.causal.adapters import adapt, find
 from foerster_async.causal.careful import invalid
 from foerster_async.causal.draws import Columns, Draw, Draws, SoFar
 from foerster_async.causal.interventions import POLICY, REPLACE, Change, Kind
-from foerster_async.compiler.bytecode import may_await
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.model.distributions import Distribution
-from foerster_async.model.driver import NeedsLoop, drive, start
+from foerster_async.model.driver import drive, start
 from foerster_async.model.effects import Sample
 from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.names import Name, NameIndex, parts
@@ -103,10 +101,9 @@ class _Run(Handler):
         self.values: dict[Name, Any] = {}
         self._task = task
         self._row = row
-        self._has_loop = False
 
     async def drive(self, has_loop: bool) -> None:
-        task, self._has_loop = self._task, has_loop
+        task, self.has_loop = self._task, has_loop
         assert task.boundary and task.boundary.model
         try:
             returned = await drive(start(task.boundary.model, ()), self)
@@ -127,10 +124,6 @@ class _Run(Handler):
             f"rng() at {self.location} is hidden randomness, which cannot be replayed. Give "
             "fa.boundary a model= in which each draw is a site."
         )
-
-    def entering(self, code: CodeType | None) -> None:
-        if not self._has_loop and (code is None or may_await(code)):
-            raise NeedsLoop
 
     def _mechanism(self, name: Name, effect: Sample) -> tuple[Distribution, Shape]:
         """The distribution, and the shape of its noise."""

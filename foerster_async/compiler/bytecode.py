@@ -10,6 +10,7 @@ from pathlib import Path
 from types import CodeType, FrameType, TracebackType
 
 from foerster_async.model.effects import Location
+from foerster_async.model.handlers import may_await
 
 _OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), "<frozen")
@@ -66,11 +67,6 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 def names_in(code: CodeType) -> list[str]:
     """The global and attribute names that a function mentions."""
     return list(dict.fromkeys(name for inner in nested(code) for name in inner.co_names))
-
-
-@functools.lru_cache(maxsize=1024)
-def may_await(code: CodeType) -> bool:
-    return any(step.opname in ("GET_AWAITABLE", "GET_ANEXT") for step in dis.get_instructions(code))
 
 
 def waits(function: object) -> bool:

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.bytecode import may_await
 from foerster_async.errors import SimulationError, SimulatorError
 from foerster_async.model.distributions import Distribution
-from foerster_async.model.driver import NeedsLoop
 from foerster_async.model.effects import Location, Sample
-from foerster_async.model.handlers import PLAIN_NUMBERS, Handler, concrete, draw_shape
+from foerster_async.model.handlers import (
+    PLAIN_NUMBERS,
+    Handler,
+    concrete,
+    draw_shape,
+)
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Shape
 
@@ -109,7 +111,6 @@ class RowHandler(Handler):
         make_rng: Callable[[], np.random.Generator],
     ) -> None:
         self.values: dict[Name, Any] = {}
-        self.has_loop = False
         self.last_wanted: Name | None = None
         self._sites = sites
         self._interpreter = interpreter
@@ -150,10 +151,6 @@ class RowHandler(Handler):
     def rng(self) -> np.random.Generator:
         self._rng = self._rng or self._make_rng()
         return self._rng
-
-    def entering(self, code: CodeType | None) -> None:
-        if not self.has_loop and (code is None or may_await(code)):
-            raise NeedsLoop
 
     def finish(self) -> None:
         """Refuse a run that left out a site."""

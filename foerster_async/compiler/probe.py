@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.bytecode import may_await
 from foerster_async.compiler.interpreter import (
     Site,
     changed_shape,
@@ -22,9 +21,9 @@ from foerster_async.compiler.interpreter import (
 from foerster_async.errors import SimulatorError
 from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution
-from foerster_async.model.driver import NeedsLoop, drive, start, without_loop
+from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.effects import Location
-from foerster_async.model.handlers import Handler, concrete, draw_shape
+from foerster_async.model.handlers import Handler, NeedsLoop, concrete, draw_shape
 from foerster_async.model.names import Name, parts
 from foerster_async.model.trials import split
 from foerster_async.runtime.jobs import Job
@@ -72,7 +71,6 @@ class Probe(Handler):
         self.returned: list[Any] = []
         """What each `call` gave back, in order."""
         self.result: Any = None
-        self.has_loop = False
         self.suspended: tuple[int, Location] | None = None
         """The number of sites before the first real `await`, and where that was."""
         self.drew: tuple[int, Location] | None = None
@@ -124,10 +122,6 @@ class Probe(Handler):
     def call(self, effect: effects.Call) -> Any:
         self.returned.append(super().call(effect))
         return self.returned[-1]
-
-    def entering(self, code: types.CodeType | None) -> None:
-        if not self.has_loop and (code is None or may_await(code)):
-            raise NeedsLoop
 
     def _site(self, name: Name, shape: tuple[int, ...], noise: tuple[int, ...] | None) -> Site:
         if name in self.visits:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from foerster_async.errors import FoersterError, SimulatorError
 from foerster_async.model import effects
 from foerster_async.model.effects import Effect, Location, Sample
-from foerster_async.model.handlers import Handler, Pause
+from foerster_async.model.handlers import Handler, NeedsLoop, Pause
 from foerster_async.model.names import Name, as_name, parts
 from foerster_async.model.trials import run_trials
 
@@ -17,10 +17,6 @@ T = TypeVar("T")
 MAX_EFFECTS = 200_000
 MAX_DEPTH = 100
 UNNAMED = "site"
-
-
-class NeedsLoop(BaseException):
-    """The simulator awaits something, and this thread has no event loop."""
 
 
 async def drive(

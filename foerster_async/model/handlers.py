@@ -1,5 +1,7 @@
 """Handlers, which give effects their meaning, and what all of them need."""
 
+import dis
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from types import CodeType
@@ -17,6 +19,15 @@ from foerster_async.model.supports import Shape
 PLAIN_NUMBERS = frozenset({float, int, bool})
 
 
+class NeedsLoop(BaseException):
+    """The simulator awaits something, and this thread has no event loop."""
+
+
+@functools.lru_cache(maxsize=1024)
+def may_await(code: CodeType) -> bool:
+    return any(step.opname in ("GET_AWAITABLE", "GET_ANEXT") for step in dis.get_instructions(code))
+
+
 class Handler(ABC):
     """Gives each effect of one run its meaning."""
 
@@ -29,6 +40,8 @@ class Handler(ABC):
     trials: tuple[Name, range] | None = None
     """The name and the counts of the `repeat` under way."""
     one_trial_stands_for_all = False
+    has_loop = False
+    """Whether the run is on an event loop, where it may really wait."""
 
     @abstractmethod
     def sample(self, name: Name, effect: Sample) -> Any: ...
@@ -43,8 +56,10 @@ class Handler(ABC):
         """Begin a call. The driver runs a generator that comes back, and awaits an awaitable."""
         return effect.function(*effect.args, **effect.kwargs)
 
-    def entering(self, code: CodeType | None) -> None:  # noqa: B027
+    def entering(self, code: CodeType | None) -> None:
         """A generator with this code is about to start; None for any other awaitable."""
+        if not self.has_loop and (code is None or may_await(code)):
+            raise NeedsLoop
 
     @property
     def location(self) -> Location:

@@ -12,8 +12,8 @@ import numpy as np
 from foerster_async.compiler.interpreter import Interpreter, Rows
 from foerster_async.compiler.program import Plan
 from foerster_async.compiler.task import Task
-from foerster_async.model.driver import NeedsLoop, without_loop
-from foerster_async.model.handlers import PLAIN_NUMBERS
+from foerster_async.model.driver import without_loop
+from foerster_async.model.handlers import PLAIN_NUMBERS, NeedsLoop
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job

@@ -3,19 +3,25 @@
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from types import AsyncGeneratorType, CodeType
+from types import AsyncGeneratorType
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.bytecode import may_await
 from foerster_async.compiler.interpreter import Enough, Interpreter, RowHandler, invalid_parameters
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError, UnsupportedError
-from foerster_async.model.driver import NeedsLoop, drive, start
+from foerster_async.model.driver import drive, start
 from foerster_async.model.effects import Observe, Sample
-from foerster_async.model.handlers import PLAIN_NUMBERS, Handler, concrete, draw_shape
+from foerster_async.model.handlers import (
+    PLAIN_NUMBERS,
+    Handler,
+    NeedsLoop,
+    concrete,
+    draw_shape,
+    may_await,
+)
 from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Array
 from foerster_async.simulation.seeding import Seeding
@@ -206,7 +212,7 @@ class _FreeRun(Handler):
         self._rng = rng
         self._given = given
         self._redraw = redraw
-        self._has_loop = has_loop
+        self.has_loop = has_loop
 
     def sample(self, name: Name, effect: Sample) -> Any:
         if isinstance(effect, Observe) and not self._redraw:
@@ -230,7 +236,3 @@ class _FreeRun(Handler):
 
     def rng(self) -> np.random.Generator:
         return self._rng
-
-    def entering(self, code: CodeType | None) -> None:
-        if not self._has_loop and (code is None or may_await(code)):
-            raise NeedsLoop

@@ -14,7 +14,8 @@ import anyio.lowlevel
 import numpy as np
 
 from foerster_async.errors import SimulationError, SimulatorError
-from foerster_async.model.driver import NeedsLoop, without_loop
+from foerster_async.model.driver import without_loop
+from foerster_async.model.handlers import NeedsLoop
 from foerster_async.runtime.interrupts import Interrupter, UserThread
 from foerster_async.simulation.pieces import Outcome, Piece, Recipe
 from foerster_async.simulation.rows import Batch, Row

@@ -21,9 +21,9 @@ from foerster_async.compiler.tracing.shims import Dialect
 from foerster_async.compiler.tracing.watch import Watch
 from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution, as_distribution
-from foerster_async.model.driver import NeedsLoop, drive, start, without_loop
+from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.effects import Location
-from foerster_async.model.handlers import Handler, concrete, draw_shape
+from foerster_async.model.handlers import Handler, NeedsLoop, concrete, draw_shape
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Count, Finite
 
@@ -52,6 +52,7 @@ class Run(Handler):
     """Follows the plain run's sites, up to `limit` of them."""
 
     one_trial_stands_for_all = True
+    has_loop = True  # so that an `await` is tried: one that really waits ends the trace
 
     def __init__(self, setting: Setting, dialect: Dialect, limit: int) -> None:
         self.setting = setting
