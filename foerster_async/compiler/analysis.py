@@ -10,6 +10,8 @@ import scipy.special.cython_special  # noqa: F401  (so that no draw on the loop 
 from foerster_async.compiler import verify
 from foerster_async.compiler.bytecode import UserCode
 from foerster_async.compiler.expressions import Expressions, ancestry, outline
+from foerster_async.compiler.generators import generators_among, random_states
+from foerster_async.compiler.independence import require_independent_trials
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.probe import Probe, Prober, fields_of, lay_out_noise
 from foerster_async.compiler.program import Program
@@ -19,12 +21,14 @@ from foerster_async.compiler.tracing.escape import USE_CALL, USE_RNG, ChangedSit
 from foerster_async.compiler.tracing.paths import Trace, trace
 from foerster_async.compiler.tracing.proxy import map_leaves
 from foerster_async.compiler.tracing.replay import Setting, describe
+from foerster_async.compiler.tracing.rewiring import reachable
 from foerster_async.model.effects import Location
 from foerster_async.model.names import Name, as_name
 from foerster_async.runtime.jobs import Job
 
 OUTLIERS = 64
 TRACED_SITES = 200_000  # over all paths
+_OPAQUE_REPAIR = "The graph stays exact. For a batched program, write the step in NumPy or JAX."
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,15 @@ def analyse(
     simulator: Callable[..., Any], args: tuple[Any, ...], raw: Container[Name], job: Job
 ) -> Analysis:
     prober, user_code = Prober(simulator, args, raw, job), UserCode(simulator)
-    states = [verify.random_states((simulator, args), user_code)]
+
+    def outside_states() -> list[bytes]:
+        return random_states(generators_among(reachable((simulator, args), user_code)))
+
+    states = [outside_states()]
     probes = prober.survey()
-    states.append(verify.random_states((simulator, args), user_code))
+    states.append(outside_states())
     changed = verify.first_difference(prober, probes[0])
-    states.append(verify.random_states((simulator, args), user_code))
+    states.append(outside_states())
     sites = lay_out_noise(probes[0])
     waits = min((probe.suspended for probe in probes if probe.suspended), default=None)
 
@@ -65,6 +73,8 @@ def analyse(
     # Another thread may use the global generators, but hardly in step with both sets of runs.
     drew_unseeded = any(a != b != c for a, b, c in zip(*states, strict=False))
     unseeded = isinstance(traced.escape, Unseeded) or drew_unseeded or bool(changed and not waits)
+    if not unseeded:
+        require_independent_trials(prober, probes[0])
     exact = len(traced.program.rules)
     located = traced.escape is not None and traced.escape.random
     if (changed and changed.index < exact) or (unseeded and not located):
@@ -92,9 +102,6 @@ def analyse(
     )
 
 
-_OPAQUE_REPAIR = "The graph stays exact. For a batched program, write the step in NumPy or JAX."
-
-
 def _cut(traced: Trace, keep: int, escape: Escape, where: Location) -> Trace:
     escape.location = where
     expressions = traced.program.expressions if keep else Expressions()
@@ -110,14 +117,11 @@ def _verified(
         return traced
     whole = traced.escape is None and not opaque
     runs = [*probes, *prober.outliers(probes[0], OUTLIERS)] if whole else probes
-    reason = "The traced program differs from the plain generator at site {!r}."
+    failure = None
     try:
         wrong = verify.first_mismatch(program, sites, runs)
     except Exception as error:
-        wrong, reason = (
-            sites[0],
-            "The traced program failed. " + describe(error).replace("{", "{{").replace("}", "}}"),
-        )
+        wrong, failure = sites[0], f"The traced program failed. {describe(error)}"
     if wrong is None and not waits:
         parents = {
             sites[i].name: _random_parents(program, sites, i) for i in program.opaque_sites()
@@ -125,8 +129,11 @@ def _verified(
         wrong = verify.first_moved(prober, probes, parents)
     if wrong is None:
         return traced
+    reason = (
+        failure or f"The traced program differs from the plain generator at site {wrong.name!r}."
+    )
     repair = "Look before it for `is`, type() or state that outlives a run. " + USE_CALL
-    return _cut(traced, 0, Escape(reason.format(wrong.name), repair), wrong.location)
+    return _cut(traced, 0, Escape(reason, repair), wrong.location)
 
 
 def _random_parents(program: Program, sites: Sequence[Site], index: int) -> Iterator[Name]:

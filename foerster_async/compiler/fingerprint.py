@@ -1,13 +1,14 @@
 """A digest of what a task means. Stored models and banks are matched by it: it must not drift."""
 
 import ast
+import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -82,13 +83,19 @@ class _Describer:
         named = [function.__globals__.get(name) for name in names_in(code)]
         held = [
             value
-            for value in inspect.getclosurevars(function).nonlocals.values()
+            for value in _closed_over(function)
             # Integers and containers in a closure are mostly counters and logs, which change.
             if isinstance(value, float | np.ndarray | FunctionType)
         ]
         helpers = [getattr(value, "__wrapped__", value) for value in named if callable(value)]
         uses = [[h for h in helpers if isinstance(h, FunctionType)], held, function.__defaults__]
         return _source(code), self.describe(uses, depth + 1)
+
+
+def _closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the name has no value yet
+            yield cell.cell_contents
 
 
 def _source(code: CodeType) -> Any:

@@ -9,13 +9,9 @@ import numpy as np
 
 from foerster_async.errors import SimulationError, SimulatorError
 from foerster_async.model.distributions import Distribution
+from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.effects import Location, Sample
-from foerster_async.model.handlers import (
-    PLAIN_NUMBERS,
-    Handler,
-    concrete,
-    draw_shape,
-)
+from foerster_async.model.handlers import Handler, concrete, draw_shape
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Shape
 

@@ -1,12 +1,10 @@
 """Plain runs of the simulator. They define its sites, and everything traced is held to them."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
 import time
-import types
-from collections.abc import Callable, Container, Coroutine, Generator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +23,7 @@ from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.effects import Location
 from foerster_async.model.handlers import Handler, NeedsLoop, concrete, draw_shape
 from foerster_async.model.names import Name, parts
+from foerster_async.model.relay import relay
 from foerster_async.model.trials import split
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
@@ -123,6 +122,11 @@ class Probe(Handler):
         self.returned.append(super().call(effect))
         return self.returned[-1]
 
+    def note_wait(self, _signal: object) -> bool:
+        """For `relay`: the simulator really waits here, and may go on to do so."""
+        self.suspended = self.suspended or (len(self.visits), self.location)
+        return False
+
     def _site(self, name: Name, shape: tuple[int, ...], noise: tuple[int, ...] | None) -> Site:
         if name in self.visits:
             raise self.repeated(name)
@@ -145,8 +149,8 @@ class Prober:
         self.simulator = simulator
         self.args = args
         self.needs_loop = False
+        self.job = job
         self._raw = raw
-        self._job = job
 
     def run(
         self, number: int, spread: float = 1.0, fixed: Mapping[Name, Any] | None = None
@@ -155,10 +159,10 @@ class Prober:
         probe = Probe(number, spread, fixed or {}, self._raw)
         if self.needs_loop:
             probe.has_loop = True
-            self._job.on_loop(lambda: _noting_suspension(self._drive(probe), probe))
+            self.job.on_loop(lambda: relay(self._drive(probe), probe.note_wait))
             return probe
         try:
-            with self._job.interruptible():
+            with self.job.interruptible():
                 without_loop(self._drive(probe))
         except NeedsLoop:
             self.needs_loop = True
@@ -247,22 +251,3 @@ def fields_of(result: Any) -> Mapping[Any, Any]:
         return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     named = result._asdict() if hasattr(type(result), "_asdict") else result
     return named if issubclass(type(named), Mapping) else {}
-
-
-@types.coroutine
-def _noting_suspension(run: Coroutine[Any, Any, None], probe: Probe) -> Generator[Any, Any, None]:
-    """Await `run`, and note where it first really waits."""
-    resume, value = run.send, None
-    with contextlib.closing(run):
-        while True:
-            try:
-                signal = resume(value)
-            except StopIteration:
-                return
-            probe.suspended = probe.suspended or (len(probe.visits), probe.location)
-            try:
-                resume, value = run.send, (yield signal)
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                resume, value = run.throw, error

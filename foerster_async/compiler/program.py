@@ -92,10 +92,10 @@ class Plan:
         live, needed = 0, {guard.index for guard in guards}
         peak = 1
         for step in reversed(steps):
-            inputs = program._inputs(step, frozenset()) if isinstance(step, Node) else None
-            if isinstance(step, int):
-                inputs = () if step in given else outline(self._rules[step])[1]
-            nodes = [node for node in inputs or () if isinstance(node, Node)]
+            if isinstance(step, Node):
+                nodes: Sequence[Node] = step.inputs
+            else:
+                nodes = () if step in given else outline(self._rules[step])[1]
             last = {node for node in nodes if node.index not in needed and not node.constant}
             needed.update(node.index for node in last)
             live += sum(map(_size, last))

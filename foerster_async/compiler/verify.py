@@ -1,17 +1,14 @@
 """Holds what was traced to the plain generator. A wrong program is the worst fault possible."""
 
-import random
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.bytecode import UserCode
 from foerster_async.compiler.interpreter import Interpreter, Site
 from foerster_async.compiler.probe import PROBE_SECONDS, Probe, Prober, Visit
 from foerster_async.compiler.program import Plan, Program
-from foerster_async.compiler.tracing.rewiring import reachable
 from foerster_async.errors import SimulatorError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
@@ -56,19 +53,6 @@ def first_difference(prober: Prober, probe: Probe) -> Site | None:
 def _plainly_same(one: Visit, other: Visit) -> bool:
     """Equal floats drawn from equal noise had equal parameters, and this is far quicker."""
     return type(one.value) is float and type(other.value) is float and one.value == other.value
-
-
-def random_states(roots: Any, user_code: UserCode) -> list[str]:
-    """The state of every generator that a simulator could draw from behind the library's back."""
-    states: list[Any] = [np.random.get_state(legacy=False), random.getstate()]
-    for value in reachable(roots, user_code):
-        if type(value) is np.random.Generator:
-            states.append(value.bit_generator.state)
-        elif type(value) is np.random.RandomState:
-            states.append(value.get_state(legacy=False))
-        elif type(value) is random.Random:
-            states.append(value.getstate())
-    return [repr(state) for state in states]
 
 
 class _Following(Interpreter):

@@ -17,6 +17,7 @@ T = TypeVar("T")
 MAX_EFFECTS = 200_000
 MAX_DEPTH = 100
 UNNAMED = "site"
+_NO_LOOP = ("event loop", "async context")  # asyncio and trio raise a plain RuntimeError
 
 
 async def drive(
@@ -74,6 +75,10 @@ async def drive(
                 )
             if type(value) is Pause:
                 value = await value
+    except RuntimeError as error:
+        if any(words in str(error) for words in _NO_LOOP):  # a helper asked for the loop
+            handler.entering(None)
+        raise
     finally:
         await generator.aclose()
 

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from types import CodeType
@@ -12,11 +13,12 @@ import numpy as np
 from foerster_async.errors import FoersterError, InvalidTypeError, SimulatorError
 from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution, as_distribution
+from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.effects import Location, Sample
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Shape
 
-PLAIN_NUMBERS = frozenset({float, int, bool})
+_NEED_A_LOOP = frozenset({"CancelScope", "fail_after", "fail_at", "move_on_after", "move_on_at"})
 
 
 class NeedsLoop(BaseException):
@@ -25,7 +27,21 @@ class NeedsLoop(BaseException):
 
 @functools.lru_cache(maxsize=1024)
 def may_await(code: CodeType) -> bool:
-    return any(step.opname in ("GET_AWAITABLE", "GET_ANEXT") for step in dis.get_instructions(code))
+    """Whether it has an `await`, or opens a timeout block, which takes a loop without one."""
+    steps = {step.opname for step in dis.get_instructions(code)}
+    is_async = code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+    limits_time = bool(is_async and _NEED_A_LOOP.intersection(code.co_names))
+    return limits_time or not steps.isdisjoint(("GET_AWAITABLE", "GET_ANEXT"))
+
+
+async def resolved(value: Any, has_loop: bool) -> Any:
+    """What a plain or async function gave. Raises `NeedsLoop` before starting what may wait."""
+    if not inspect.isawaitable(value):
+        return value
+    if not has_loop and (not inspect.iscoroutine(value) or may_await(value.cr_code)):
+        getattr(value, "close", int)()
+        raise NeedsLoop
+    return await value
 
 
 class Handler(ABC):

@@ -1,6 +1,7 @@
 """Site names, and stems that stand for many of them."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -75,10 +76,8 @@ class NameIndex:
         tails = [parts(member)[len(parts(stem)) :] for member in self._stems[stem]]
         if len({len(tail) for tail in tails}) == 1:
             sizes = tuple(len(set(axis)) for axis in zip(*tails, strict=True))
-            cells = 1
-            for size in sizes:
-                cells *= size
-            if cells == len(tails) and all(isinstance(p, int) for tail in tails for p in tail):
+            indexed = all(isinstance(part, int) for tail in tails for part in tail)
+            if indexed and math.prod(sizes) == len(tails):
                 return sizes
         return (len(tails),)
 

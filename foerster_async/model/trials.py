@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.handlers import Handler, Pause, concrete, draw_shape
 from foerster_async.model.names import Name
+from foerster_async.model.relay import relay
 from foerster_async.model.supports import Array, Shape
 
 Run = Coroutine[Any, Any, Any]
@@ -112,7 +113,9 @@ async def run_trials(
     handler.trials = name, counts
     try:
         while True:
-            pauses = [await _next_pause(*pair) for pair in zip(runs, values, strict=True)]
+            pauses = [
+                await relay(run, _is_pause, value) for run, value in zip(runs, values, strict=True)
+            ]
             if not any(pauses):
                 break
             handler.generator = next(t for t, p in zip(trials, pauses, strict=True) if p).generator
@@ -123,7 +126,7 @@ async def run_trials(
         for run in runs:
             if run.cr_frame is not None:  # type: ignore[attr-defined]
                 with contextlib.suppress(_Abandoned):
-                    await _next_pause(run, _Abandoned(), run.throw)
+                    await relay(run, _is_pause, error=_Abandoned())
 
 
 class _Abandoned(BaseException):
@@ -146,18 +149,5 @@ def _together(handler: Handler, pauses: list[Any]) -> Any:
     )
 
 
-@types.coroutine
-def _next_pause(run: Run, value: Any, resume: Any = None) -> Generator[Any, Any, Pause | None]:
-    """Await `run` until it pauses or ends. What it really waits for passes through."""
-    resume = resume or run.send
-    while True:
-        try:
-            signal = resume(value)
-        except StopIteration:
-            return None
-        if type(signal) is Pause:
-            return signal
-        try:
-            resume, value = run.send, (yield signal)
-        except BaseException as error:
-            resume, value = run.throw, error
+def _is_pause(signal: Any) -> bool:
+    return type(signal) is Pause

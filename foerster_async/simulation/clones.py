@@ -1,7 +1,5 @@
 """Notices random generators that workers copied, and that would give each the same draws."""
 
-import hashlib
-import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
@@ -10,23 +8,20 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.bytecode import UserCode
+from foerster_async.compiler.generators import generators_among, random_states
 from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError
 from foerster_async.simulation.pieces import Piece
-
-GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 
 
 class Generators:
     """Those that a task could draw from behind the library's back, in this process."""
 
     def __init__(self, task: Task, shipped: Iterable[Any]) -> None:
-        held = _module_level(UserCode(task.simulator))
-        self._found = [*shipped, *(value for value in held if issubclass(type(value), GENERATORS))]
+        self._found = [*shipped, *generators_among(_module_level(UserCode(task.simulator)))]
 
     def states(self) -> list[bytes]:
-        found = [np.random.get_state(legacy=False), random.getstate(), *map(_state, self._found)]
-        return [hashlib.sha256(_flat(state)).digest() for state in found]
+        return random_states(self._found)
 
 
 def _module_level(user_code: UserCode) -> Iterator[Any]:
@@ -39,21 +34,6 @@ def _module_level(user_code: UserCode) -> Iterator[Any]:
                 yield from value.__defaults__ or ()
             elif type(value) is not ModuleType and type(value).__dictoffset__:
                 yield from list(vars(value).values())
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return () if isinstance(generator, random.SystemRandom) else generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    bits = getattr(generator, "bit_generator", generator)
-    return {"state": bits.state, "children": getattr(bits.seed_seq, "n_children_spawned", 0)}
-
-
-def _flat(state: Any) -> bytes:
-    if isinstance(state, dict):
-        return b",".join(map(_flat, state.values()))
-    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()
 
 
 def require_same(first: Sequence[Piece], second: Sequence[Piece]) -> None:

@@ -13,7 +13,6 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped, FailedRow
 from foerster_async.simulation.pieces import Piece, Recipe
-from foerster_async.simulation.pieces import stack as stack
 from foerster_async.simulation.store import Store
 from foerster_async.simulation.values import embed, typed
 

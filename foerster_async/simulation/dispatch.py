@@ -13,9 +13,9 @@ from foerster_async.errors import FoersterError, SimulationError
 from foerster_async.runtime.interrupts import UserThread, end_all
 from foerster_async.simulation.collection import Collection
 from foerster_async.simulation.executors import ExecutorLike, open_workers
-from foerster_async.simulation.local import DEFAULT_CONCURRENCY
 from foerster_async.simulation.pace import FLUSH_SECONDS, Pace
 from foerster_async.simulation.pieces import Piece
+from foerster_async.simulation.rows import DEFAULT_CONCURRENCY
 from foerster_async.simulation.runner import most_waiting
 from foerster_async.simulation.worker import CHUNK_SECONDS, Chunk, Parcel, Reply
 

@@ -24,6 +24,7 @@ class Failures:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "retries", whole_number("retries", self.retries))
+        object.__setattr__(self, "drop", bool(self.drop))
         if self.timeout is not None:
             object.__setattr__(self, "timeout", positive_number("timeout", self.timeout))
 

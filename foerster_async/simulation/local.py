@@ -11,9 +11,8 @@ from foerster_async.runtime.interrupts import Interrupter, Stopped, UserThread, 
 from foerster_async.simulation.collection import Collection
 from foerster_async.simulation.pace import FLUSH_SECONDS, Pace
 from foerster_async.simulation.pieces import Piece, invalid_rows, spans_of
+from foerster_async.simulation.rows import DEFAULT_CONCURRENCY
 from foerster_async.simulation.runner import Runner
-
-DEFAULT_CONCURRENCY = 16
 
 
 def run_rows(

@@ -12,21 +12,22 @@ import numpy as np
 from foerster_async.compiler.interpreter import Interpreter, Rows
 from foerster_async.compiler.program import Plan
 from foerster_async.compiler.task import Task
+from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.driver import without_loop
-from foerster_async.model.handlers import PLAIN_NUMBERS, NeedsLoop
+from foerster_async.model.handlers import NeedsLoop
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
-from foerster_async.simulation.rows import Row
+from foerster_async.simulation.rows import DEFAULT_CONCURRENCY, Row
 from foerster_async.simulation.seeding import Seeding
 
 T = TypeVar("T")
 Interpret = Callable[[Rows], Interpreter]
-Piece = tuple[slice | Array, Mapping[Name, Array]]
+Part = tuple[slice | Array, Mapping[Name, Array]]
 """Some rows, and their columns."""
 
-CONCURRENCY, LONGEST_TURN = 16, 0.002
+LONGEST_TURN = 0.002
 HELD_VALUES = 2**16
 
 
@@ -37,19 +38,16 @@ def replay(
     job: Job,
     wanted: Sequence[Name] | None = None,
     given: Sequence[Name] = (),
-    seeding: Seeding | None = None,
 ) -> dict[Name, Array]:
     """The `wanted` sites, by default all, for each row of `noise`.
 
     `interpret(rows)` makes the interpreter of one row or one batch. A row that a batch leaves
     doubtful is run again alone, so an interpreter that keeps results must overwrite them. Sites in
     `given` are only read from the interpreter's own `given`, so their parents need not be run.
-    `seeding` feeds `rng()`.
     """
     names = list(task.sites if wanted is None else wanted)
     until = None if wanted is None else max(names, key=lambda name: task.sites[name].index)
-    run = Replay(task, noise, job, names, until, seeding or Seeding(0, Stream.WORLDS))
-    return run.everything(task.plan(wanted, given), interpret)
+    return Replay(task, noise, job, names, until).everything(task.plan(wanted, given), interpret)
 
 
 @dataclass(frozen=True)
@@ -69,10 +67,10 @@ class Replay:
 
     def batches(
         self, plan: Plan | None, interpret: Interpret, size: int | None = None
-    ) -> tuple[list[Piece], Array]:
+    ) -> tuple[list[Part], Array]:
         """What the program gives, and for each row whether it is left to the plain generator."""
         task, count = self.task, len(self.noise)
-        pieces: list[Piece] = []
+        pieces: list[Part] = []
         left = np.ones(count, bool)
         if plan is None:
             return pieces, left
@@ -90,7 +88,7 @@ class Replay:
                 pieces.append((rows, {n: drawn[task.sites[n].index] for n in self.names}))
         return pieces, left
 
-    def rows(self, indices: Array, interpret: Interpret) -> list[Piece]:
+    def rows(self, indices: Array, interpret: Interpret) -> list[Part]:
         """These rows, from the plain generator."""
 
         async def run(index: int, has_loop: bool) -> Mapping[Name, Any]:
@@ -98,8 +96,8 @@ class Replay:
             await row.run(has_loop, interpret(index), self.until)
             return row.values
 
-        pieces: list[Piece] = []
-        size = max(HELD_VALUES // len(self.task.sites), 8 * CONCURRENCY)
+        pieces: list[Part] = []
+        size = max(HELD_VALUES // len(self.task.sites), 8 * DEFAULT_CONCURRENCY)
         for start in range(0, len(indices), size):
             block = indices[start : start + size]
             done = each_row(block.tolist(), run, self.job)
@@ -147,7 +145,7 @@ async def _concurrently(
                 turn_ends = time.monotonic() + LONGEST_TURN
 
     async with anyio.create_task_group() as group:
-        for _ in range(min(CONCURRENCY, len(indices))):
+        for _ in range(min(DEFAULT_CONCURRENCY, len(indices))):
             group.start_soon(work)
     if errors:
         raise errors[0]
@@ -167,7 +165,7 @@ def as_column(values: Sequence[Any], single: bool) -> Array:
     return np.array(values)
 
 
-def join(count: int, pieces: Sequence[Piece]) -> dict[Name, Array]:
+def join(count: int, pieces: Sequence[Part]) -> dict[Name, Array]:
     """Whole columns. A later piece overwrites an earlier one."""
     if len(pieces) == 1:
         return dict(pieces[0][1])

@@ -12,19 +12,16 @@ from foerster_async.compiler.interpreter import Enough, Interpreter, RowHandler,
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError, UnsupportedError
+from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.driver import drive, start
 from foerster_async.model.effects import Observe, Sample
-from foerster_async.model.handlers import (
-    PLAIN_NUMBERS,
-    Handler,
-    NeedsLoop,
-    concrete,
-    draw_shape,
-    may_await,
-)
+from foerster_async.model.handlers import Handler, concrete, draw_shape, resolved
 from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Array
 from foerster_async.simulation.seeding import Seeding
+
+DEFAULT_CONCURRENCY = 16
+"""How many rows that await are in flight on one loop."""
 
 
 class Row:
@@ -143,12 +140,7 @@ async def call_boundary(
     outputs = task.simulator(*args, **({"parameters": given} if given else {}))
     if isinstance(outputs, AsyncGeneratorType):
         raise SimulatorError("A boundary's generator takes no arguments. Use `yield rng()` in it.")
-    if not inspect.isawaitable(outputs):
-        return outputs
-    if not has_loop and (not inspect.iscoroutine(outputs) or may_await(outputs.cr_code)):
-        getattr(outputs, "close", int)()
-        raise NeedsLoop
-    return await outputs
+    return await resolved(outputs, has_loop)
 
 
 def outputs_by_name(

@@ -10,9 +10,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from foerster_async.compiler.generators import GENERATORS
 from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.runtime.extras import require
-from foerster_async.simulation.clones import GENERATORS
 
 _registry_lock = threading.Lock()
 

@@ -172,9 +172,8 @@ def _run(parcel: Parcel, chunk: Chunk) -> Reply:
     began = time.monotonic()
     runner.closes = began + LAST_START
     guarded = _expendable.is_set() and recipe.failures.timeout is not None
-    if (
-        guarded
-    ):  # native code that holds the interpreter lock, or blocks the loop, has no other cure
+    if guarded:
+        # Native code that holds the interpreter lock, or blocks the loop, has no other cure.
         limit = (recipe.failures.retries + 1) * (recipe.failures.timeout or 0) + HANG_SECONDS
         faulthandler.dump_traceback_later(limit, exit=True)
     if shared:

@@ -147,3 +147,34 @@ async def test_bad_options(options, message):
     with pytest.raises(fa.FoersterError, match=message) as caught:
         await fa.compile(gaussian, **options)
     assert isinstance(caught.value, ValueError | TypeError)
+
+
+@pytest.mark.parametrize("carried", ["the last value", "a counter"])
+async def test_trials_that_share_state_are_refused(carried):
+    async def trial(state):
+        mean = state[0]
+        state[0] += carried == "a counter"
+        x = yield sample("x", dist.Normal(mean, 1))
+        state[0] = x if carried == "the last value" else state[0]
+
+    async def simulator():
+        mean = yield sample("mean", dist.Normal(0, 1))
+        yield fa.repeat("trial", trial, [mean], count=range(2, 10))
+
+    with pytest.raises(fa.SimulatorError, match=r"\('trial', 'x'\) at .* the trials before it"):
+        await fa.compile(simulator)
+
+
+@pytest.mark.parametrize("source", ["a site", "rng"])
+async def test_trials_may_differ_and_keep_a_log(source):
+    log = []
+
+    async def trial(mean):
+        shift = (yield fa.rng()).normal() if source == "rng" else (yield sample(dist.Normal(0, 1)))
+        log.append((yield sample("x", dist.Normal(mean + shift, 1), shape=2)))
+        yield deterministic("twice", 2 * log[-1])
+
+    async def simulator():
+        yield fa.repeat("trial", trial, (yield sample("mean", dist.Normal(0, 1))), count=4)
+
+    assert (await fa.compile(simulator)).schema["trial", "x"].shape == (4, 2)

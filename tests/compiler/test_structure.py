@@ -199,3 +199,13 @@ async def test_fingerprint(tmp_path):
 async def test_fingerprint_is_the_same_in_every_release():
     """Stored models and banks are matched by it."""
     assert (await fa.compile(gaussian, targets=["z"])).fingerprint.startswith("21b54794c1223287")
+
+
+async def test_a_closure_may_name_what_has_no_value_yet():
+    async def simulator(verbose):
+        if verbose:
+            print(task)
+        yield sample("z", dist.Normal(0, 1))
+
+    task = await fa.compile(simulator, args=(False,))
+    assert list(task.schema) == ["z"]

@@ -311,6 +311,37 @@ def test_a_yield_inside_a_timeout_block_acts_as_an_await_would(backend, limit):
     np.testing.assert_array_equal(bank["late"], bank["z"] > 0)
 
 
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_timeout_block_gets_a_loop_in_a_simulator_with_no_await(backend):
+    async def service(z):
+        await anyio.sleep(0)
+        return z
+
+    def limit():
+        return anyio.fail_after(600)
+
+    async def through_a_helper():
+        z = yield sample("z", dist.Normal(0, 1))
+        with limit():
+            yield deterministic("reply", (yield call(service, z)))
+
+    async def with_a_fallback():
+        z = yield sample("z", dist.Normal(0, 1))
+        try:
+            with anyio.fail_after(600):
+                reply = yield call(service, z)
+        except Exception:
+            reply = 0.0
+        yield deterministic("reply", reply)
+
+    async def main(simulator):
+        return await fa.simulate(await fa.compile(simulator), 20, seed=0)
+
+    for simulator in through_a_helper, with_a_fallback:
+        bank = anyio.run(main, simulator, backend=backend)
+        np.testing.assert_array_equal(bank["reply"], bank["z"])
+
+
 async def test_a_cancellation_from_inside_the_simulator_never_shortens_the_bank():
     async def simulator(rng):
         future = asyncio.get_running_loop().create_future()

@@ -18,6 +18,8 @@ import numpy as np
 Function = Callable[..., Any]
 State = tuple[Any, ...]
 
+PLAIN_NUMBERS = frozenset({float, int, bool})
+
 
 class Namespace:
     """The given functions and SciPy's special ones, whose slow import waits for the first use.

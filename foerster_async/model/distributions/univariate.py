@@ -8,11 +8,10 @@ import numpy as np
 
 from foerster_async.errors import InvalidTypeError
 from foerster_async.model.distributions.base import Distribution
-from foerster_async.model.distributions.namespaces import Function, arrays, scalars
+from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS, Function, arrays, scalars
 from foerster_async.model.distributions.scores import noise_between
 from foerster_async.model.supports import Shape, Support, between
 
-_PLAIN = frozenset({float, int, bool})
 _BEYOND = 40.0
 """Noise whose tail probability rounds to zero."""
 
@@ -58,7 +57,7 @@ class Univariate(Distribution):
         valid = True
         for name, above, below in self._ranges:
             value = getattr(self, name)
-            if type(value) not in _PLAIN:
+            if type(value) not in PLAIN_NUMBERS:
                 value = np.asarray(value, float)
             elif above < value < below:
                 continue
@@ -72,7 +71,7 @@ class Univariate(Distribution):
         for name in self.parameters:
             value = getattr(self, name)
             if type(value) is not float:
-                if type(value) not in _PLAIN:
+                if type(value) not in PLAIN_NUMBERS:
                     return self._push_arrays(noise)
                 value = float(value)
             arguments.append(value)
