@@ -41,7 +41,10 @@ def boundary(
 
     `simulator` is a plain or async function `(rng) -> mapping`, or `(rng, count) -> columns` if
     `batched`; a generator of effects, whose sites may vary; or None where there is only a bank.
-    `project` turns what it returns into the mapping. `edges` are (parent, child) pairs; without
+    `schema` gives each output's support, and `targets`, `known_inputs` and `conditionings` are as
+    for `compile`.
+
+    `project` turns the outputs into the mapping. `edges` are (parent, child) pairs; without
     them the graph is dense. An `observe` inside is refused unless `simulate_observed` says to draw
     it afresh. `id` and `version` stand for the code, so change one when the simulator changes.
 

@@ -27,6 +27,8 @@ async def compile(
 ) -> Task:
     """Derive an inference task from a simulator, an async generator function.
 
+    The simulator is run as `simulator(*args)`. `task.compilation` says what could be traced.
+
     `targets` are never observed, `known_inputs` always are, and `hidden` sites are simulated but
     not learned. `conditionings` may list the only sets of names that will be observed. `schema`
     overrides supports. `causal` declares that each site is a mechanism with its own noise. Change

@@ -32,6 +32,7 @@ class Variable:
 
     @property
     def shape(self) -> Shape:
+        """The shape of one value."""
         return self.support.shape
 
 

@@ -105,7 +105,10 @@ class Result(Effect):
 
 
 def sample(name: Any, distribution: Any = None, shape: int | Iterable[int] = ()) -> Effect:
-    """A random variable. `shape` adds independent leading draws.
+    """The effect that draws a random variable: `x = yield sample("x", dist.Normal(0, 1))`.
+
+    `name` is a string, or a tuple of strings and integers such as `("state", 3)`. `distribution` is
+    one of `fa.dist` or a frozen `scipy.stats` distribution. `shape` adds independent leading draws.
 
     `sample(distribution)` is unnamed: it takes the name of the `result` field that holds it
     directly, else `("site", i)`.
@@ -121,9 +124,10 @@ def sample(name: Any, distribution: Any = None, shape: int | Iterable[int] = ())
 
 
 def observe(name: Name, distribution: Any, value: Any) -> Effect:
-    """A random variable with data written in.
+    """The effect that draws a random variable whose observed `value` is written into the simulator.
 
-    Simulation draws it afresh, in the shape of `value`. `task.observed` keeps the written value.
+    Simulation draws it afresh, in the shape of `value`, and the `yield` gives back that draw.
+    `task.observed` keeps the written values, ready for `infer`.
     """
     effect = Observe(name, distribution, ())
     effect.value = value
@@ -131,7 +135,7 @@ def observe(name: Name, distribution: Any, value: Any) -> Effect:
 
 
 def deterministic(name: Name, value: Any) -> Effect:
-    """A named derived value, recomputed for each posterior draw.
+    """The effect that names a derived value, which is recomputed for each posterior draw.
 
     If it depends on a hidden site, an `await` or `rng()`, it is a variable in its own right and
     can be observed. Use the value that the `yield` gives back, so that interventions take effect.
@@ -142,7 +146,11 @@ def deterministic(name: Name, value: Any) -> Effect:
 def call(
     function: Callable[..., Any], *args: Any, scope: Name | None = None, **kwargs: Any
 ) -> Effect:
-    """Run a sub-simulator, its names prefixed by `scope`, or any function as one step."""
+    """The effect that runs `function(*args, **kwargs)` and gives back its result.
+
+    A sub-simulator's sites become this simulator's, their names prefixed by `scope`. A plain, async
+    or JAX function is one step: even if it cannot be traced, the graph stays exact.
+    """
     if not callable(function):
         raise InvalidTypeError(
             f"call() takes a function and its arguments, not {function!r}. "
@@ -152,10 +160,11 @@ def call(
 
 
 def repeat(name: Name, trial: Callable[..., Any], *args: Any, count: int | range) -> Effect:
-    """Independent runs of the sub-simulator `trial(*args)`: `count`, or any number in that range.
+    """The effect that runs `trial(*args)`, a sub-simulator, for exchangeable trials.
 
-    Its site `"rt"` becomes the array `(name, "rt")`. Nothing is given back, since nothing later may
-    depend on how many trials there were.
+    `count` is their number, or a `range` to train one model for every number in it. The trial's
+    site `"rt"` becomes the array `(name, "rt")`. The trials must not share state. Nothing is given
+    back, since nothing later may depend on how many trials there were.
     """
     counts = count if isinstance(count, range) else range(n := whole_number("count", count), n + 1)
     if not inspect.isasyncgenfunction(trial):
@@ -173,12 +182,15 @@ def repeat(name: Name, trial: Callable[..., Any], *args: Any, count: int | range
 
 
 def rng() -> Effect:
-    """A NumPy generator seeded for this row, for code that draws on its own."""
+    """The effect that gives a NumPy generator seeded for this row: `generator = yield rng()`.
+
+    It is for code that draws on its own. The simulator then runs row by row.
+    """
     return _made(Rng())
 
 
 def result(value: Any) -> Effect:
-    """End the simulator with this value, as `return` would."""
+    """The effect that ends a simulator with `value`, as `return` would in a plain function."""
     return _made(Result(value))
 
 

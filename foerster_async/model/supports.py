@@ -26,7 +26,10 @@ def as_shape(shape: int | Iterable[int]) -> Shape:
 
 
 class Support(ABC):
-    """A set of values of one shape. Bounds are closed, because draws can round onto them."""
+    """The values that a variable can take: the base of the supports that `schema=` accepts.
+
+    `shape` is that of the whole variable. Bounds are closed, because draws can round onto them.
+    """
 
     shape: Shape
 
@@ -41,7 +44,7 @@ class Support(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """One element in words, to follow "expected"."""
+        """The allowed values in words, such as "a finite number", for error messages."""
 
     def _set(self, **fields: object) -> None:
         for name, value in fields.items():
@@ -50,7 +53,7 @@ class Support(ABC):
 
 @dataclass(frozen=True, init=False)
 class Real(Support):
-    """Finite numbers."""
+    """The support of any finite number, or of an array of them with this `shape`."""
 
     shape: Shape
 
@@ -66,7 +69,7 @@ class Real(Support):
 
 @dataclass(frozen=True, init=False)
 class Positive(Support):
-    """Numbers above zero."""
+    """The support of numbers above zero, learned as their logs. One may round to zero."""
 
     shape: Shape
 
@@ -82,7 +85,7 @@ class Positive(Support):
 
 @dataclass(frozen=True, init=False)
 class Interval(Support):
-    """Numbers between two bounds, which may differ by element and may be infinite."""
+    """The support of numbers from `low` to `high`. A bound may be an array, and may be infinite."""
 
     low: Limit
     high: Limit
@@ -104,7 +107,7 @@ class Interval(Support):
 
 @dataclass(frozen=True, init=False)
 class Simplex(Support):
-    """`k` shares that sum to one, along the last axis. `shape` adds leading axes."""
+    """The support of `k` shares that sum to one, along the last axis. `shape` adds leading axes."""
 
     k: int
     shape: Shape
@@ -122,7 +125,10 @@ class Simplex(Support):
 
 @dataclass(frozen=True, init=False)
 class Finite(Support):
-    """One of a few labels: bools, numbers, strings or other hashable values."""
+    """The support of a few labels, `values`: bools, numbers, strings or other hashable values.
+
+    Draws come back as these labels.
+    """
 
     values: tuple[Any, ...]
     shape: Shape
@@ -150,7 +156,7 @@ class Finite(Support):
         return self.labels.dtype
 
     def codes(self, values: Array) -> Array:
-        """The position of each value among the labels, or -1."""
+        """The position of each of `values` among the labels, or -1 where it is none of them."""
         labels = self.labels
         if labels.dtype.kind in "biuf" and values.dtype.kind in "biuf":
             order = np.argsort(labels)
@@ -170,7 +176,7 @@ class Finite(Support):
 
 @dataclass(frozen=True, init=False)
 class Count(Support):
-    """Whole numbers from zero, up to `high`. With `signed`, negative ones too."""
+    """The support of whole numbers from zero up to `high`. With `signed`, negative ones too."""
 
     shape: Shape
     high: Limit
@@ -198,9 +204,10 @@ class Count(Support):
 
 @dataclass(frozen=True)
 class Encoder:
-    """Turns one raw value, such as a text, into a vector. `encode` may be async.
+    """Turns a raw value, such as a text, into the features of an `Embedding`.
 
-    `id` and `version` are stored with a trained model, which refuses any other encoder.
+    `encode` takes one value, gives a vector, and may be async. `id` and `version` are stored with a
+    trained model, which refuses any other encoder.
     """
 
     id: str
@@ -210,7 +217,10 @@ class Encoder:
 
 @dataclass(frozen=True, init=False)
 class Embedding(Support):
-    """An observation that the network sees as `size` features, and never draws."""
+    """The support of an observation that the network sees as `size` features, and never draws.
+
+    `encoder` makes the features from a raw value. Without one, the values are the features.
+    """
 
     size: int
     encoder: Encoder | None

@@ -12,10 +12,10 @@ KEPT_EXAMPLES = 1000
 
 @dataclass(frozen=True)
 class Failures:
-    """A row that raises, takes over `timeout` seconds or is not finite is an error by default.
+    """What to do about a row that raises, takes over `timeout` seconds or leaves its support.
 
-    It is first run again up to `retries` times, on the same noise. With `drop` it is then left
-    out, which makes everything learned conditional on success.
+    By default it is an error. The row is first run again up to `retries` times, on the same noise.
+    With `drop` it is then left out, which makes everything learned conditional on success.
     """
 
     retries: int = 0
@@ -31,6 +31,8 @@ class Failures:
 
 @dataclass(frozen=True)
 class FailedRow:
+    """One dropped row: its number, and why it failed."""
+
     row: int
     reason: str
     values: Mapping[Name, Any] = field(default_factory=dict)
@@ -47,6 +49,7 @@ class Dropped:
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """What dropping means for the results; empty if no row was dropped."""
         if not self.count:
             return ()
         return (

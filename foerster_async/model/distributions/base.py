@@ -10,12 +10,15 @@ from foerster_async.model.supports import Real, Shape, Support
 
 
 class Distribution(ABC):
-    """Standard normal noise, pushed forward to a value.
+    """The base of all distributions: standard normal noise, pushed forward to a value.
 
-    One definition serves single rows, batches, densities and counterfactuals. A constructor only
-    stores its arguments, because while compiling they are stand-ins. The methods get Python
-    numbers or NumPy arrays, and broadcast over any leading axes that the parameters, the noise or
-    the value bring. Where a parameter is invalid they give any value, without raising or hanging.
+    To write your own, define `push` and list the `parameters`. Add `log_prob` for `refine`, and
+    `abduct` for counterfactuals.
+
+    A constructor only stores its arguments, because while compiling they are stand-ins. The methods
+    get Python numbers or NumPy arrays, and broadcast over any leading axes that the parameters, the
+    noise or the value bring. Where a parameter is invalid they give any value, without raising or
+    hanging.
     """
 
     parameters: ClassVar[Mapping[str, int]] = {}
@@ -81,6 +84,7 @@ class Distribution(ABC):
         return None
 
     def with_parameters(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these attributes replaced, made without calling the constructor."""
         changed = object.__new__(type(self))
         vars(changed).update(vars(self), **values)
         return changed

@@ -44,7 +44,7 @@ class _Between(Continuous):
 
 
 class Uniform(_Between, low=FINITE, high=FINITE):
-    """Any number from `low` to `high`."""
+    """The continuous uniform distribution from `low` to `high`."""
 
     requirement = "finite bounds with low < high"
 
@@ -64,7 +64,10 @@ class Uniform(_Between, low=FINITE, high=FINITE):
 
 
 class TruncatedNormal(_Between, mean=FINITE, sd=POSITIVE):
-    """`Normal(mean, sd)`, given that it lies from `low` to `high`, in the value's own units."""
+    """`Normal(mean, sd)`, given that it lies from `low` to `high`.
+
+    The bounds go by name and are in the value's own units. Either may be left out.
+    """
 
     parameters = dict.fromkeys(("mean", "sd", "low", "high"), 0)
     requirement = "a finite mean, a positive finite sd and low < high"
@@ -122,7 +125,7 @@ def _from_bound(rough: Any, noise: Any, mean: Any, sd: Any, low: Any, high: Any)
 
 
 class Beta(Continuous, a=POSITIVE, b=POSITIVE):
-    """A share from 0 to 1, with mean `a / (a + b)`."""
+    """The beta distribution of a share from 0 to 1, with mean `a / (a + b)`."""
 
     _low = 0.0
     _high = 1.0

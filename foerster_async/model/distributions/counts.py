@@ -163,7 +163,7 @@ def _step_down(count: Any, surplus: Any, mass: Any, mean: Any, spread: Any) -> A
 
 
 class Poisson(_Counts, rate=_SIZE):
-    """The count of independent events, with mean `rate`."""
+    """The distribution of a count of independent events, with mean `rate`."""
 
     def __init__(self, rate: Any) -> None:
         self.rate = rate
@@ -183,7 +183,7 @@ class Poisson(_Counts, rate=_SIZE):
 
 
 class Binomial(_Counts, n=_SIZE, p=PROBABILITY):
-    """The successes in `n` trials that each succeed with probability `p`."""
+    """The distribution of the successes in `n` trials that each succeed with probability `p`."""
 
     bounds = (None, "n")
     requirement = "n to be a whole number from 0 to 1e18, and p to be from 0 to 1"
@@ -225,7 +225,10 @@ def _is_whole(n: Any) -> Any:
 
 
 class NegativeBinomial(_Counts, mean=_SIZE, dispersion=POSITIVE):
-    """An overdispersed count, with variance `mean + mean**2 / dispersion`."""
+    """The distribution of an overdispersed count, with variance `mean + mean**2 / dispersion`.
+
+    Both parameters go by name.
+    """
 
     def __init__(self, *unnamed: Any, mean: Any = None, dispersion: Any = None) -> None:
         if unnamed or mean is None or dispersion is None:

@@ -48,21 +48,21 @@ def _exceeds(noise: Any, xp: Namespace, p: Any) -> Any:
 
 
 class Flip(_Binary):
-    """True with probability `p`, else False."""
+    """The distribution of a bool: True with probability `p`, else False."""
 
     _kind = bool
 
 
 class Bernoulli(_Binary):
-    """1 with probability `p`, else 0."""
+    """The distribution of an integer that is 1 with probability `p`, else 0."""
 
     _kind = int
 
 
 class Categorical(Distribution):
-    """One of `values` (0, 1, ... by default), with chances in proportion to `weights`.
+    """The distribution over `values` (0, 1, ... by default), with chances set by `weights`.
 
-    `weights` may also be a mapping from each value to its weight.
+    `weights` need not sum to one, and may also be a mapping from each value to its weight.
     """
 
     parameters: ClassVar[Mapping[str, int]] = {"weights": 1}

@@ -19,7 +19,10 @@ def generator_from(noise: Any) -> np.random.Generator:
 
 
 class Implicit(Distribution):
-    """Whatever `draw(rng)` returns, a value in `support`. It has no density and no coupling."""
+    """The distribution of whatever `draw(rng)` returns for a NumPy generator: a value in `support`.
+
+    It has no density for `refine` to use, and no coupling for counterfactuals.
+    """
 
     def __init__(
         self, draw: Callable[[np.random.Generator], Any], support: Support = _REAL

@@ -18,7 +18,10 @@ _LOG_UNDERFLOW = math.log(math.ulp(0)) - LOG_2
 
 
 class MultivariateNormal(Distribution):
-    """A normal vector. Its value is the mean plus the Cholesky factor of `cov` times the noise."""
+    """The normal distribution of a vector, with this `mean` and the covariance matrix `cov`.
+
+    Its value is the mean plus the Cholesky factor of `cov` times the noise.
+    """
 
     parameters: ClassVar[Mapping[str, int]] = {"mean": 1, "cov": 2}
     requirement = (
@@ -107,7 +110,7 @@ def _solve(factor: Any, vector: Any) -> Any:
 
 
 class Dirichlet(Distribution):
-    """Shares that sum to one: a gamma draw for each concentration, over their total."""
+    """The distribution of shares that sum to one, with means in proportion to `concentration`."""
 
     parameters: ClassVar[Mapping[str, int]] = {"concentration": 1}
     requirement = "a vector of at least two positive finite concentrations"

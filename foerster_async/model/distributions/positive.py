@@ -31,7 +31,7 @@ class _Positive(Continuous):
 
 
 class LogNormal(_Positive, mu=FINITE, sigma=POSITIVE):
-    """A number whose log is normal, with mean `mu` and standard deviation `sigma`."""
+    """The distribution of a number whose log is normal, with mean `mu` and sd `sigma`."""
 
     def __init__(self, mu: Any = 0.0, sigma: Any = 1.0) -> None:
         self.mu = mu
@@ -50,7 +50,7 @@ class LogNormal(_Positive, mu=FINITE, sigma=POSITIVE):
 
 
 class HalfNormal(_Positive, sd=POSITIVE):
-    """The absolute value of `Normal(0, sd)`."""
+    """The distribution of the absolute value of `Normal(0, sd)`."""
 
     def __init__(self, sd: Any = 1.0) -> None:
         self.sd = sd
@@ -68,7 +68,7 @@ class HalfNormal(_Positive, sd=POSITIVE):
 
 
 class HalfCauchy(_Positive, scale=POSITIVE):
-    """The absolute value of `Cauchy(0, scale)`."""
+    """The distribution of the absolute value of `Cauchy(0, scale)`."""
 
     def __init__(self, scale: Any = 1.0) -> None:
         self.scale = scale
@@ -96,7 +96,7 @@ class _RateOrScale(_Positive):
 
 
 class Exponential(_RateOrScale, rate=POSITIVE):
-    """The waiting time with mean `1 / rate`, or with mean `scale`."""
+    """The exponential distribution, with mean `1 / rate` or `scale`. Give one of them, by name."""
 
     _by_scale = declare(scale=POSITIVE)
 
@@ -121,7 +121,7 @@ class Exponential(_RateOrScale, rate=POSITIVE):
 
 
 class Gamma(_RateOrScale, shape=POSITIVE, rate=POSITIVE):
-    """The gamma distribution, with mean `shape * scale`, or `shape / rate`."""
+    """The gamma distribution, with mean `shape * scale` or `shape / rate`. Give one, by name."""
 
     _by_scale = declare(shape=POSITIVE, scale=POSITIVE)
 
@@ -145,7 +145,7 @@ class Gamma(_RateOrScale, shape=POSITIVE, rate=POSITIVE):
 
 
 class ChiSquared(_Positive, df=POSITIVE):
-    """The sum of `df` squared standard normals."""
+    """The distribution of the sum of `df` squared standard normals."""
 
     def __init__(self, df: Any) -> None:
         self.df = df
@@ -161,7 +161,7 @@ class ChiSquared(_Positive, df=POSITIVE):
 
 
 class Weibull(_Positive, shape=POSITIVE, scale=POSITIVE):
-    """The lifetime that passes `x` with probability `exp(-(x / scale) ** shape)`."""
+    """The distribution of a lifetime that passes `x` with chance `exp(-(x / scale) ** shape)`."""
 
     def __init__(self, shape: Any, scale: Any = 1.0) -> None:
         self.shape = shape

@@ -11,7 +11,7 @@ from foerster_async.model.distributions.univariate import FINITE, POSITIVE, Cont
 
 
 class Normal(Continuous, mean=FINITE, sd=POSITIVE):
-    """The normal distribution, by its standard deviation."""
+    """The normal distribution with this `mean` and the standard deviation `sd`."""
 
     def __init__(self, mean: Any = 0.0, sd: Any = 1.0) -> None:
         self.mean = mean
@@ -54,7 +54,7 @@ class Cauchy(_LocationScale):
 
 
 class Laplace(_LocationScale):
-    """The double exponential distribution, with mean absolute deviation `scale`."""
+    """The double exponential distribution about `loc`, with mean absolute deviation `scale`."""
 
     def _push(self, xp: Namespace, noise: Any, loc: Any, scale: Any) -> Any:
         return loc + scale * xp.copysign(xp.log_ndtr(-abs(noise)) + LOG_2, noise)
@@ -67,7 +67,7 @@ class Laplace(_LocationScale):
 
 
 class Logistic(_LocationScale):
-    """The distribution whose CDF is the sigmoid of `(x - loc) / scale`."""
+    """The logistic distribution, whose CDF is the sigmoid of `(x - loc) / scale`."""
 
     def _push(self, xp: Namespace, noise: Any, loc: Any, scale: Any) -> Any:
         return loc + scale * (xp.log_ndtr(noise) - xp.log_ndtr(-noise))
@@ -82,7 +82,7 @@ class Logistic(_LocationScale):
 
 
 class StudentT(Continuous, df=POSITIVE, loc=FINITE, scale=POSITIVE):
-    """Student's t distribution with `df` degrees of freedom."""
+    """Student's t distribution with `df` degrees of freedom, times `scale`, plus `loc`."""
 
     def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0) -> None:
         self.df = df
