@@ -8,7 +8,7 @@ import numpy as np
 
 from foerster_async.causal.draws import Columns, Draw
 from foerster_async.errors import InvalidTypeError
-from foerster_async.model.handlers import NeedsLoop, may_await
+from foerster_async.model.handlers import resolved
 from foerster_async.model.names import Name, as_name, parts
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
@@ -27,12 +27,7 @@ def adapt(
         path = (1 if role == "abduct" else 2), row
         extra = {"rng": generator(seed, Stream.ABDUCT, *path)} if takes_rng else {}
         try:
-            given = adapter(Draw(columns, row), **extra)
-            if inspect.isawaitable(given):
-                if not has_loop and (not inspect.iscoroutine(given) or may_await(given.cr_code)):
-                    getattr(given, "close", int)()
-                    raise NeedsLoop
-                given = await given
+            given = await resolved(adapter(Draw(columns, row), **extra), has_loop)
         except Exception as error:
             error.add_note(f"In {role}=, for draw {row}.")
             raise
