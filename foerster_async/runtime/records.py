@@ -3,6 +3,7 @@
 Reading follows the type annotations, so a file can only ever become the types that were asked for.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -12,7 +13,7 @@ import itertools
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgpack
@@ -79,12 +80,25 @@ def unseal(data: bytes, kind: str, version: int, source: str) -> tuple[int, Any]
 
 def read(plain: Any, kind: type[T], source: str, variants: Mapping[str, Any] | None = None) -> T:
     """Plain data as a `kind`. `variants` builds the subclasses of abstract classes, by name."""
-    try:
+    with checking(source):
         return _Reader(variants or {}).read(plain, kind, 0)
+
+
+@contextlib.contextmanager
+def checking(source: str) -> Iterator[None]:
+    """Whatever error the stored data cause inside is reported as damage to `source`."""
+    try:
+        yield
     except KeyError as error:
         raise malformed(source, f"it lacks {error}") from error
     except (FoersterError, ValueError, TypeError, IndexError, ArithmeticError) as error:
         raise malformed(source, error) from error
+
+
+def require(fits: Any, part: str) -> None:
+    """For use inside `checking`."""
+    if not fits:
+        raise ValueError(f"its {part} does not fit the rest")
 
 
 def require_storable(value: Any, depth: int) -> None:

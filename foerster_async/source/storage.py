@@ -4,17 +4,16 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from foerster_async.compiler.probe import MAX_ELEMENTS
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
-from foerster_async.errors import FoersterError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime import records
+from foerster_async.runtime.records import require
 from foerster_async.simulation.failures import Dropped, FailedRow
 from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.tables import Table
@@ -114,10 +113,8 @@ def thaw(data: bytes, task: Task | None, where: str) -> State:
     _, plain = records.unseal(data, KIND, VERSION, where)
     stored = records.read(plain, Estimation, where, artifacts.VARIANTS)
     problem = stored.problem if task is None else artifacts.joined(stored.problem, task, where)
-    try:
+    with records.checking(where):
         _check(stored, problem)
-    except (FoersterError, ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise records.malformed(where, error) from error
     whole = flows.under_any_source(problem)
 
     def labelled(columns: Columns) -> dict[Name, Array]:
@@ -155,10 +152,6 @@ def _relabelled(
 
 
 def _check(stored: Estimation, problem: Problem) -> None:
-    def require(holds: Any, part: str) -> None:
-        if not holds:
-            raise ValueError(f"its {part} does not fit the rest")
-
     def fit(columns: Columns, rows: int, kinds: str) -> bool:
         return all(
             column.shape == (rows, *problem.schema[name].shape)
@@ -171,8 +164,9 @@ def _check(stored: Estimation, problem: Problem) -> None:
     problem.check()
     plan, done, rows = stored.plan, len(stored.history), stored.rows
     require(plan.method in METHODS and problem.targets and plan.seed >= 0, "plan")
-    require(plan.check_rows > 0 and done <= plan.rounds > 0, "plan")
-    require(max(done - 1, 0) <= stored.checked <= done >= stored.finished, "history")
+    require(plan.check_rows > 0 and plan.rounds >= max(done, 1), "plan")
+    require(max(done - 1, 0) <= stored.checked <= done, "history")
+    require(done or not stored.finished, "history")
     require((stored.flow is None) == (done == 0), "source")
     slots = Slots(flows.of_targets(problem)).count
     require(

@@ -16,17 +16,13 @@ from foerster_async.backends.devices import find_device
 from foerster_async.compiler.probe import MAX_ELEMENTS
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
-from foerster_async.errors import (
-    FoersterError,
-    InvalidValueError,
-    StorageError,
-    UnsupportedError,
-)
+from foerster_async.errors import InvalidValueError, StorageError, UnsupportedError
 from foerster_async.model import supports
 from foerster_async.model.supports import Array, Embedding, Finite, Simplex
 from foerster_async.runtime import records
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.files import read_at_most
+from foerster_async.runtime.records import require
 from foerster_async.training.budget import Holdout
 from foerster_async.training.codec import Codec, Slots
 from foerster_async.training.fitted import OUTCOMES, Assessment, Fitted, Provenance, Receipt
@@ -71,14 +67,12 @@ class Model:
     def restore(self, task: Task | None, source: str) -> Fitted:
         problem = self.problem if task is None else joined(self.problem, task, source)
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
-        try:
+        with records.checking(source):
             _check_size(problem, self.scaling)
             problem.check()
             fitted = Fitted(Codec(Slots(problem), self.scaling), task=task, **shared)
             _check_records(fitted)
             _check_arrays(fitted)
-        except (FoersterError, ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise records.malformed(source, error) from error
         return fitted
 
 
@@ -179,37 +173,32 @@ def _check_size(problem: Problem, scaling: Scaling) -> None:
         for v in problem.schema.values()
     ]
     elements = sum(size for size, _ in sizes)
-    _require(elements <= min(MAX_ELEMENTS, 2 * scaling.centre.size), "size")
-    _require(sum(size * labels for size, labels in sizes) <= MAX_COLUMNS, "size")
+    require(elements <= min(MAX_ELEMENTS, 2 * scaling.centre.size), "size")
+    require(sum(size * labels for size, labels in sizes) <= MAX_COLUMNS, "size")
 
 
 def _check_records(fitted: Fitted) -> None:
     plan, receipt, dropped = fitted.provenance, fitted.receipt, fitted.provenance.dropped
-    _require(fitted.outcome in OUTCOMES, "outcome")
-    _require(fitted.backend.device in (None, "cpu"), "device")
-    _require(0 <= receipt.selected_step <= receipt.updates < 2**53, "receipt")
-    _require(0 <= dropped.count <= dropped.attempted, "record of dropped rows")
-    _require(dropped.examples or not dropped.count, "record of dropped rows")
-    _require(min(plan.seed, plan.set_aside, plan.holdout_rows) >= 0, "record of the data")
-    _require(plan.simulations is None or plan.simulations > plan.set_aside, "record of the data")
-    _require(len(plan.sample_means) in (0, fitted.codec.slots.count), "record of the data")
+    require(fitted.outcome in OUTCOMES, "outcome")
+    require(fitted.backend.device in (None, "cpu"), "device")
+    require(0 <= receipt.selected_step <= receipt.updates < 2**53, "receipt")
+    require(0 <= dropped.count <= dropped.attempted, "record of dropped rows")
+    require(dropped.examples or not dropped.count, "record of dropped rows")
+    require(min(plan.seed, plan.set_aside, plan.holdout_rows) >= 0, "record of the data")
+    require(plan.simulations is None or plan.simulations > plan.set_aside, "record of the data")
+    require(len(plan.sample_means) in (0, fitted.codec.slots.count), "record of the data")
     Holdout(every=plan.every, cases=plan.cases)
 
 
 def _check_arrays(fitted: Fitted) -> None:
     slots, scaling = fitted.codec.slots.count, fitted.codec.scaling
     for name, array in vars(scaling).items():
-        _require(array.dtype == (bool if name == "heavy" else float), "scaling")
-        _require(array.shape == (slots,) and np.isfinite(array).all(), "scaling")
-    _require((scaling.scale >= 0).all() and (scaling.stretch > 0).all(), "scaling")
+        require(array.dtype == (bool if name == "heavy" else float), "scaling")
+        require(array.shape == (slots,) and np.isfinite(array).all(), "scaling")
+    require((scaling.scale >= 0).all() and (scaling.stretch > 0).all(), "scaling")
     fitted.familiar.check(slots)
-    _require(
+    require(
         all(np.asarray(a).dtype.kind in "biuf" for a in vars(fitted.familiar).values()), "ranges"
     )
     require_architecture(fitted)
-    _require(all(np.isfinite(array).all() for array in fitted.state.values()), "state")
-
-
-def _require(holds: Any, part: str) -> None:
-    if not holds:
-        raise ValueError(f"its {part} does not fit the rest")
+    require(all(np.isfinite(array).all() for array in fitted.state.values()), "state")
