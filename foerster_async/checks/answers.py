@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.checks.questions import Examinee
+from foerster_async.checks.questions import DRAWS, Examinee
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.drawing import draw
 from foerster_async.model.names import Name, as_name, parts
@@ -20,10 +20,7 @@ from foerster_async.training.codec import Columns
 Sampler = Callable[[dict[Name, Any], int, np.random.Generator], Any]
 """`(observed, draws, rng)` to a mapping of names to draws, or a `Posterior`. It may be async."""
 
-MASKS, DRAWS, TIES, REPLICATES = range(4)
-"""Paths within the checks' random stream."""
 CHUNK_VALUES = 2**19
-MAX_DRAWS = 100_000
 
 
 def checked_sampler(sampler: Sampler | None) -> Sampler | None:

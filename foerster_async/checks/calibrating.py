@@ -6,15 +6,21 @@ from typing import Any
 import numpy as np
 
 from foerster_async.checks import answers
-from foerster_async.checks.answers import MAX_DRAWS, Sampler, checked_sampler
-from foerster_async.checks.questions import Examinee, Mask, checked_conditionings, checked_rows
+from foerster_async.checks.answers import Sampler, checked_sampler
+from foerster_async.checks.questions import (
+    TIES,
+    Examinee,
+    Mask,
+    checked_conditionings,
+    checked_draws,
+    checked_rows,
+)
 from foerster_async.checks.ranks import Ranks
 from foerster_async.checks.verdict import FEWEST_ROWS, Evidence, Finding, Standard
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
-from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 from foerster_async.simulation.bank import Bank
 from foerster_async.training.codec import Columns
@@ -42,10 +48,13 @@ def calibration(
     `conditionings` lists what to observe, each entry a list of names or a mapping of names to
     elementwise bools; by default, what the model was trained for. `sampler(observed, draws, rng)`,
     plain or async, is checked in place of the model, and the validator then also takes a `Task`.
-    Cancellation propagates.
+    Each row's truth is ranked among `draws` draws.
+
+    Give the validator to `fa.validate`, or to `fa.train` as `validator=`. Under 100 rows can fail a
+    model, but not pass it. Cancellation propagates.
     """
     rows, standard = checked_rows(simulations), Standard(tolerance, level)
-    count, chosen_seed = whole_number("draws", draws, low=7, high=MAX_DRAWS), resolve_seed(seed)
+    count, chosen_seed = checked_draws(draws), resolve_seed(seed)
     sampler, chosen = checked_sampler(sampler), checked_conditionings(conditionings)
 
     def work(model: Fitted | Task, job: jobs.Job) -> Assessment:
@@ -97,7 +106,7 @@ def examine(
     if not chosen.any():
         return []
     truth = examinee.slots.reals(columns, len(observed))
-    ranks, rng = None, generator(seeds[0], Stream.CHECKS, answers.TIES, seeds[1])
+    ranks, rng = None, generator(seeds[0], Stream.CHECKS, TIES, seeds[1])
     for rows, values in answers.answers(examinee, sampler, columns, observed, draws, seeds, job):
         if ranks is None:
             chosen &= examinee.slots.mask_of(values)
@@ -116,7 +125,7 @@ def _masks(
 ) -> list[Mask]:
     if chosen is not None:
         return examinee.chosen_masks(chosen, rows)
-    masks = examinee.usual_masks(rows, generator(seed, Stream.CHECKS, answers.MASKS))
+    masks = examinee.usual_masks(rows, seed)
     if sampler is None or examinee.problem.conditionings is not None:
         return masks
     if not examinee.problem.targets:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from foerster_async.errors import InvalidTypeError, InvalidValueError
-from foerster_async.inference.summary import element_label
 from foerster_async.model.names import Name, as_name, label, suggest
 from foerster_async.model.supports import Array
 from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.frames import element_label
 from foerster_async.simulation.values import is_gap
 
 MAX_LABELS = 1000

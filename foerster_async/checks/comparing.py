@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +11,18 @@ import numpy as np
 from foerster_async.checks import answers
 from foerster_async.checks.columns import Paired, paired
 from foerster_async.checks.questions import Examinee, checked_rows
-from foerster_async.checks.ranks import ALL_PAIRS, INTERVALS, QUANTILES
+from foerster_async.checks.ranks import INTERVALS, QUANTILES, pairs_among
 from foerster_async.checks.verdict import Evidence, Finding, Standard, beyond
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.infer import infer
 from foerster_async.inference.posterior import Posterior
-from foerster_async.inference.summary import element_label, json_ready
 from foerster_async.model.names import as_name
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.frames import element_label, json_ready
 from foerster_async.training.fitted import Assessment, Fitted
 
 FEWEST_DRAWS = 100
@@ -48,7 +47,8 @@ def reference(
     The answer is `mean` and `sd`, each a mapping of names to values, or `samples`: independent
     draws by name, or a `Posterior`. With a list of observations, each of these is a list too. It
     fails a model on evidence that a mean is off by over `tolerance` sds, an sd by over that share,
-    or a quantile or a correlation by as much; `level` is as for `calibration`.
+    or a quantile or a correlation by as much, and fails one within that with a chance of at most
+    `level`. Each observation is read as by `fa.infer`, with `nan`, and gets `draws` draws.
 
     With no observation it compares posteriors, pooled over fresh `simulations`, with those rows'
     own values. A network that returns the prior agrees with them, so that can fail a model and
@@ -193,13 +193,7 @@ def _moment(name: Any, given: Any, shape: tuple[int, ...]) -> Array:
 def _samples(both: Paired, tolerance: float, job: jobs.Job) -> list[Finding]:
     findings = _Moments.of(both.first).against(_Moments.of(both.second), both.names, tolerance)
     findings.append(_quantiles("quantiles", both, tolerance, job))
-    count = len(both.names)
-    pairs = (
-        itertools.combinations(range(count), 2)
-        if count <= ALL_PAIRS
-        else itertools.pairwise(range(count))
-    )
-    if len(chosen := np.array(list(pairs))):
+    if len(chosen := np.array(pairs_among(len(both.names)))):
         centre = np.median(both.second, 0)
         spread = np.abs(both.second - centre).mean(0)
         first, second = (
@@ -236,8 +230,7 @@ def _pooled(
     examinee, evidence = Examinee(fitted), []
     bank, data = examinee.fresh_rows(rows, seed, job)
     truth = examinee.slots.reals(bank.columns, len(bank))
-    masks = examinee.usual_masks(len(bank), generator(seed, Stream.CHECKS, answers.MASKS))
-    for number, mask in enumerate(masks):
+    for number, mask in enumerate(examinee.usual_masks(len(bank), seed)):
         if (chosen := np.asarray(examinee.unknown(mask.observed).any(0))).any():
             chunks = answers.answers(
                 examinee, None, bank.columns, mask.observed, 1, (seed, number), job

@@ -7,16 +7,14 @@ import numpy as np
 
 from foerster_async.backends.layout import FREE
 from foerster_async.checks import answers
-from foerster_async.checks.answers import MAX_DRAWS
 from foerster_async.checks.calibrating import examine
-from foerster_async.checks.questions import Examinee, Mask, checked_rows
+from foerster_async.checks.questions import REPLICATES, Examinee, Mask, checked_draws, checked_rows
 from foerster_async.checks.ranks import Ranks
 from foerster_async.checks.verdict import FEWEST_ROWS, Evidence, Finding, Standard
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.query import read_observations
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
-from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.failures import Failures
@@ -25,7 +23,7 @@ from foerster_async.simulation.simulate import Options, collect
 from foerster_async.training.codec import Columns
 from foerster_async.training.fitted import Assessment, Fitted
 
-REPLICATES, ROW_BY_ROW_REPLICATES = 15, 3
+BATCHED_REPLICATES, ROW_BY_ROW_REPLICATES = 15, 3
 
 
 def predictive(
@@ -40,16 +38,20 @@ def predictive(
 ) -> Callable[[Fitted], Awaitable[Assessment]]:
     """A validator that compares predictions with fresh observations. It needs no true parameters.
 
-    `observations` are real ones, as `infer_many` takes them; without them, `simulations` are as for
-    `calibration`. Part of each is withheld and predicted from the rest. Where the simulator can be
+    `observations` are real ones, read as by `fa.infer_many`, with `nan`. Without them it uses
+    `simulations`: a count, by default up to 1,000, or a bank that training has not seen. Part of
+    each is withheld, and ranked among `draws` predictions from the rest. Where the simulator can be
     run with its targets set, and does not await, each observation is also ranked among replicates
-    of it from one posterior draw. The tests and their standard are those of `calibration`.
-    Cancellation propagates.
+    of it from one posterior draw.
+
+    The ranks get the tests of `fa.checks.calibration`: a model fails on evidence that an error
+    exceeds `tolerance`, in sds, and one within that fails with a chance of at most `level`. Under
+    100 observations can fail a model, but not pass it. Cancellation propagates.
     """
     if observations is not None and simulations is not None:
         raise InvalidValueError("Give predictive either observations or simulations, not both.")
     rows, standard = checked_rows(simulations), Standard(tolerance, level)
-    count, chosen_seed = whole_number("draws", draws, low=7, high=MAX_DRAWS), resolve_seed(seed)
+    count, chosen_seed = checked_draws(draws), resolve_seed(seed)
 
     def work(fitted: Fitted, job: jobs.Job) -> Assessment:
         examinee = Examinee(fitted)
@@ -92,7 +94,7 @@ def predictive(
 
 
 def _masks(examinee: Examinee, present: Array, seed: int) -> list[Mask]:
-    masks = examinee.usual_masks(len(present), generator(seed, Stream.CHECKS, answers.MASKS))
+    masks = examinee.usual_masks(len(present), seed)
     if examinee.problem.conditionings is None or examinee.problem.repeats:
         return [Mask(mask.name, mask.observed & present) for mask in masks]
     usable = [mask for mask in masks if (present >= mask.observed).all()]
@@ -120,10 +122,10 @@ def _replicated(
     chunks = [v for _, v in answers.answers(examinee, None, columns, observed, 1, seeds, job)]
     causes = {name: columns[name] for name in problem.known_inputs}
     causes |= {name: np.concatenate([c[name][:, 0] for c in chunks]) for name in problem.targets}
-    each = REPLICATES if task.plan() else ROW_BY_ROW_REPLICATES
+    each = BATCHED_REPLICATES if task.plan() else ROW_BY_ROW_REPLICATES
     truth = slots.reals(columns, len(observed))
     ranks, kept = Ranks(*examinee.labels(chosen)), []
-    rng = generator(seeds[0], Stream.CHECKS, answers.REPLICATES, seeds[1])
+    rng = generator(seeds[0], Stream.CHECKS, REPLICATES, seeds[1])
     size = max(answers.CHUNK_VALUES // (each * slots.count), 1)
     # A draw that the simulator cannot run is left out, which says nothing of its observation.
     policy = Failures(examinee.failures.retries, examinee.failures.timeout, drop=True)

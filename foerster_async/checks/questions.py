@@ -11,14 +11,14 @@ from foerster_async.backends.layout import CONTEXT, KNOWN, TARGET
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.inference.query import usable
-from foerster_async.inference.summary import element_label
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Simplex
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.jobs import Job
-from foerster_async.runtime.seeds import Stream
+from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.failures import Failures
+from foerster_async.simulation.frames import element_label
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.simulation.tables import Table
@@ -31,12 +31,19 @@ MAX_ROWS = 1_000_000
 USUAL_ROWS, FEWEST_USUAL_ROWS, USUAL_VALUES = 1000, 200, 25_000
 SEPARATE_CONDITIONINGS = 6
 DESCRIBED_NAMES = 64
+FEWEST_DRAWS, MAX_DRAWS = 7, 100_000
+MASKS, DRAWS, TIES, REPLICATES = range(4)
+"""Paths within the checks' random stream."""
 
 
 def checked_rows(simulations: int | Bank | None) -> int | Bank | None:
     if simulations is None or isinstance(simulations, Bank):
         return simulations
     return whole_number("simulations, unless it is a Bank,", simulations, low=2, high=MAX_ROWS)
+
+
+def checked_draws(draws: int) -> int:
+    return whole_number("draws", draws, low=FEWEST_DRAWS, high=MAX_DRAWS)
 
 
 @dataclass(frozen=True)
@@ -69,10 +76,8 @@ class Examinee:
         else:
             # The batched program is part of what is being checked, so it makes none of these.
             task = dataclasses.replace(self._simulating(simulations), program=None)
-            rows, seeding = (
-                range(simulations or self._usual_rows()),
-                Seeding(seed, Stream.CHECK_ROWS),
-            )
+            rows = range(simulations or self._usual_rows())
+            seeding = Seeding(seed, Stream.CHECK_ROWS)
             bank = collect(task, rows, seeding, Options(self.failures, phase=None), job).bank()
             source = "simulator"
         return bank, {
@@ -83,12 +88,12 @@ class Examinee:
             "seed": seed,
         }
 
-    def usual_masks(self, rows: int, rng: np.random.Generator) -> list[Mask]:
+    def usual_masks(self, rows: int, seed: int) -> list[Mask]:
         """Those that the model was trained for, the commonest first."""
         sets = self.problem.conditionings
         if sets is not None and len(sets) <= SEPARATE_CONDITIONINGS and not self.layout.trials:
             return self.chosen_masks(sets, rows)
-        sampler = mask_sampler(self.slots)
+        sampler, rng = mask_sampler(self.slots), generator(seed, Stream.CHECKS, MASKS)
         if sets is not None:
             return [Mask("conditionings", sampler.draw(rng, rows)[0])]
         complete, gaps = np.zeros((2, 0, self.slots.count), bool)

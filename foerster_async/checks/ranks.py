@@ -20,11 +20,17 @@ from foerster_async.runtime.jobs import Job
 QUANTILES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 INTERVALS = np.array([0.5, 0.8, 0.95])
 ALL_PAIRS = 8
-"""Of more elements than this, only neighbours are paired."""
 TARP_ELEMENTS = 4
 """In many dimensions, distances would magnify errors that are within the tolerance."""
 REGRESSION_ROWS, FEWEST_REGRESSED, RIDGE = 2000, 20, 1.0
 ROUNDING = 4e-15
+
+
+def pairs_among(count: int) -> list[tuple[int, int]]:
+    """All pairs of a few elements, and of many only the neighbours."""
+    if count <= ALL_PAIRS:
+        return list(itertools.combinations(range(count), 2))
+    return list(itertools.pairwise(range(count)))
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,7 @@ class Ranks:
     """Collects ranks in (0, 1), a chunk of rows at a time. NaN marks what was not drawn."""
 
     def __init__(self, labels: Sequence[str], families: Sequence[str]) -> None:
-        count = len(labels)
-        pairs = list(itertools.pairwise(range(count)))
-        if count <= ALL_PAIRS:
-            pairs = list(itertools.combinations(range(count), 2))
+        pairs = pairs_among(len(labels))
         self._pairs = np.array(pairs, int).reshape(-1, 2).T
         self._elements = Subjects.of(labels, families)
         self._contrasts = Subjects.of(

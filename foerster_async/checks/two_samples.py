@@ -21,9 +21,11 @@ def c2st(a: Any, b: Any, *, folds: int = 5, seed: int | None = 0) -> float:
 
     Each is an array with the draws first, a mapping of columns, a DataFrame, a `Bank` or a
     `Posterior`; the larger is thinned to the size of the smaller. The classifier is scikit-learn's
-    boosted trees, cross-validated, on the coordinates standardised by the reference `b` together
-    with their projections on its principal axes. This takes seconds and is a plain function: in a
-    service, call it through `anyio.to_thread.run_sync`.
+    boosted trees, cross-validated over `folds`, on the coordinates standardised by the reference
+    `b` together with their projections on its principal axes. It needs the `checks` extra.
+
+    This takes seconds and is a plain function: in a service, call it through
+    `anyio.to_thread.run_sync`.
     """
     folds = whole_number("folds", folds, low=2, high=FEWEST_DRAWS)
     rng = generator(resolve_seed(seed), Stream.CHECKS)
