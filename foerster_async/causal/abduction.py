@@ -10,6 +10,7 @@ from foerster_async.causal.boundaries import Traces, abduct_boundary
 from foerster_async.causal.careful import by_row
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.facts import Facts, abduct_sites
+from foerster_async.causal.lineage import observed_trials
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
@@ -23,13 +24,16 @@ from foerster_async.training.fitted import Fitted
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Abduction:
-    """The noise behind each draw of a posterior. `fa.worlds` replays it."""
+    """The noise behind each draw of a posterior, from `fa.abduct`. `fa.worlds` replays it."""
 
     posterior: Posterior
+    """The posterior whose draws the noise explains."""
     seed: int
+    """The seed of the noise that had to be drawn: that of discrete and hidden sites."""
     kept: Array
-    """The posterior's draws that are here: all, unless impossible ones were dropped."""
+    """Indices into the posterior's draws: all of them, unless impossible ones were dropped."""
     record: Facts | Traces
+    """The library's own form of the noise. Read `noise` and `values` instead."""
 
     @functools.cached_property
     def noise(self) -> Draws:
@@ -48,14 +52,12 @@ class Abduction:
     @functools.cached_property
     def trials(self) -> Mapping[Name, int]:
         """For each site in a `repeat`, the number of trials that the observation has."""
-        task, table = self.record.task, self.posterior.observation
-        counts = {one.name: int(table.trial_counts(one)[0]) for one in task.problem.repeats}
-        repeated = {name: site.trials[0] for name, site in task.sites.items() if site.trials}
-        return {name: counts[repeat] for name, repeat in repeated.items() if repeat in counts}
+        return observed_trials(self.record.task, self.posterior.observation)
 
     def draws_of(
         self, columns: Mapping[Name, Array], where: str, absent: Mapping[Name, str]
     ) -> Draws:
+        """Columns as `Draws` with these warnings, less the trials that the observation lacks."""
         trimmed = {
             name: c[:, : self.trials[name]] for name, c in columns.items() if name in self.trials
         }
@@ -68,10 +70,12 @@ class Abduction:
 
     @property
     def draws(self) -> int:
+        """The number of draws, less any that were dropped as impossible."""
         return len(self.kept)
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """The posterior's warnings, and one more if draws were dropped as impossible."""
         total = self.posterior.draws
         dropped = f"{total - self.draws:,} of {total:,} draws were impossible, and were dropped."
         return (*self.posterior.warnings, *([dropped] if self.draws < total else []))
@@ -92,7 +96,10 @@ async def abduct(
 
     Discrete noise is drawn from its conditional law. It is an error if the noise behind one of
     `targets`, by default every variable, cannot be had. So is a draw that the simulator cannot
-    give, unless `impossible="drop"`. Cancellation propagates.
+    give, unless `impossible="drop"`. The task must be declared `causal=True`.
+
+    Pass the result to `fa.worlds` in place of the posterior, so that several calls share their
+    noise. Cancellation propagates.
     """
     task = causal_task(fitted, posterior, "abduct")
     if impossible not in ("error", "drop"):

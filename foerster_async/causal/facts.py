@@ -125,8 +125,8 @@ def _run(facts: Facts, run: Replay) -> dict[Name, Array]:
         pieces += run.rows(block, lambda row: _Abducting(row, facts, visit))
         for name in [name for name in run.names if name in visits]:
             run.job.check()
-            by_row = visits.pop(name)
-            laws = [by_row[row] for row in block.tolist()]
+            visited = visits.pop(name)
+            laws = [visited[row] for row in block.tolist()]
             noise = couplings.recover_each(name, laws, facts.values[name][block], rng)
             record(facts.task.sites[name], block, laws[0], noise)
     return join(facts.count, pieces)
@@ -177,7 +177,7 @@ def _note_contradictions(facts: Facts, made: Mapping[Name, Array], job: Job) -> 
             words = f"{name!r} has a value that its distribution cannot give"
         else:
             wrong = couplings.disagree(column, known[name])
-            if wrong.any() and name not in task.schema:
+            if wrong.any() and name in task.problem.derived:
                 wrong &= couplings.disagree(derived_again()[name], known[name])
             words = f"{name!r} contradicts the value that the other sites give it"
         if wrong.any():

@@ -22,19 +22,23 @@ DO, POLICY, SHIFT, REPLACE = "do", "policy", "shift", "replace"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Intervention:
-    """Made by `do`, `shift` and `replace`."""
+    """A change to one site, for `fa.worlds`. `fa.do`, `fa.shift` and `fa.replace` make one."""
 
     kind: str
+    """One of `"do"`, `"policy"` (a `do` of a function), `"shift"` and `"replace"`."""
     value: Any
+    """The value, function, amount or distribution that was given."""
 
     def __repr__(self) -> str:
         return f"{DO if self.kind == POLICY else self.kind}({self.value!r})"
 
 
 def do(value: Any) -> Intervention:
-    """Set a site to a value, or to what a function makes of one draw's values so far.
+    """An intervention for `fa.worlds` that sets a site to a value.
 
-    In an array, `None` leaves that element to its mechanism.
+    The value broadcasts to the site's shape, and in an array `None` leaves that element to its
+    mechanism. A function is a policy: it is given one draw's earlier sites in this world, as a
+    mapping, and gives the value.
     """
     if isinstance(value, Distribution) or hasattr(value, "rvs"):
         raise InvalidTypeError("do takes a value. For a distribution, write fa.replace(...).")
@@ -46,14 +50,17 @@ def do(value: Any) -> Intervention:
 
 
 def shift(amount: Any) -> Intervention:
-    """Add `amount` to whatever a site's mechanism gives."""
+    """An intervention for `fa.worlds` that adds `amount` to whatever a site's mechanism gives."""
     if callable(amount) or amount is None:
         raise InvalidTypeError(f"shift takes a number or an array, not {amount!r}.")
     return Intervention(SHIFT, amount)
 
 
 def replace(distribution: Any) -> Intervention:
-    """Give a site another distribution, driven by the site's own noise."""
+    """An intervention for `fa.worlds` that gives a site another distribution.
+
+    The site's own noise drives it, so a single number keeps its quantile. The shapes must match.
+    """
     return Intervention(REPLACE, as_distribution(distribution))
 
 

@@ -9,6 +9,7 @@ from foerster_async.compiler import graph
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
 from foerster_async.model.names import Name
+from foerster_async.simulation.tables import Table
 
 T = TypeVar("T")
 
@@ -98,13 +99,21 @@ class Lineage:
         )
 
 
+def observed_trials(task: Task, observation: Table) -> dict[Name, int]:
+    """For each site in a `repeat`, hidden ones too, the trials that the observation has."""
+    counts = {one.name: int(observation.trial_counts(one)[0]) for one in task.problem.repeats}
+    repeated = {name: site.trials[0] for name, site in task.sites.items() if site.trials}
+    return {name: counts[repeat] for name, repeat in repeated.items() if repeat in counts}
+
+
 def _hidden(name: Name, task: Task) -> str:
     if name in task.schema:
         return f"{name!r} is an embedding, so the posterior does not hold its value."
     untraced = " The simulator is only partly traced: see task.compilation."
     return (
-        f"the facts depend on the hidden site {name!r}, whose value is not in the posterior. Take "
-        f"it out of hidden=, and train again.{untraced if task.compilation.dense else ''}"
+        f"the facts depend on the hidden site {name!r}, whose value is not in the posterior. Use "
+        "fa.refine, which draws it if the sites have densities, or take it out of hidden= and "
+        f"train again.{untraced if task.compilation.dense else ''}"
     )
 
 

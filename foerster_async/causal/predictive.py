@@ -9,6 +9,7 @@ import numpy as np
 from foerster_async.causal.careful import Careful
 from foerster_async.causal.draws import Columns, Draws, require_room
 from foerster_async.causal.lifting import lift
+from foerster_async.causal.lineage import observed_trials
 from foerster_async.errors import InvalidTypeError
 from foerster_async.inference.drawing import derive
 from foerster_async.inference.posterior import Posterior
@@ -23,10 +24,11 @@ from foerster_async.simulation.seeding import Seeding
 async def predictive(
     posterior: Posterior, future: Callable[[Mapping[Name, Any]], Any], *, seed: int | None = None
 ) -> Draws:
-    """Run another simulator once for each draw, with fresh noise.
+    """Run another simulator once for each draw of a posterior, with fresh noise.
 
     `future(draw)` gives the simulator's generator: `lambda draw: forecast(draw["z"])`. A draw has
-    every variable and derived value, observed or not. Cancellation propagates.
+    every variable and derived value, observed or not. The result maps that simulator's sites to
+    arrays, draws first. A run that fails is an error. Cancellation propagates.
     """
     instance("posterior", posterior, Posterior, "fa.infer")
     if not callable(future):
@@ -66,4 +68,7 @@ def _everything(posterior: Posterior, job: jobs.Job) -> Draws:
         **dict.fromkeys(problem.hidden, "it is hidden. Take it out of hidden=, and train again."),
     }
     columns = {name: posterior.without_absent(name, column) for name, column in columns.items()}
+    if task is not None:  # only it knows the trials of the hidden sites that `refine` draws
+        trials = observed_trials(task, posterior.observation)
+        columns |= {name: c[:, : trials[name]] for name, c in columns.items() if name in trials}
     return Draws(columns, "The draw", {n: why for n, why in absent.items() if n not in columns})

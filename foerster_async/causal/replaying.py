@@ -288,7 +288,7 @@ class _Intervening(Careful):
                     self.doubt(~(density > -np.inf))
         elif site.index < self._world.dense_from:
             if distribution is None:
-                untraced = kind == "b" != np.asarray(value).dtype.kind
+                untraced = kind == "b" and np.asarray(value).dtype.kind != "b"
             else:
                 untraced = site.index < self._facts.traced and _is_new(
                     distribution, value, site.shape

@@ -11,6 +11,8 @@ from examples.benchmarks import worlds as benchmark
 from foerster_async import dist, sample
 from tests.causal.exact import given_nothing, identical, world
 from tests.causal.test_laws import coin
+from tests.inference.untrained import untrained
+from tests.models import gaussian
 
 FACTS = {"x": 1.0, "y": 2.5}
 
@@ -44,11 +46,44 @@ async def test_a_bound_set_by_another_site_never_gives_impossible_noise():
         yield sample("x", dist.Uniform(0, u), shape=3)
 
     task = await fa.compile(model, targets=["u"], causal=True)
-    fitted = await fa.train(task, budget=fa.Budget(updates=100))
-    facts = await fa.infer(fitted, {"x": [0.2, 0.5, 0.9]}, draws=4000, seed=0)
-    x = (await world(facts, {"u": fa.do(1.0)}))["x"]
-    np.testing.assert_allclose(x, [0.2, 0.5, 0.9] / facts["u"][:, None])
-    assert x.max() <= 1
+    fitted = await fa.train(task)
+    learned = await fa.infer(fitted, {"x": [0.2, 0.5, 0.9]}, draws=4000, seed=0)
+    refined = await fa.refine(fitted, learned, seed=0)
+    assert refined.diagnostics["refined"]
+    for facts in learned, refined:
+        x = (await world(facts, {"u": fa.do(1.0)}))["x"]
+        np.testing.assert_allclose(x, [0.2, 0.5, 0.9] / facts["u"][:, None])
+        assert facts["u"].min() >= 0.9 and x.max() <= 1
+
+
+async def test_refinement_supplies_the_hidden_sites_that_a_world_needs():
+    fitted = await untrained(gaussian, hidden=["x"], causal=True)
+    learned = await fa.infer(fitted, {"y": 5.0}, seed=0)
+    with pytest.raises(fa.UnsupportedError, match=r"hidden site 'x'.*fa\.refine"):
+        await world(learned, {"z": fa.do(0.0)})
+    refined = await fa.refine(fitted, learned, seed=0)
+    y = (await world(refined, {"z": fa.do(0.0)}))["y"]
+    np.testing.assert_allclose(y, 5 - 3 * refined["z"], atol=1e-9)
+    assert y.mean() == pytest.approx(25 / 14, abs=0.1 * (45 / 14) ** 0.5)
+
+
+async def test_a_prediction_sees_only_the_hidden_trials_that_exist():
+    async def trial(m):
+        own = yield sample("own", dist.Normal(m, 0.6))
+        yield sample("x", dist.Normal(own, 0.8))
+
+    async def session():
+        m = yield sample("m", dist.Normal(0, 1))
+        yield fa.repeat("trial", trial, m, count=range(2, 9))
+
+    async def future(own):
+        yield sample("again", dist.Normal(own, 0.8))
+
+    fitted = await untrained(session, targets=["m"], hidden=[("trial", "own")])
+    learned = await fa.infer(fitted, {"trial": {"x": [1.0, 2.0, 0.5]}}, draws=200, seed=0)
+    refined = await fa.refine(fitted, learned, seed=0)
+    predicted = await fa.predictive(refined, lambda draw: future(draw["trial", "own"]), seed=0)
+    assert predicted["again"].shape == (200, 3)
 
 
 async def test_latents_that_targets_left_out_are_used(gaussian_fitted):
