@@ -129,10 +129,8 @@ class Mixture:
 
     def jitter(self, sizes: Array, rng: np.random.Generator) -> Array:
         """Symmetric steps for a random walk, each in the shape of some component."""
-        which, steps = (
-            rng.integers(len(self._components), size=len(sizes)),
-            np.zeros((len(sizes), len(self._real))),
-        )
+        which = rng.integers(len(self._components), size=len(sizes))
+        steps = np.zeros((len(sizes), len(self._real)))
         for index, component in enumerate(self._components):
             rows = np.flatnonzero(which == index)
             noise = rng.standard_normal((len(rows), self._size))
@@ -188,10 +186,10 @@ class Mixture:
 
 def _distinct(points: Array, weights: Array) -> tuple[Array, Array]:
     """Copies merged, in their order. Labels alone stay apart, since they repeat by nature."""
-    keys = points @ np.sqrt(np.arange(2, points.shape[1] + 2))
-    _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True)
     if (points == np.rint(points)).all():
         return points, weights
+    keys = points @ np.sqrt(np.arange(2, points.shape[1] + 2))
+    _, first, copy_of = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(first)
     return points[first[order]], np.bincount(copy_of, weights)[order]
 

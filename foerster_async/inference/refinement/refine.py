@@ -50,7 +50,11 @@ async def refine(
 
     The result has `draws` equally weighted draws, by default as many as `posterior`, and a
     `log_marginal`. If `diagnostics["refined"]` is False, then a warning says why. When `seconds`
-    are spent, it returns what it has. Cancellation propagates.
+    are spent, it returns what it has.
+
+    It uses Pareto-smoothed importance sampling, and tempered SMC where the weights are poor. That
+    runs the simulator thousands of times, so give a slow one `seconds`. Data that have no density,
+    such as a summary statistic or a boundary's outputs, are refused. Cancellation propagates.
     """
     task = usable(fitted).require_task("Refinement")
     fitted.require_priors("Refinement", "Use the learned posterior as it is.")
@@ -167,11 +171,11 @@ def _warnings(answer: Answer, draws: int) -> list[str]:
     if answer.failure is None:
         few = f"ran out of time with only {answer.ess:,.0f} effective draws, so draws repeat."
         return [PREFIX + few] if answer.method == "importance" and answer.ess < draws else []
-    repair = (
-        "Allow more seconds."
-        if answer.failure == TIME
-        else "Check the observation against the model, or train for longer."
-    )
+    repairs = {
+        TIME: "Allow more seconds.",
+        IMPOSSIBLE: "Check the observation against the model, or train for longer.",
+    }
+    repair = repairs.get(answer.failure, f"Observe more, or train for longer. Otherwise: {INSTEAD}")
     state = (
         "These are the learned draws, uncorrected."
         if answer.points is None
