@@ -59,6 +59,7 @@ class Round:
     """One entry of `source.history`."""
 
     round: int
+    """Its number, from 1."""
     c2st: float | None
     """A classifier's accuracy at telling the observations from simulations of this round's source.
     None in a checkpoint written before those were made, or for a handful of observations."""
@@ -73,11 +74,13 @@ class Round:
     explored: bool
     """Whether it simulated well beyond the source, which had stalled."""
     mean: Mapping[Name, Array]
+    """The mean of each numeric target under this round's source."""
     sd: Mapping[Name, Array]
-    """Of each numeric target under this round's source."""
+    """The sd of each numeric target under this round's source."""
     simulations: int
+    """The number of simulations in all rounds so far."""
     seconds: float
-    """Both count all rounds so far."""
+    """The time taken by all rounds so far."""
 
 
 @dataclass(frozen=True)
