@@ -20,7 +20,7 @@ def test_a_blurred_thin_arc_is_told_apart_and_a_copy_is_not():
     sharp = arcs(rng)
     assert c2st(arcs(rng) + rng.normal(0, 0.02, sharp.shape), sharp) > 0.6
     for copy in arcs(rng), rng.permutation(sharp):
-        assert c2st(copy, sharp, folds=2) == pytest.approx(0.5, abs=0.03)
+        assert c2st(copy, sharp) == pytest.approx(0.5, abs=0.03)
 
 
 def test_the_accuracy_nears_the_best_possible_in_any_units_and_sizes():

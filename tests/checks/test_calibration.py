@@ -15,6 +15,7 @@ from foerster_async import dist, sample
 from foerster_async.checks.ranks import Ranks
 from foerster_async.checks.verdict import Evidence, Standard
 from tests.models import chain
+from tests.simulation.simulators import half_nan
 from tests.training.samples import make
 
 
@@ -229,6 +230,16 @@ async def test_the_banks_failure_policy_is_followed(gaussian_fitted):
     )
     data = assessment.checks[0]["data"]
     assert assessment.passed and data["rows"] + data["dropped"] == 400 and 150 < data["rows"] < 250
+
+
+async def test_a_model_of_a_bank_with_dropped_rows_is_validated_on_rows_that_succeed():
+    task = await fa.compile(half_nan, targets=["t"], hidden=["noise"])
+    bank = await fa.simulate(task, 4000, seed=0, failures=fa.Failures(drop=True))
+    fitted = fa.thaw(fa.freeze(await fa.train(task, simulations=bank)), task)
+    validated = await fa.validate(fitted, fa.checks.calibration())
+    data = validated.assessment.checks[0]["data"]
+    assert data["rows"] + data["dropped"] == 1000 and 400 < data["dropped"] < 600
+    assert validated.deployment_status == "validation-passed"
 
 
 async def test_a_seed_fixes_the_assessment(gaussian_fitted):

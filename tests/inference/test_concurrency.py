@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import foerster_async as fa
+from tests.inference.untrained import untrained
+from tests.models import chain
 from tests.simulation.harness import cancelled, nothing_left, until
 
 
@@ -100,22 +102,27 @@ def test_many_observations_can_be_cancelled(gaussian_fitted):
         assert cancelled("asyncio", "task", call, started.is_set)
 
 
-async def test_new_masks_and_draw_counts_share_a_few_compilations(gaussian_fitted):
+@pytest.mark.parametrize("backend", [fa.backends.Flow, fa.backends.GSDM])
+async def test_new_masks_and_draw_counts_share_a_few_compilations(backend):
+    fitted = await untrained(chain, backend(), args=(3,))
     compilations = []
 
     def listen(event, seconds, **_):
         if event.endswith("backend_compile_duration"):
             compilations.append(event)
 
-    masks = [{}, {"x": 1.0}, {"y": 2.0}, {"x": 1.0, "y": 2.0}]
+    masks = [
+        {name: 1.0 for bit, name in enumerate(fitted.task.schema) if i >> bit & 1}
+        for i in range(50)
+    ]
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         jax.jit(lambda x: x + 1)(np.ones(3))
         assert len(compilations) == 1
         for i in range(50):
             count = 1 + 41 * i
-            assert len((await fa.infer(gaussian_fitted, masks[i % 4], draws=count))["z"]) == count
-            await fa.infer_many(gaussian_fitted, (masks * 13)[: i + 1], draws=3)
+            assert (await fa.infer(fitted, masks[i], draws=count)).draws == count
+            await fa.infer_many(fitted, masks[: i + 1], draws=3)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert len(compilations) <= 1 + 5

@@ -144,6 +144,7 @@ async def test_each_row_of_a_batch_has_its_own_slot(gaussian_fitted):
     posteriors = await fa.infer_many(gaussian_fitted, {"x": [-2, 2] * 300}, draws=2000, seed=0)
     means = np.array([posterior["z"].mean() for posterior in posteriors])
     np.testing.assert_allclose(means, [-1, 1] * 300, atol=0.12)
+    assert [means[::2].mean(), means[1::2].mean()] == pytest.approx([-1, 1], abs=0.1 * 0.5**0.5)
     assert len(set(means)) == len(posteriors) == 600
     assert posteriors[-1]["z"].mean() == posteriors[598:][1]["z"].mean() == means[-1]
 
