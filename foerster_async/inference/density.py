@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import scipy  # its submodules load on first use
 
 from foerster_async.compiler.problem import Problem, evaluate_formula
 from foerster_async.errors import InvalidValueError, UnsupportedError
@@ -34,7 +33,8 @@ async def log_prob(fitted: Fitted, values: Any, observed: Any, *, nan: str = "er
     `values` maps names to one value each, which gives a float, or to many along a leading axis,
     which gives an array; a DataFrame or a `Posterior` will do too. What neither argument holds is
     marginalised. Counts and labels contribute their masses, and a value outside its support gives
-    -inf. Cancellation propagates.
+    -inf. `observed` and `nan` are as for `fa.infer`. It needs the `Flow` backend, and no simulator.
+    Cancellation propagates.
     """
     usable(fitted)
 
@@ -195,8 +195,9 @@ def _cell_rule(sides: int) -> tuple[Array, Array]:
         nodes, weights = np.polynomial.legendre.leggauss(CELL_NODES[sides])
         grid = np.array(list(itertools.product(range(len(nodes)), repeat=sides)))
         return (nodes[grid] + 1) / 2, np.log(weights[grid] / 2).sum(1)
-    cube = scipy.stats.qmc.LatinHypercube(sides, scramble=False, rng=0)
-    return cube.random(CELL_POINTS), np.full(CELL_POINTS, -np.log(CELL_POINTS))
+    midpoints = np.tile((np.arange(CELL_POINTS)[:, None] + 0.5) / CELL_POINTS, sides)
+    latin_hypercube = generator(0, Stream.INFER).permuted(midpoints, axis=0)
+    return latin_hypercube, np.full(CELL_POINTS, -np.log(CELL_POINTS))
 
 
 def _share_inside(
