@@ -36,6 +36,8 @@ class Recipe:
     """Half of this times the squares of all weights is added to the mean loss."""
     memory: int = 200
     """The most updates that the weight average spans."""
+    starts_sound: bool = False
+    """Whether the untrained network may be right already, so that training has to beat it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +56,11 @@ class Backend(ABC):
             )
 
     @abstractmethod
-    def sized(self, layout: Layout, rows: int | None) -> Self:
-        """These settings with every open size chosen. `rows` is None for an endless stream."""
+    def sized(self, layout: Layout, rows: int | None, seconds: float | None = None) -> Self:
+        """These settings with every open size chosen, for a bank of `rows` or an endless stream.
+
+        `seconds` is the budget, if it names a time.
+        """
 
     @abstractmethod
     def build(self, layout: Layout) -> "Network":

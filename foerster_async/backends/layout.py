@@ -41,6 +41,8 @@ class Layout:
     trials: tuple[tuple[int, int], ...] = ()
     """For each `repeat`, its group's position in `exchangeable` and its fewest members. Members are
     independent given the other slots. An absent one is neither observed nor wanted."""
+    boxed: tuple[int, ...] = ()
+    """The slots that hold exactly the probit of a value spread evenly between two bounds."""
 
     @property
     def slots(self) -> int:

@@ -32,7 +32,7 @@ from foerster_async.training.masks import MaskSampler
 from foerster_async.training.novelty import Familiar
 from foerster_async.training.updates import State, Updater
 
-SOURCE_FLOW = Flow(width=32, depth=1)
+SOURCE_FLOW = Flow(width=32, depth=1, decoder_width=16, components=8)
 SOURCE_UPDATES, SOURCE_BATCH = 150, 512
 UPDATES_BY_ROOT, FEWEST_UPDATES = 5, 100
 """A posterior trains for the first times the square root of its rows."""

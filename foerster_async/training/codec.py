@@ -1,5 +1,6 @@
 """Between the user's columns and the rows of slots that a network sees."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
@@ -65,6 +66,11 @@ class Slots:
             tuple((group, trials.fewest) for group, trials in enumerate(problem.repeats)),
         )
 
+    @functools.cached_property
+    def probit(self) -> Array:
+        parts = [np.broadcast_to(t.probit, t.shape).ravel() for t in self.transforms.values()]
+        return np.concatenate(parts)
+
     def whole(self) -> tuple[Array, ...]:
         """The sets of slots that are observed or missing together."""
         return tuple(
@@ -114,11 +120,12 @@ class Codec:
         stride = math.ceil(rows / max(SCALING_VALUES // slots.count, 256))
         sample = {name: columns[name][::stride] for name in problem.schema}
         reals = slots.reals(sample, math.ceil(rows / stride), rng)
-        return cls(slots, fit_scaling(reals, slots.layout))
+        return cls(slots, fit_scaling(reals, slots.layout, slots.probit))
 
-    @property
+    @functools.cached_property
     def layout(self) -> Layout:
-        return self.slots.layout
+        boxed = np.flatnonzero(self.slots.probit & self.scaling.untouched)
+        return dataclasses.replace(self.slots.layout, boxed=tuple(boxed.tolist()))
 
     def standardise(self, reals: Array) -> Array:
         reach = np.maximum(self.layout.classes, FARTHEST)

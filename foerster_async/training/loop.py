@@ -46,6 +46,13 @@ class Snapshot:
     def loss(self) -> float:
         return math.inf if self.losses is None else float(self.losses.mean(dtype=float))
 
+    def beats(self, other: "Snapshot") -> bool:
+        """Whether its holdout loss is lower by more than two standard errors."""
+        if self.losses is None or other.losses is None:
+            return self.losses is not None
+        gains = other.losses - self.losses
+        return bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
+
 
 class Loop:
     """Trains from `state`, whose story so far is `before`. Time counts from `began` on the job."""
@@ -68,6 +75,8 @@ class Loop:
         rows = feed.rows if feed.finite else None
         self._schedule = Schedule(budget, updater.recipe, rows, before.selected_step, every)
         self._now = self._good = self._best = Snapshot(state, before.selected_step)
+        self._unbeaten: Snapshot | None = None
+        """The untrained start of a network that may be right already, until training beats it."""
         self._history = list(before.history)
         self.updates = 0
         self._failed = False
@@ -85,6 +94,9 @@ class Loop:
         schedule, job = self._schedule, self._job
         if self._now.step and self._cases is not None:
             self._check()  # so that a resumed run never ends worse than it began
+        elif schedule.trial_end and self._cases is not None:
+            self._check()
+            self._unbeaten = self._now
         while True:
             due = schedule.next_check(self._now.step)
             self._advance(due)
@@ -113,6 +125,8 @@ class Loop:
 
     def selected(self, interrupted: bool = False) -> Snapshot:
         """The state to keep. Updates since the last check count unless that check was no best."""
+        if self._unbeaten is not None and self._budget.restore_best and not interrupted:
+            return self._unbeaten
         sound = not (self._failed or self._training_loss_above(RUINED)) and self._finite()
         unchecked = interrupted or self._now.losses is None
         improving = unchecked and sound and self._best is self._good
@@ -124,11 +138,9 @@ class Loop:
 
     def _annealed_and_as_good(self) -> bool:
         """An earlier state often wins the holdout by luck, while the annealed one is less noisy."""
-        budget, now, best = self._budget, self._now.losses, self._best.losses
-        if budget.updates or budget.stages or budget.patience or now is None or best is None:
-            return False
-        excess = now - best
-        return bool(excess.mean() <= 2 * excess.std() / math.sqrt(len(excess)))
+        budget = self._budget
+        planned = budget.updates or budget.stages or budget.patience
+        return not planned and self._best.losses is not None and not self._best.beats(self._now)
 
     def receipt(self, selected: Snapshot) -> Receipt:
         by_mask = {}
@@ -218,6 +230,11 @@ class Loop:
             self._good = now
             if now.loss <= self._best.loss:
                 self._best = now
+        if self._unbeaten is not None:
+            if now.beats(self._unbeaten):
+                self._unbeaten = None
+            elif now.step >= self._schedule.trial_end:
+                return Verdict.STOP
         return Verdict.GO_ON if holdout is None else self._schedule.judge(now.step, holdout)
 
     def _holdout_losses(self) -> Array | None:

@@ -66,15 +66,15 @@ def _random(rng: np.random.Generator, position: Array, length: Array) -> Array:
 
 
 _PATTERNS: dict[str, tuple[Pattern, float]] = {
-    "all": (_all, 0.40),
-    "none": (_none, 0.03),
-    "few gaps": (_few_gaps, 0.11),
-    "runs": (_runs, 0.13),
-    "prefix": (_prefix, 0.07),
-    "strided": (_strided, 0.07),
-    "random": (_random, 0.11),
-    "sparse": (_sparse, 0.03),
-    "variables": (_all, 0.05),
+    "all": (_all, 0.52),
+    "none": (_none, 0.02),
+    "few gaps": (_few_gaps, 0.08),
+    "runs": (_runs, 0.14),
+    "prefix": (_prefix, 0.05),
+    "strided": (_strided, 0.06),
+    "random": (_random, 0.08),
+    "sparse": (_sparse, 0.02),
+    "variables": (_all, 0.03),
 }
 
 
@@ -110,12 +110,12 @@ class MaskSampler:
         weights = np.array([weight for _, weight in _PATTERNS.values()])
         variables, sparse = map(list(_PATTERNS).index, ("variables", "sparse"))
         if layout.trials:  # the count of trials varies already, and gaps in them are occasional
-            weights[0] *= 3
+            weights[0] *= 2
         if self._has_targets and self._family.any():  # users often have just some of several kinds
-            weights[[variables, sparse]] *= 3
+            weights[[variables, sparse]] *= 5
         if not self._has_targets:
-            weights[variables] *= 4
-            weights[:2] *= (0.5, 3)
+            weights[variables] *= 5
+            weights[:2] *= (0.3, 3.5)
         self._weights = weights / weights.sum()
 
     def draw(self, rng: np.random.Generator, rows: int) -> tuple[Array, Array]:

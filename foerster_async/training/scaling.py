@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.backends.layout import CONTEXT, Layout
+from foerster_async.model.distributions.namespaces import arrays as special
 from foerster_async.model.supports import Array
 
 POOLED_VALUES = 200_000
@@ -13,6 +14,8 @@ LIGHT_TAIL = 5.0
 SOFTNESS = 2.0
 FARTHEST = 30.0
 _NORMAL_IQR = 1.349
+_NO_SCALING = (0, 1, False, 0, 1)
+_UNEVEN = 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,11 @@ class Scaling:
     heavy: Array
     shift: Array
     stretch: Array
+
+    @property
+    def untouched(self) -> Array:
+        """The slots that pass through as they are."""
+        return np.all([a == b for a, b in zip(vars(self).values(), _NO_SCALING, strict=True)], 0)
 
     def _standard(self, reals: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -53,8 +61,11 @@ class Scaling:
         return -softened - np.log(np.where(self.scale > 0, self.scale, 1) * self.stretch)
 
 
-def fit_scaling(reals: Array, layout: Layout) -> Scaling:
-    """From training rows. Slots that share weights or are exchangeable share one scaling."""
+def fit_scaling(reals: Array, layout: Layout, probit: Array) -> Scaling:
+    """From training rows. Slots that share weights or are exchangeable share one scaling.
+
+    A `probit` of evenly spread values is standard already, and is left exactly as it is.
+    """
     fields = _fit_columns(reals)
     centre, scale = fields[0].copy(), fields[1].copy()
     mechanism = np.asarray(layout.mechanisms)[layout.variable]
@@ -70,13 +81,23 @@ def fit_scaling(reals: Array, layout: Layout) -> Scaling:
     pools += [
         slots for group in layout.exchangeable for slots in group.T if not pooled[slots].all()
     ]
+    even = probit.copy()
+    even[probit] = _even(reals[:, probit])
     for slots in pools:
+        even[slots] = even[slots].all()
         values = reals[: max(POOLED_VALUES // len(slots), 1), slots].reshape(-1, 1)
         for field, shared in zip(fields, _fit_columns(values), strict=True):
             field[slots] = shared
-    for field, plain in zip(fields, (0, 1, False, 0, 1), strict=True):
-        field[layout.classes > 0] = plain
+    for field, plain in zip(fields, _NO_SCALING, strict=True):
+        field[even | (layout.classes > 0)] = plain
     return Scaling(*fields)
+
+
+def _even(probits: Array) -> Array:
+    """Whether each column is near enough to uniform, by the Kolmogorov distance."""
+    shares, rows = special.ndtr(np.sort(probits, 0)), len(probits)
+    distance = np.abs(shares - (np.arange(rows)[:, None] + 0.5) / rows).max(0)
+    return distance < _UNEVEN + 2 / np.sqrt(rows)
 
 
 def _fit_columns(reals: Array) -> list[Array]:

@@ -10,10 +10,11 @@ from foerster_async.model.supports import Array
 from foerster_async.training.budget import Budget
 
 WARM_UP = 50
-DECAY_SHARE = 0.7
+DECAY_SHARE = 0.8
 """The rate falls to zero over this last share of the budget."""
 STALLED_SHARE, FEWEST_STALLED_CHECKS = 0.4, 4
-COOLING_SHARE, SHORTEST_COOLING = 1.0, 200
+CHECKS_PER_GAP = 6
+COOLING_SHARE, SHORTEST_COOLING = 0.5, 200
 
 
 class Verdict(enum.Enum):
@@ -37,10 +38,11 @@ class Schedule:
         self.cooling = False
         self._decay = start + (1 - DECAY_SHARE) * length, self.end
         self._watches = rows is not None and not limits and budget.patience is None
-        usual = max(recipe.updates // 12, 1)
-        self._every = every or (
-            usual if rows is None else min(max(2 * rows // recipe.batch, 50), usual)
-        )
+        self._every = every
+        self.trial_end = recipe.updates // 8 if self._watches and recipe.starts_sound else 0
+        """The run ends if it has not beaten its untrained start by this step. Zero for no trial."""
+        self._longest_gap = max(recipe.updates // 12, 1)
+        self._first_gap = self._longest_gap if rows is None else max(2 * rows // recipe.batch, 50)
         self._best, self._best_step, self._stalled = math.inf, start, 0
 
     def rates(self, steps: Array, time_share: Array) -> Array:
@@ -62,7 +64,10 @@ class Schedule:
         return self._recipe.rate * patient * np.clip(share, 0, 1)
 
     def next_check(self, step: int) -> int:
-        return int(min((step // self._every + 1) * self._every, self.end))
+        """Checks start close together, where a small bank overfits, and then thin out."""
+        doublings = (step // (CHECKS_PER_GAP * self._first_gap)).bit_length()
+        gap = self._every or min(self._first_gap << doublings, self._longest_gap)
+        return int(min((step // gap + 1) * gap, self.end))
 
     def judge(self, step: int, loss: float) -> Verdict:
         """What a holdout loss means for the run."""

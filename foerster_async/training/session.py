@@ -32,12 +32,14 @@ FEW_UPDATES = 100
 
 
 def begin(
-    task: Task, backend: Backend | None, data: Data, plan: Provenance, job: Job
+    task: Task, backend: Backend | None, data: Data, plan: Provenance, budget: Budget, job: Job
 ) -> tuple[Fitted, Encoded]:
     """An untrained model for these rows, and the rows encoded."""
     codec = Codec.fit(task.problem, data.training, _rng(plan, feed.SCALING))
     rows = _bank_rows(plan)
-    backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows)
+    # Beside a count of updates, seconds are only a safety limit.
+    seconds = None if budget.updates or budget.stages else budget.seconds
+    backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows, seconds)
     network = backend.build(codec.layout)
     encoded = Encoded.of(codec, data.training, backend.dtype, _rng(plan, feed.SPREAD, 0), job)
     sample = encoded.drawn[: max(INITIAL_VALUES // codec.slots.count, 256)]

@@ -60,7 +60,7 @@ async def train(
         began = 0.0 if plan.simulations is None else job.seconds - preparing
         from foerster_async.training import session
 
-        start, encoded = session.begin(task, backend, data, plan, job)
+        start, encoded = session.begin(task, backend, data, plan, limits, job)
         return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
 
     fitted = await jobs.run(work, on_progress)

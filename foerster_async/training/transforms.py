@@ -33,6 +33,8 @@ class Transform:
     def __init__(self, support: Any) -> None:
         self.support = support
         self.shape: Shape = support.shape
+        self.probit: Array | bool = False
+        """Which elements lie between two bounds."""
 
     def forward(self, values: Array) -> Array:
         return values
@@ -59,6 +61,7 @@ class _Bounded(Transform):
         super().__init__(support)
         self._low, self._high = (np.asarray(limit) for limit in limits(support))
         self._floored, self._capped = np.isfinite(self._low), np.isfinite(self._high)
+        self.probit = self._floored & self._capped
         self._inside = np.nextafter(self._low, np.inf), np.nextafter(self._high, -np.inf)
 
     def _by_kind(self, both: Any, floored: Any, capped: Any, neither: Array) -> Array:

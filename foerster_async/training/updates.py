@@ -28,7 +28,9 @@ State = dict[str, Array]
 _BLOCK_VALUES = 500_000
 _LONGEST_BLOCK = 50
 _TILE = 32
-_MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.99
+_SQUARE_MOMENTUM = 0.99
+_MOMENTUM_BY_STEP = (300, 1000), (0.9, 0.95)
+"""Early updates must turn quickly, and later ones gain from averaging out noise."""
 _EARLY_RENEWALS, _RENEWAL = (1, 4, 10, 25), 50
 _QUICK_COMPILATION: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 """Halves the time that compilation takes, and the code runs about as fast."""
@@ -113,8 +115,10 @@ class Updater:
         steps = first_step + np.arange(self.block)
         # A key is a pair of words, and the generator is a cipher: (seed, step) needs no mixing.
         word = np.random.SeedSequence(seed).generate_state(1)[0]
+        inertia = np.interp(steps, *_MOMENTUM_BY_STEP)
         schedule = [
-            rates * np.sqrt(1 - _SQUARE_MOMENTUM ** (steps + 1)) / (1 - _MOMENTUM ** (steps + 2)),
+            rates * np.sqrt(1 - _SQUARE_MOMENTUM ** (steps + 1)) / (1 - inertia ** (steps + 2)),
+            inertia,
             rates * self.recipe.decay,
             np.full(self.block, self.recipe.penalty),
             1 / np.clip(steps / 10, 1, self.recipe.memory),
@@ -201,8 +205,11 @@ def _with_new_axes(packed: State) -> State:
     """Turn each tile's axes so that the spread of its gradients is diagonal in them."""
     if not np.isfinite(packed["spread"]).all():
         return packed
-    # The same as `eigh` here, which OpenBLAS threads: fifty times slower when a core is busy.
-    turn, sizes, _ = np.linalg.svd(packed["spread"])
+    try:
+        # The same as `eigh` here, which OpenBLAS threads: fifty times slower when a core is busy.
+        turn, sizes, _ = np.linalg.svd(packed["spread"])
+    except np.linalg.LinAlgError:  # LAPACK gives up on about one tile in a million
+        return packed
     left, right = turn
     axes = packed["axes"] @ turn
     return packed | {
@@ -213,10 +220,10 @@ def _with_new_axes(packed: State) -> State:
     }
 
 
-def _adam(momentum: Any, square: Any, gradient: Any) -> tuple[Any, Any, Any]:
-    momentum = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+def _adam(momentum: Any, square: Any, gradient: Any, inertia: Any) -> tuple[Any, Any, Any]:
+    momentum = inertia * momentum + (1 - inertia) * gradient
     square = _SQUARE_MOMENTUM * square + (1 - _SQUARE_MOMENTUM) * gradient**2
-    ahead = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient  # Nesterov
+    ahead = inertia * momentum + (1 - inertia) * gradient  # Nesterov
     return momentum, square, ahead * jax.lax.rsqrt(square + 1e-14)
 
 
@@ -243,7 +250,7 @@ def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
         return losses.mean(), losses
 
     def update(old: State, transposed: Any, gradient: Any, schedule: Any) -> State:
-        rate, shrink, penalty, blend = schedule
+        rate, inertia, shrink, penalty, blend = schedule
         new, weights = dict(old), old["weights"]
         (left, right), (left_back, right_back) = old["axes"], transposed
         gradient += penalty * weights
@@ -253,10 +260,10 @@ def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
         both = jnp.stack([turned, turned.mT])
         new["spread"] = 0.98 * old["spread"] + both @ both.mT
         new["tile_momentum"], new["tile_square"], step = _adam(
-            old["tile_momentum"], old["tile_square"], turned
+            old["tile_momentum"], old["tile_square"], turned, inertia
         )
         new["momentum"], new["square"], rest = _adam(
-            old["momentum"], old["square"], gradient[entries:]
+            old["momentum"], old["square"], gradient[entries:], inertia
         )
         step = (left @ step @ right_back).ravel()[untile]
         change = jnp.concatenate([rate * step + shrink * weights[:entries], rate * rest])

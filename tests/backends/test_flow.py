@@ -70,9 +70,9 @@ def rows_of(layout, count, seed=0):
     return np.where(layout.classes > 0, codes, values)
 
 
-def scrambled(layout, dtype="float64"):
+def scrambled(layout, dtype="float64", members=1):
     """A network with no weight left at zero, so that every path matters."""
-    network = Flow(dtype=dtype).sized(layout, None).build(layout)
+    network = Flow(dtype=dtype, members=members).sized(layout, None).build(layout)
     rng = np.random.default_rng(1)
     parameters = network.initialize(rng, rows_of(layout, 500))
     assert {name: value.shape for name, value in parameters.items()} == network.shapes()
@@ -112,7 +112,7 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots):
 
     drawn = draw(network, parameters, row, observed, wanted, 40_000)[0][:, slots]
     for statistic in (lambda a, b: a, lambda a, b: b**2, lambda a, b: a * b, np.hypot):
-        sample = statistic(*drawn.T)
+        sample = statistic(*drawn.T) * (np.abs(drawn) < line[-1]).all(1)  # as far as the grid goes
         assert abs(sample.mean() - mass @ statistic(*points.T)) < 4 * stats.sem(sample)
 
 
@@ -171,10 +171,10 @@ def test_patches_cover_the_data_and_neighbours_are_adjacent():
     assert set(Structure(IMAGE).neighbours[pixel[0, 5]]) == {-1, *pixel[:3, 3:8].ravel()}
 
 
-def trained(layout, simulate, updates):
+def trained(layout, simulate, updates, batch=128):
     rng = np.random.default_rng(0)
     network = Flow().sized(layout, None).build(layout)
-    recipe = dataclasses.replace(network.recipe(None), batch=128)
+    recipe = dataclasses.replace(network.recipe(None), batch=batch)
     updater, masks = Updater(network, recipe), MaskSampler(layout, None)
     state = updater.start(network.initialize(rng, simulate(rng, 4000)))
     size, shape = updater.block * recipe.batch, (updater.block, recipe.batch, -1)
@@ -189,7 +189,10 @@ def test_it_learns_the_conditionals_and_marginals_of_a_normal():
     covariance = 0.8 ** np.abs(np.subtract.outer(range(4), range(4)))
     layout = layout_of(*[(FREE, (), 0)] * 4)
     network, parameters = trained(
-        layout, lambda rng, count: rng.multivariate_normal(np.zeros(4), covariance, count), 2000
+        layout,
+        lambda rng, count: rng.multivariate_normal(np.zeros(4), covariance, count),
+        2000,
+        256,
     )
     row = np.array([0.5, -0.3, 1.0, 0.8])
     for given, asked in (([3], [0, 1, 2]), ([0, 2], [1]), ([], [1, 3]), ([1, 2, 3], [0])):
@@ -234,8 +237,8 @@ def test_a_long_draw_can_be_interrupted():
     ("settings", "error"),
     [
         ({"width": 0}, InvalidValueError),
-        ({"depth": 2.5}, InvalidTypeError),
-        ({"components": None}, InvalidTypeError),
+        ({"depth": 2.5}, InvalidValueError),
+        ({"components": "8"}, InvalidTypeError),
         ({"dtype": "float16"}, InvalidValueError),
         ({"device": 0}, InvalidTypeError),
     ],
@@ -254,3 +257,22 @@ def test_a_missing_device_is_refused(device):
 def test_the_network_and_its_sampler_import_no_jax():
     code = "import sys, foerster_async.backends.flow.network; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+BOXED = dataclasses.replace(layout_of((TARGET, (2,), 0), (FREE, (), 0)), boxed=(0, 1))
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_truncated_and_mixed_draws_follow_a_density_that_sums_to_one(members):
+    network, parameters = scrambled(BOXED, members=members)
+    observed = np.array([[False, False, True]])
+    line, spacing = np.linspace(-6, 6, 241, retstep=True)
+    grid = np.array([(a, b, 0.4) for a in line for b in line])
+    masks = (np.broadcast_to(mask, grid.shape) for mask in (observed, ~observed))
+    mass = np.exp(network.log_prob(parameters, grid, *masks)) * spacing**2
+    assert mass.sum() == pytest.approx(1, abs=1e-3)
+
+    drawn = draw(network, parameters, grid[:1], observed, ~observed, 40_000)[0]
+    for statistic in (lambda a, b, _: a, lambda a, b, _: b**2, lambda a, b, _: a * b):
+        sample = statistic(*drawn[:20_000].T)
+        assert abs(sample.mean() - mass @ statistic(*grid.T)) < 4 * stats.sem(sample)

@@ -10,6 +10,7 @@ import pytest
 from scipy import special, stats
 
 import foerster_async as fa
+from examples import state_space
 from examples.benchmarks import structured
 from foerster_async import dist, sample
 from foerster_async.backends.choice import default_backend
@@ -300,3 +301,11 @@ async def test_the_default_is_gsdm_for_many_linked_unknowns(
 def test_the_settings_import_no_jax():
     code = "import sys, foerster_async as fa; fa.backends.GSDM(); sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+async def test_a_base_that_training_cannot_beat_is_kept():
+    fitted = await state_space.fit(state_space.chain, (2, 0.8), GSDM(width=8, layers=1), seed=1)
+    assert (fitted.outcome, fitted.receipt.selected_step) == ("validation-plateau", 0)
+    found = await state_space.compare(fitted, state_space.chain_covariance(2, 0.8), [0], 2000)
+    assert found["error in sds"] < 0.06
+    assert found["variance ratio"] == pytest.approx(1, abs=0.06)

@@ -88,8 +88,11 @@ async def test_masses_sum_to_one(fitted, name, values, exact):
 async def test_the_masses_of_several_counts_are_those_of_the_draws(fitted, sides):
     grid = np.indices([5] * sides).reshape(sides, -1)
     values = {f"counts[{side}]": grid[side] for side in range(sides)}
-    masses = np.exp(await fa.log_prob(fitted, values, {"positive": 0.7}))
-    draws = (await fa.infer(fitted, {"positive": 0.7}, draws=8000, seed=0))["counts"][:, :sides]
+    # With the other sites observed, both rest on the same conditionals, however well learned.
+    seen = {"real": 1e6, "heavy": 0, "positive": 0.7, "interval": 1, "shares": [0.2, 0.3, 0.5]}
+    seen |= {"label": "a", "capped": 2, "constant": 762, "below": 0.3, "x": 0.5}
+    masses = np.exp(await fa.log_prob(fitted, values, seen))
+    draws = (await fa.infer(fitted, seen, draws=8000, seed=0))["counts"][:, :sides]
     assert masses.sum() == pytest.approx(np.mean(draws.max(1) < 5), abs=0.02)
     assert masses[0] == pytest.approx(np.mean(draws.max(1) == 0), abs=0.015)
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
+from foerster_async.training.codec import Slots
 from tests.models import gaussian, regimes
 
 DRAWS = 20_000
@@ -168,3 +170,21 @@ async def test_an_observation_far_outside_is_answered_in_bounds_and_flagged():
         assert np.abs(posterior["t"]).max() < 1
         assert "'x'" in posterior.warnings[0]
         assert "Warning" in str(posterior.summary())
+
+
+async def test_spare_time_buys_an_ensemble_whose_posterior_ends_sharply_at_a_uniform_bound():
+    async def simulator():
+        t = yield sample("t", dist.Uniform(-1, 1))
+        yield sample("x", dist.Normal(t, 0.1))
+
+    task = await fa.compile(simulator, targets=["t"])
+    backend = fa.backends.Flow().sized(Slots(task.problem).layout, 5000, seconds=50)
+    fitted = await fa.train(task, backend, simulations=5000)
+    assert fitted.backend.members == 2
+    exact = stats.truncnorm(-19.5, 0.5, 0.95, 0.1)
+    for model in fitted, fa.thaw(fa.freeze(fitted)):
+        draws = (await fa.infer(model, {"x": 0.95}, draws=4000, seed=0))["t"]
+        assert stats.kstest(draws, exact.cdf).statistic < 0.05
+    points = [0.8, 0.95, 0.9999]
+    found = await fa.log_prob(fitted, {"t": points}, {"x": 0.95})
+    assert found == pytest.approx(exact.logpdf(points), abs=0.2)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy  # its submodules load on first use
 
 from foerster_async.backends.contract import Parameters
 from foerster_async.backends.layers import MATRIX, Shapes, dense_shapes
@@ -63,9 +64,19 @@ def _switched(switch: Any, signal: Any) -> Any:
     return result
 
 
+def _hinged(switch: Any, signal: Any) -> Any:
+    """relu(switch) * signal. In NumPy that takes a sixth of the time of the smooth form."""
+    if not isinstance(switch, np.ndarray):
+        return namespace(switch).where(switch > 0, switch, 0) * signal
+    result = np.zeros_like(switch)
+    np.maximum(switch, result, out=result)
+    result *= signal
+    return result
+
+
 def gate(x: Any) -> Any:
     """Half the features switch the other half."""
-    return _switched(*halves(x))
+    return _hinged(*halves(x))
 
 
 def gated_shapes(name: str, inputs: int, outputs: int) -> Shapes:
@@ -73,14 +84,20 @@ def gated_shapes(name: str, inputs: int, outputs: int) -> Shapes:
     return switch | signal
 
 
-def gated(parameters: Parameters, name: str, x: Any) -> Any:
+def gated(parameters: Parameters, name: str, x: Any, smooth: bool = True) -> Any:
     """A gate between two affine maps. One map cut in two would cost copies in the gradient."""
-    return _switched(affine(parameters, f"{name}/on", x), affine(parameters, f"{name}/of", x))
+    switch, signal = affine(parameters, f"{name}/on", x), affine(parameters, f"{name}/of", x)
+    return (_switched if smooth else _hinged)(switch, signal)
 
 
 def unit(x: Any) -> Any:
     """Features scaled to a root mean square of about one at most."""
     return x / namespace(x).sqrt((x * x).sum(0) / len(x) + 0.25)
+
+
+def limited(x: Any, size: float) -> Any:
+    """Nearly `x` where its root mean square is well below `size`, and never above that."""
+    return unit(x * (0.5 / size)) * size
 
 
 def log_sum_exp(x: Any) -> Any:
@@ -90,6 +107,14 @@ def log_sum_exp(x: Any) -> Any:
     import jax
 
     return jax.nn.logsumexp(x, 0)
+
+
+def erf(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return scipy.special.erf(x)
+    import jax
+
+    return jax.lax.erf(x)
 
 
 def iterate(count: int, step: Callable[[Any], Any], state: tuple[Any, ...]) -> tuple[Any, ...]:

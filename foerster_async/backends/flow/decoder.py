@@ -19,14 +19,12 @@ from foerster_async.backends.flow.arrays import (
     gate,
     gated,
     gated_shapes,
-    log_sum_exp,
     namespace,
-    pieces,
     product,
 )
+from foerster_async.backends.flow.law import Law
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layers import Shapes
-from foerster_async.model.supports import Array
 
 TRACES = 3
 _MEMBER_FEATURES = 24
@@ -96,10 +94,10 @@ class Decoder:
         features = xp.concatenate([total / xp.maximum(count, 1), size])
         return product(parameters[f"members{group}/w"], features)
 
-    def law(self, parameters: Parameters, inputs: Any, kinds: Any) -> "Law":
+    def law(self, parameters: Parameters, inputs: Any, kinds: Any) -> Law:
         """`inputs` is (features, queries, ...); one kind may stand for all queries."""
         hidden = gate(inputs)
-        hidden += gated(parameters, "inner", hidden)
+        hidden += gated(parameters, "inner", hidden, smooth=False)
         outputs = product(parameters["head/w"], hidden)
         outputs += parameters["kind/head"][kinds].T[..., None]
         return Law(outputs, self.components)
@@ -113,41 +111,3 @@ def traces_of(known: Any, x: Any, residual: Any) -> Any:
 def tame(residual: Any) -> Any:
     """Nearly the identity for ordinary residuals, and bounded."""
     return residual / namespace(residual).sqrt(1 + residual * residual / 64)
-
-
-class Law:
-    """A mixture of normals and a set of label masses, for every entry of the trailing axes."""
-
-    def __init__(self, outputs: Any, components: int) -> None:
-        self.xp = namespace(outputs)
-        self.weights, self.means, self._log_sds, self.logits = pieces(outputs, components, 3)
-
-    def _bounded(self, log_sds: Any) -> Any:
-        return log_sds.clip(-9, 4)
-
-    def log_density(self, z: Any) -> Any:
-        log_sds = self._bounded(self._log_sds)
-        terms = self.weights - log_sds - 0.5 * ((z - self.means) * self.xp.exp(-log_sds)) ** 2
-        return log_sum_exp(terms) - log_sum_exp(self.weights) - 0.5 * math.log(2 * math.pi)
-
-    def log_mass(self, code: Any, classes: Any) -> Any:
-        label = np.arange(len(self.logits))[:, None, None]
-        logits = self.xp.where(label < classes, self.logits, -1e30)
-        return self.xp.where(label == code, logits, 0).sum(0) - log_sum_exp(logits)
-
-    def draw(self, uniform: Array, normal: Array) -> Array:
-        chosen = _choice(self.weights, uniform)
-        index = chosen * self.means[0].size + np.arange(self.means[0].size).reshape(
-            self.means.shape[1:]
-        )
-        return self.means.take(index) + np.exp(self._bounded(self._log_sds.take(index))) * normal
-
-    def draw_label(self, uniform: Array, classes: int) -> Array:
-        return _choice(self.logits[:classes], uniform)
-
-
-def _choice(logits: Array, uniform: Array) -> Array:
-    totals = np.exp(logits - logits.max(0))
-    for index in range(1, len(totals)):  # much faster than cumsum along a short first axis
-        totals[index] += totals[index - 1]
-    return (totals[:-1] <= uniform * totals[-1]).sum(0)

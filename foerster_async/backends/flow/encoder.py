@@ -16,6 +16,7 @@ from foerster_async.backends.flow.arrays import (
     gated,
     gated_shapes,
     halves,
+    limited,
     namespace,
     product,
     unit,
@@ -28,6 +29,7 @@ from foerster_async.model.supports import Array
 
 _EMBEDDING_FEATURES = 32
 _FEW_MEMBERS = 64
+_LARGEST_INPUT = 7.0
 _FRAME_FEATURES = 16
 
 
@@ -151,10 +153,9 @@ class Encoder:
 
         hidden = affine(parameters, "input", xp.concatenate(features))
         for block in range(self.depth):
-            inner = gated(parameters, f"block{block}/gate", hidden)
+            # A block squares its input, so without a limit a few of them overflow on an outlier.
+            inner = gated(parameters, f"block{block}/gate", limited(hidden, _LARGEST_INPUT))
             hidden = hidden + affine(parameters, f"block{block}/out", inner)
-            if xp is np:  # each block squares what is far beyond anything met in training
-                hidden = hidden.clip(-1e4, 1e4)
         summary = unit(hidden)
         frames = [_corrected(centre, log_scale, affine(parameters, "frame", summary))]
         for index in self.framed:

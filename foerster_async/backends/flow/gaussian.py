@@ -75,7 +75,7 @@ class Gaussian:
         variance = variance + (missing.sum(0) / max(self.inputs, 1)) ** 4
         features = []
         if self.fills:
-            if self.inputs > 1:
+            if self.inputs > 1 and (xp is not np or missing.any()):
                 x = _filled(fitted["precision"], x, missing, min(_STEPS, self.inputs - 1))
             features.append(fitted["whitening"] @ x)
             variance = variance + fitted["doubt"] @ missing

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.backends.contract import Parameters
+from foerster_async.backends.flow import box
 from foerster_async.backends.flow.arrays import product
 from foerster_async.backends.flow.decoder import TRACES, Decoder, tame, traces_of
 from foerster_async.backends.flow.encoder import Encoded, Encoder
@@ -19,7 +20,7 @@ from foerster_async.backends.layout import FREE, TARGET
 
 _MOST_TARGETS = 12
 _FREE_BESIDE_TARGETS, _FREE_ALONE = 1, 8
-_SKIPS_BESIDE_TARGETS, _SKIPS_ALONE, _TARGET_SKIPS = 0.08, 0.35, 0.04
+_SKIPS_BESIDE_TARGETS, _SKIPS_ALONE, _TARGET_SKIPS = 0.08, 0.55, 0.04
 """Shares of rows that leave out half the slots, or all the targets, to teach the marginals."""
 _FRAME_WEIGHT = 0.1
 _FEW_COLUMNS = 32
@@ -30,6 +31,7 @@ def loss(
 ) -> Any:
     structure, rows = encoder.structure, len(values)
     values, observed = values.T[structure.slot], observed.T[structure.slot]
+    values = box.from_probits(values, structure.boxed)
     noise = jax.random.uniform(key, (2 * rows + len(values) + 1,), values.dtype)
     mode, offset, per_place, start = jnp.split(noise, [rows, 2 * rows, len(noise) - 1])
     unknown = ~observed & structure.drawable[:, None]
@@ -117,7 +119,15 @@ def _log_probs(
         inputs += decoder.members(parameters, index, total, finished @ active)
 
     law = decoder.law(parameters, inputs, kinds)
-    logs = law.log_density((values[asked] - centre) * jnp.exp(-log_scale) - shift) - log_scale
+
+    def standard(value: Any) -> Any:
+        return (value - centre) * jnp.exp(-log_scale) - shift
+
+    walls = None
+    if (structure.boxed & structure.drawable).any():
+        boxed = jnp.asarray(structure.boxed)[asked, None]
+        walls = [jnp.where(boxed, standard(side * box.EDGE), side * 1e4) for side in (-1, 1)]
+    logs = law.log_density(standard(values[asked]), walls) - log_scale
     if decoder.labels:
         logs = jnp.where(classes[:, None] > 0, law.log_mass(values[asked], classes[:, None]), logs)
     role = structure.column_role[:framed]

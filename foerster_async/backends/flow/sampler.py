@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster_async.backends.contract import Parameters
+from foerster_async.backends.flow import box
 from foerster_async.backends.flow.arrays import product
-from foerster_async.backends.flow.decoder import Decoder, Law, tame, traces_of
+from foerster_async.backends.flow.decoder import Decoder, tame, traces_of
 from foerster_async.backends.flow.encoder import Encoder
+from foerster_async.backends.flow.law import Law, Walls
 from foerster_async.backends.flow.structure import FARTHEST
 from foerster_async.model.supports import Array
 
@@ -26,6 +28,7 @@ class Step(NamedTuple):
     law: Law
     centre: Array
     scale: Array
+    walls: Walls
 
 
 class Walk:
@@ -54,7 +57,8 @@ class Walk:
         structure, decoder, parameters = self._structure, self._decoder, self._parameters
         self._shape = (self._x.shape[1], draws)
         self._history: Array | None = None
-        self._residuals: dict[int, Array] = {}
+        coupled = min(decoder.coupled, structure.first_column[max(self.places, default=0)])
+        self._residuals = np.zeros((self._x.shape[1], coupled, draws), self._x.dtype)
         if self._reads_drawn:
             traces = traces_of(self._seen, self._x, np.zeros_like(self._x))
             self._traces = np.repeat(traces[..., None], draws, 3)
@@ -78,13 +82,13 @@ class Walk:
             for term in self._terms(place, rows):
                 inputs = inputs + term
             centre, scale = centre[:, None], np.exp(log_scale)[:, None]
-            if self._residuals and column < decoder.coupled:
-                weights = parameters["coupling"][column]
-                centre = centre + scale * sum(
-                    weights[earlier] * residual[rows]
-                    for earlier, residual in self._residuals.items()
-                )
-            yield Step(place, rows, decoder.law(parameters, inputs, kind), centre, scale)
+            if self._history is not None and column < decoder.coupled:
+                slopes = parameters["coupling"][column, :column]
+                centre = centre + scale * (slopes @ self._residuals[rows, :column])
+            walls = None
+            if structure.boxed[place]:
+                walls = [(edge - centre) / scale for edge in (-box.EDGE, box.EDGE)]
+            yield Step(place, rows, decoder.law(parameters, inputs, kind), centre, scale, walls)
 
     def settle(self, step: Step, value: Array) -> None:
         """Take `value`, (the step's rows, draws), as the outcome of a step."""
@@ -103,8 +107,7 @@ class Walk:
         if self._reads_drawn:
             self._traces[column:end, :, rows] = traces
         if column < self._decoder.coupled:
-            self._residuals[column] = np.zeros(self._shape, x.dtype)
-            self._residuals[column][rows] = residual[0]
+            self._residuals[rows, column] = residual[0]
         if place < structure.plain:
             table = self._parameters["traces"][column:end]
             term = product(table.reshape(-1, table.shape[-1]), traces.reshape(-1, *value.shape))

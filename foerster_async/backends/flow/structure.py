@@ -19,8 +19,6 @@ from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
 from foerster_async.model.supports import Array
 
 FARTHEST = 30
-TINY, SMALL = 3, 6
-"""Breadths up to which a task gets a smaller network."""
 _SHORTEST_AXIS = 12
 _SMALLEST_GRID = 48
 _MOST_CHANNELS = 16
@@ -71,6 +69,7 @@ class Structure:
         self.slot = np.concatenate([targets, free, known, *grouped, context])
         self.role, self.classes = layout.role[self.slot], layout.classes[self.slot]
         self.drawable = np.isin(self.role, (TARGET, FREE))
+        self.boxed = np.isin(self.slot, layout.boxed)
         place_of = np.argsort(self.slot)
 
         widths = np.maximum(self.classes, 1)
@@ -148,11 +147,6 @@ class Structure:
             [np.arange(self.plain), *(group.places[: group.span].ravel() for group in self.groups)]
         )
         return places[self.role[places] == role]
-
-
-def breadth(layout: Layout) -> int:
-    """How much there is to learn: the slots, with all members of a group counting as two."""
-    return max(layout.slots - sum(group[2:].size for group in layout.exchangeable), 1)
 
 
 def _grids(layout: Layout) -> Iterator[Array]:

@@ -47,7 +47,7 @@ class GSDM(Backend):
                     f'`{name}` must be "{choices[0]}" or "{choices[1]}", not {choice!r}.'
                 )
 
-    def sized(self, layout: Layout, rows: int | None) -> Self:
+    def sized(self, layout: Layout, rows: int | None, seconds: float | None = None) -> Self:
         finite = (layout.classes > 0) & np.isin(layout.role, (TARGET, FREE))
         if self.discrete_targets == "reject" and finite.any():
             raise UnsupportedError(

@@ -68,7 +68,8 @@ class Diffusion(Network):
     def recipe(self, rows: int | None) -> Recipe:
         batch = int(np.clip(max(2048 / self._cost, 256 / self._cost**0.5), 2, 384))
         rate = 0.005 * min(1, 32 / (self.backend.width or 32)) ** 0.5
-        return Recipe(batch=batch, rate=rate, updates=1800 if rows else 2500)
+        sound = self.backend.attention != "masked" and not self._finite.any()
+        return Recipe(batch=batch, rate=rate, updates=1800 if rows else 2500, starts_sound=sound)
 
     def shapes(self) -> Shapes:
         channels, order = len(self._tokens.slot), self._regressions.order
@@ -131,16 +132,25 @@ class Diffusion(Network):
         with placed(self.backend):
             weights = jax.device_put({k: np.asarray(v, dtype) for k, v in parameters.items()})
             run = functools.partial(self._in_chunks, weights, check)
+            moves = bool(tokens.finite.any()) or not self._transformer.silent(parameters)
             for first in range(0, len(drawn), size):
                 row = np.arange(first, min(first + size, len(drawn))) // draws
                 counts = zip(*np.unique(row, return_counts=True), strict=True)
                 white = [rngs[i].standard_normal((count, *shape), dtype) for i, count in counts]
                 question = values[row], observed[row], np.asarray(wanted, bool)[row]
-                drawn[first : first + size] = self._draw(run, *question, np.concatenate(white))
+                drawn[first : first + size] = self._draw(
+                    run, *question, np.concatenate(white), moves
+                )
         return drawn.reshape(len(values), draws, self.layout.slots)
 
     def _draw(
-        self, run: Callable[..., Any], values: Array, observed: Array, wanted: Array, white: Array
+        self,
+        run: Callable[..., Any],
+        values: Array,
+        observed: Array,
+        wanted: Array,
+        white: Array,
+        moves: bool,
     ) -> Array:
         tokens = self._tokens
         state, evidence = run(self._compiled_start, values, observed, wanted, white)
@@ -151,9 +161,9 @@ class Diffusion(Network):
             theirs = jax.tree.map(lambda part: part[which], evidence)
             return run(self._compiled_velocity, state, angle, theirs)
 
-        state = integrate(
-            velocity, state, np.where(tokens.finite, 1, evidence.sd), self.backend.tolerance
-        )
+        if moves:
+            scale = np.where(tokens.finite, 1, evidence.sd)
+            state = integrate(velocity, state, scale, self.backend.tolerance)
         found = np.zeros_like(values)
         found[:, tokens.slot] = evidence.mean + state
         for classes in np.unique(self.layout.classes[tokens.slot[tokens.finite]]):

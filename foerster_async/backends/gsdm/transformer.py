@@ -76,6 +76,10 @@ class Transformer:
             parameters[name] = (scale * rng.standard_normal(self.shapes[name])).astype(dtype)
         return parameters
 
+    def silent(self, parameters: Parameters) -> bool:
+        """Whether the outputs are all zero, as they are at the start."""
+        return not np.any(parameters[self._outputs])
+
     def __call__(
         self,
         parameters: Parameters,
