@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -81,21 +82,36 @@ class _Describer:
             return function.__name__
         self._functions.add(code)
         named = [function.__globals__.get(name) for name in names_in(code)]
-        held = [
-            value
-            for value in _closed_over(function)
-            # Integers and containers in a closure are mostly counters and logs, which change.
-            if isinstance(value, float | np.ndarray | FunctionType)
-        ]
+        held = [value for value in _closed_over(function) if _is_setting(value)]
+        held += sorted((function.__kwdefaults__ or {}).items())
         helpers = [getattr(value, "__wrapped__", value) for value in named if callable(value)]
         uses = [[h for h in helpers if isinstance(h, FunctionType)], held, function.__defaults__]
         return _source(code), self.describe(uses, depth + 1)
 
 
 def _closed_over(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
+    """Without the names that the function assigns to, which are counters."""
+    code = function.__code__
+    assigned = set(_assigned(code))
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the name has no value yet
-            yield cell.cell_contents
+            if name not in assigned:
+                yield cell.cell_contents
+
+
+def _assigned(code: CodeType) -> Iterator[str]:
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _assigned(inner)
+
+
+def _is_setting(value: Any) -> bool:
+    """Lists, flags and texts in a closure are mostly logs, switches and addresses, which change."""
+    if isinstance(value, tuple):
+        return all(map(_is_setting, value))
+    kinds = int, float, np.number, np.ndarray, FunctionType
+    return isinstance(value, kinds) and not isinstance(value, bool)
 
 
 def _source(code: CodeType) -> Any:

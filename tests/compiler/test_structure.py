@@ -209,3 +209,21 @@ async def test_a_closure_may_name_what_has_no_value_yet():
 
     task = await fa.compile(simulator, args=(False,))
     assert list(task.schema) == ["z"]
+
+
+async def test_fingerprint_covers_closed_over_settings_and_not_counters():
+    def made(sd, shift=(0, 0)):
+        calls = 0
+
+        async def simulator(*, factor=sd):
+            nonlocal calls
+            calls += 1
+            yield sample("x", dist.Normal(shift[1], sd * factor))
+
+        return simulator
+
+    once = made(1)
+    simulators = once, once, made(2), made(1, (0, 3))
+    first, again, *others = [(await fa.compile(each)).fingerprint for each in simulators]
+    assert first == again
+    assert len({first, *others}) == 3
