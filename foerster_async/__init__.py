@@ -1,6 +1,6 @@
 """Amortized Bayesian inference for simulators, inside a running event loop."""
 
-from foerster_async import backends, checks, dist, support
+from foerster_async import backends, checks, dist, plots, support
 from foerster_async.causal.abduction import Abduction, abduct
 from foerster_async.causal.draws import Draws
 from foerster_async.causal.interventions import Intervention, do, replace, shift
@@ -17,11 +17,21 @@ from foerster_async.errors import (
     UnsupportedError,
 )
 from foerster_async.inference.density import log_prob
-from foerster_async.inference.infer import infer, infer_many
+from foerster_async.inference.infer import Posteriors, infer, infer_many
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.prepare import prepare
 from foerster_async.inference.refinement.refine import refine
-from foerster_async.model.effects import call, deterministic, observe, repeat, result, rng, sample
+from foerster_async.inference.summary import Summary
+from foerster_async.model.effects import (
+    Effect,
+    call,
+    deterministic,
+    observe,
+    repeat,
+    result,
+    rng,
+    sample,
+)
 from foerster_async.model.supports import Encoder
 from foerster_async.results import freeze, load, resume, save, thaw
 from foerster_async.runtime.progress import Progress
@@ -31,7 +41,7 @@ from foerster_async.simulation.simulate import simulate
 from foerster_async.source.estimate import estimate_source
 from foerster_async.source.result import Source
 from foerster_async.training.budget import Budget, Holdout, Stage
-from foerster_async.training.fitted import Assessment, Fitted
+from foerster_async.training.fitted import Assessment, Fitted, Receipt
 from foerster_async.training.train import train, validate
 
 __all__ = [
@@ -40,6 +50,7 @@ __all__ = [
     "Bank",
     "Budget",
     "Draws",
+    "Effect",
     "Encoder",
     "Failures",
     "Fitted",
@@ -47,12 +58,15 @@ __all__ = [
     "Holdout",
     "Intervention",
     "Posterior",
+    "Posteriors",
     "Progress",
+    "Receipt",
     "SimulationError",
     "SimulatorError",
     "Source",
     "Stage",
     "StorageError",
+    "Summary",
     "Task",
     "UnsupportedError",
     "Worlds",
@@ -72,6 +86,7 @@ __all__ = [
     "load",
     "log_prob",
     "observe",
+    "plots",
     "predictive",
     "prepare",
     "refine",

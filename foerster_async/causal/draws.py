@@ -8,16 +8,17 @@ import numpy as np
 
 from foerster_async.causal.careful import by_row
 from foerster_async.errors import InvalidValueError, UnknownNameError, UnsupportedError
-from foerster_async.inference import exports
 from foerster_async.inference.summary import Statistics, Summary, describe
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.model.supports import Array
+from foerster_async.runtime.display import Card, Displayed
 from foerster_async.simulation.bank import lookup
+from foerster_async.simulation.frames import json_ready, to_pandas
 
 MAX_VALUES = 2**32
 
 
-class Draws(Mapping[Name, Array]):
+class Draws(Mapping[Name, Array], Displayed):
     """`draws[name]` is a read-only array, draws first. A stem stacks its sites."""
 
     def __init__(
@@ -72,10 +73,17 @@ class Draws(Mapping[Name, Array]):
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each draw, and columns such as `state[3]`."""
-        return exports.to_pandas(self.columns)
+        return to_pandas(self.columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: `draws` by name, and `warnings`."""
+        return json_ready({"draws": self.columns, "warnings": self.warnings})
+
+    def _card(self) -> Card:
+        return self.summary()._card(self._where)
 
     def __repr__(self) -> str:
-        return f"{self._where}\n{self.summary()!r}"
+        return self._card().text()
 
 
 class SoFar(Mapping[Name, Any]):

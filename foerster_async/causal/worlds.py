@@ -21,17 +21,20 @@ from foerster_async.errors import (
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.runtime import jobs
+from foerster_async.runtime.display import SHOWN_ROWS, Card, Displayed
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.simulation.frames import json_ready, stacked_frames
 from foerster_async.training.fitted import Fitted
 
 
-class Worlds(Mapping[Hashable, Draws]):
+class Worlds(Mapping[Hashable, Draws], Displayed):
     """`worlds[world][site]` is an array. Draw i has the same noise in every world."""
 
     def __init__(self, draws: Mapping[Hashable, Draws], abduction: Abduction) -> None:
         self._draws = draws
         self.abduction = abduction
+        """The noise that all the worlds share."""
 
     @property
     def factual(self) -> Draws:
@@ -40,6 +43,7 @@ class Worlds(Mapping[Hashable, Draws]):
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """Those of the posterior and of the abduction."""
         return self.abduction.warnings
 
     def __getitem__(self, world: Hashable) -> Draws:
@@ -52,6 +56,26 @@ class Worlds(Mapping[Hashable, Draws]):
 
     def __len__(self) -> int:
         return len(self._draws)
+
+    def to_pandas(self) -> Any:
+        """One DataFrame of all the worlds, whose index is (world, draw)."""
+        return stacked_frames({name: draws.to_pandas() for name, draws in self.items()}, "world")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: `worlds`, each with its draws by name, and `warnings`."""
+        columns = {str(name): draws.columns for name, draws in self.items()}
+        return json_ready({"worlds": columns, "warnings": self.warnings})
+
+    def _card(self) -> Card:
+        shown = {"factual": self.factual} | {repr(name): self[name] for name in list(self)[:8]}
+        summaries = [draws.summary(list(draws)[: SHOWN_ROWS + 1]) for draws in shown.values()]
+        elements = dict.fromkeys(name for summary in summaries[::-1] for name in summary)
+        rows = (
+            [name, *(summary[name].brief() if name in summary else "" for summary in summaries)]
+            for name in elements
+        )
+        title = f"{len(self):,} worlds of {self.abduction.draws:,} draws"
+        return Card(title, ["", *shown], rows, len(elements), self.warnings)
 
     def __repr__(self) -> str:
         return f"<Worlds {list(self._draws)[:12]} of {self.abduction.draws:,} draws>"

@@ -5,6 +5,7 @@ them all alike is uniform, whatever was observed. Rows are independent and the e
 are not, so a test that pools elements takes its spread from the rows' own averages.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ ALL_PAIRS = 8
 TARP_ELEMENTS = 4
 """In many dimensions, distances would magnify errors that are within the tolerance."""
 REGRESSION_ROWS, FEWEST_REGRESSED, RIDGE = 2000, 20, 1.0
+HISTOGRAMS, BINS = 8, 20
 ROUNDING = 4e-15
 
 
@@ -107,7 +109,16 @@ class Ranks:
                 alone[:REGRESSION_ROWS], features[:REGRESSION_ROWS], elements, tolerance, job
             ),
         ]
+        if found[0] is not None:
+            found[0] = dataclasses.replace(found[0], histograms=_histograms(alone, elements.labels))
         return [finding for finding in found if finding is not None]
+
+
+def _histograms(ranks: Array, labels: Sequence[str]) -> dict[str, list[int]]:
+    """Of the first few among the elements that were drawn about as often as any."""
+    counts = np.count_nonzero(~np.isnan(ranks), 0)
+    kept = np.flatnonzero(2 * counts >= counts.max())[:HISTOGRAMS]
+    return {labels[i]: np.histogram(ranks[:, i], BINS, (0, 1))[0].tolist() for i in kept}
 
 
 def _rank(values: Array, drawn: Array, rng: np.random.Generator) -> Array:

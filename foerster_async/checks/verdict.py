@@ -32,6 +32,8 @@ class Finding:
     expected: float
     allowed: float
     p_value: float
+    histograms: Mapping[str, list[int]] | None = None
+    """Of some elements' ranks, for a picture."""
 
     @classmethod
     def worst(
@@ -91,7 +93,9 @@ class Standard:
                     "data": dict(each.data),
                     "tolerance": self.tolerance,
                     "level": self.level,
-                    "result": {k: v for k, v in vars(finding).items() if k != "check"}
+                    "result": {
+                        k: v for k, v in vars(finding).items() if k != "check" and v is not None
+                    }
                     | {"p_value": p_value},
                 }
             )

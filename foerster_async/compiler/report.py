@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from foerster_async.runtime.display import printable
+
 
 @dataclass(frozen=True)
 class Note:
@@ -13,7 +15,7 @@ class Note:
     repair: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.reason} {self.repair}"
+        return printable(f"{self.file}:{self.line}: {self.reason} {self.repair}")
 
 
 @dataclass(frozen=True)

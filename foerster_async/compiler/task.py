@@ -10,7 +10,8 @@ from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.problem import Problem, Variable
 from foerster_async.compiler.program import Plan, Program
 from foerster_async.compiler.report import Compilation
-from foerster_async.model.names import Name
+from foerster_async.model.names import Name, label
+from foerster_async.runtime.display import Card, Displayed
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Boundary:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Task:
+class Task(Displayed):
     """What `compile` and `boundary` give, and all else takes."""
 
     problem: Problem
     parents: Mapping[Name, frozenset[Name]]
+    """For each variable, those that it depends on directly."""
     compilation: Compilation
+    """How the simulator runs, and what would make it faster."""
     simulator: Callable[..., Any] | None
     sites: Mapping[Name, Site]
     """Every site in program order, hidden and derived ones included."""
@@ -54,18 +57,22 @@ class Task:
 
     @property
     def schema(self) -> Mapping[Name, Variable]:
+        """Each variable that is learned, with its support and shape."""
         return self.problem.schema
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the code, arguments, schema, roles and `version`."""
         return self.problem.fingerprint
 
     @property
     def targets(self) -> tuple[Name, ...]:
+        """The variables that are never observed."""
         return self.problem.targets
 
     @property
     def known_inputs(self) -> tuple[Name, ...]:
+        """The variables that are always observed."""
         return self.problem.known_inputs
 
     @functools.cached_property
@@ -93,6 +100,27 @@ class Task:
     def __getstate__(self) -> dict[str, Any]:
         """Workers run the plain generator, so the program stays behind."""
         return {**vars(self), "program": None}
+
+    def _card(self) -> Card:
+        roles = dict.fromkeys(self.targets, "target") | dict.fromkeys(self.known_inputs, "known")
+
+        def parents(name: Name) -> str:
+            labels = sorted(map(label, self.parents[name]))
+            return ", ".join(labels[:6]) + f" and {len(labels) - 6:,} more" * (len(labels) > 6)
+
+        rows = (
+            (
+                label(name),
+                variable.support.describe(),
+                variable.shape,
+                roles.get(name, ""),
+                parents(name),
+            )
+            for name, variable in self.schema.items()
+        )
+        headings = "variable", "values", "shape", "role", "parents"
+        notes = list(map(str, self.compilation.notes))
+        return Card(repr(self)[1:-1], headings, rows, len(self.schema), notes)
 
     def __repr__(self) -> str:
         speed = "batched" if self.compilation.vectorized else "row by row"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter
+from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.errors import UnsupportedError
 from foerster_async.inference.query import Query
@@ -53,11 +54,19 @@ def draw(
                     "Few or no draws respect the bounds that sites set for each other, so this "
                     "observation is all but impossible under the simulator."
                 )
-    if derived and fitted.task is not None:
-        flat = {name: column.reshape(-1, *column.shape[2:]) for name, column in values.items()}
-        for name, column in derive(fitted.task, flat, derived, job).items():
-            values[name] = column.reshape(table.rows, draws, *column.shape[1:])
-    return Drawn(table, values, warnings)
+    return Drawn(table, with_derived(fitted, values, derived, job), warnings)
+
+
+def with_derived(
+    fitted: Fitted, values: dict[Name, Array], names: Sequence[Name], job: Job
+) -> dict[Name, Array]:
+    """Columns of (rows, draws, ...), and those derived from them if the simulator is at hand."""
+    if not names or fitted.task is None:
+        return values
+    leading = next(iter(values.values())).shape[:2]
+    flat = {name: column.reshape(-1, *column.shape[2:]) for name, column in values.items()}
+    found = derive(fitted.task, flat, names, job)
+    return values | {name: c.reshape(*leading, *c.shape[1:]) for name, c in found.items()}
 
 
 def derive(
@@ -86,7 +95,7 @@ def _from_network(
         if isinstance(variable.support, Embedding):
             continue
         place = codec.slots.of[name]
-        column = table.values[name][:, None] if name in table.values else None
+        drawn = None
         if unknown[place].any():
             if not query.wanted[:, place].all():
                 slots[..., place] = np.where(query.wanted[:, None, place], slots[..., place], 0)
@@ -95,16 +104,21 @@ def _from_network(
                     f"The network's draws of {name!r} are not finite. Train it again."
                 )
             drawn = codec.decode(slots, name)
-            column = (
-                drawn if column is None else np.where(table.present[name][:, None], column, drawn)
-            )
-        assert column is not None
-        if name in fitted.problem.repeat_of:
-            # An absent trial copies the first, so that the whole row can always be replayed.
-            column = np.where(table.exists(fitted.problem, name)[:, None], column, column[:, :, :1])
-        shape = (table.rows, draws, *variable.shape)
-        values[name] = column if column.shape == shape else np.broadcast_to(column, shape)
+        values[name] = joined(fitted.problem, table, name, drawn, draws)
     return values
+
+
+def joined(problem: Problem, table: Table, name: Name, drawn: Array | None, draws: int) -> Array:
+    """(rows, draws, ...): a variable's observed elements, and `drawn` for the others."""
+    column = table.values[name][:, None] if name in table.values else None
+    if drawn is not None:
+        column = drawn if column is None else np.where(table.present[name][:, None], column, drawn)
+    assert column is not None
+    if name in problem.repeat_of:
+        # An absent trial copies the first, so that the whole row can always be replayed.
+        column = np.where(table.exists(problem, name)[:, None], column, column[:, :, :1])
+    shape = (table.rows, draws, *problem.schema[name].shape)
+    return column if column.shape == shape else np.broadcast_to(column, shape)
 
 
 def _inside(fitted: Fitted, values: dict[Name, Array], rows: int, draws: int) -> Array:

@@ -1,33 +1,66 @@
-"""Columns of draws in other libraries' containers."""
+"""Draws in ArviZ's container."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from foerster_async.inference.summary import element_label
-from foerster_async.model.names import Name, label
+from foerster_async.compiler.problem import Problem
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name, label, parts, suggest
 from foerster_async.model.supports import Array
 from foerster_async.runtime.extras import require
 
 
-def to_pandas(columns: Mapping[Name, Array]) -> Any:
-    return require("pandas", "pandas").DataFrame(
-        {
-            element_label(name, element): column[:, *element]
-            for name, column in columns.items()
-            for element in np.ndindex(column.shape[1:])
-        }
-    )
-
-
-def to_arviz(draws: Mapping[Name, Array], observed: Mapping[Name, Array]) -> Any:
-    """One chain. Each further axis is named for its site: `state_dim_0`."""
+def to_arviz(
+    problem: Problem,
+    draws: Mapping[Name, Array],
+    observed: Mapping[Name, Array],
+    dims: Mapping[Name, Sequence[str]],
+    coords: Mapping[str, Any],
+) -> Any:
+    """One chain. `draws` have the draws as their first axis, and `observed` have none."""
     arviz = require("arviz", "arviz")
+    shapes = {n: v.shape for n, v in observed.items()} | {n: c.shape[1:] for n, c in draws.items()}
+    for name, given in dims.items():
+        if name not in shapes:
+            raise InvalidValueError(f"dims has the unknown name {name!r}. {suggest(name, shapes)}")
+        if isinstance(given, str) or len(given) != len(shapes[name]):
+            raise InvalidValueError(
+                f"dims of {name!r} must be a list with a name for each axis of {shapes[name]}, not "
+                f"{given!r}."
+            )
+    named: dict[str, list[str]] = {}
+    ticks: dict[str, Any] = {}
+    for name, shape in shapes.items():
+        axes = named[label(name)] = list(dims.get(name) or _axes(problem, name, len(shape)))
+        ticks |= dict(zip(axes, _indices(problem, name), strict=False))
     groups = {
         "posterior": {label(name): column[None] for name, column in draws.items()},
         "observed_data": {label(name): value for name, value in observed.items()},
     }
     groups = {name: group for name, group in groups.items() if group}
+    labels = {
+        "dims": {n: axes for n, axes in named.items() if axes},
+        "coords": ticks | dict(coords),
+    }
     # pip gives Python 3.11 the releases before 1.0, which take the groups as keywords.
-    return arviz.from_dict(**groups) if arviz.__version__[0] == "0" else arviz.from_dict(groups)
+    if arviz.__version__[0] == "0":
+        return arviz.from_dict(**groups, **labels)
+    return arviz.from_dict(groups, **labels)
+
+
+def _axes(problem: Problem, name: Name, count: int) -> list[str]:
+    """The sites of a `repeat` share an axis with its name. Others are named for their site."""
+    axes = [f"{label(name)}_dim_{axis}" for axis in range(count)]
+    if (trials := problem.repeat_of.get(name)) is not None:
+        axes[0] = label(trials.name)
+    return axes
+
+
+def _indices(problem: Problem, name: Name) -> list[list[Any]]:
+    """Along each axis of a stacked stem, the indices in its sites' names."""
+    if not problem.names.is_stem(name):
+        return []
+    tails = [parts(member)[len(parts(name)) :] for member in problem.names.members(name, "")]
+    if {len(tail) for tail in tails} != {len(problem.names.stacked_shape(name))}:
+        return [[",".join(map(str, tail)) for tail in tails]]
+    return [list(dict.fromkeys(axis)) for axis in zip(*tails, strict=True)]

@@ -13,6 +13,7 @@ from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
+from foerster_async.simulation.frames import stacked_frames
 from foerster_async.simulation.tables import Table
 from foerster_async.training.fitted import Fitted
 
@@ -123,6 +124,10 @@ class Posteriors(Sequence[Posterior]):
             self._targets,
             tuple(chunk.warnings.get(row, ())),
         )
+
+    def to_pandas(self) -> Any:
+        """One DataFrame of all the draws, whose index is (observation, draw)."""
+        return stacked_frames({row: one.to_pandas() for row, one in enumerate(self)}, "observation")
 
     def __repr__(self) -> str:
         return f"<{len(self):,} posteriors>"

@@ -1,7 +1,7 @@
 """Draws of everything that was not observed."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +9,20 @@ import numpy as np
 
 from foerster_async.errors import UnknownNameError
 from foerster_async.inference import exports
-from foerster_async.inference.summary import Statistics, Summary, describe, json_ready
+from foerster_async.inference.importing import read_draws
+from foerster_async.inference.summary import Statistics, Summary, describe
 from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array, Finite
+from foerster_async.runtime import jobs
+from foerster_async.runtime.display import Card, Displayed
 from foerster_async.simulation.bank import by_stem, lookup
+from foerster_async.simulation.frames import json_ready, to_pandas
 from foerster_async.simulation.tables import Table
 from foerster_async.training.fitted import Fitted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Displayed):
     """`posterior[name]` is an array, draws first, in the user's units. A stem stacks its sites.
 
     Observed elements repeat their value in every draw. Iterating gives the names that were drawn
@@ -35,6 +39,18 @@ class Posterior:
     own_diagnostics: Mapping[str, Any] = field(default_factory=dict)
     log_marginal: float | None = None
     """The log density of the observation. Only `refine` can estimate it."""
+
+    @classmethod
+    async def from_columns(
+        cls, fitted: Fitted, draws: Any, observed: Any, *, nan: str = "error"
+    ) -> "Posterior":
+        """Draws made elsewhere or kept as a table, for `worlds`, `predictive` and the plots.
+
+        `draws` is a DataFrame or a mapping of columns, with all that `observed` leaves out. Derived
+        values are computed again. Cancellation propagates.
+        """
+        table, columns = await jobs.run(lambda job: read_draws(fitted, draws, observed, nan, job))
+        return cls(fitted, table, columns)
 
     def __getitem__(self, name: Name) -> Array:
         problem = self.fitted.problem
@@ -58,9 +74,11 @@ class Posterior:
         return (n for n in self.columns if n not in hidden and not self.observed(n).all())
 
     def keys(self) -> list[Name]:
+        """The names that iterating gives."""
         return list(self)
 
     def items(self) -> list[tuple[Name, Array]]:
+        """Each of those names with its draws."""
         return [(name, self._trimmed[name]) for name in self]
 
     def __contains__(self, name: Name) -> bool:
@@ -69,6 +87,7 @@ class Posterior:
 
     @property
     def draws(self) -> int:
+        """The number of draws."""
         return len(next(iter(self.columns.values())))
 
     def observed(self, name: Name) -> Array:
@@ -90,10 +109,12 @@ class Posterior:
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """What to know before trusting these draws."""
         return (*self.own_warnings, *self.fitted.posterior_warnings)
 
     @property
     def diagnostics(self) -> dict[str, Any]:
+        """The backend, the training outcome, the deployment status, and what `refine` found."""
         return {
             "backend": type(self.fitted.backend).__name__,
             "outcome": self.fitted.outcome,
@@ -120,10 +141,18 @@ class Posterior:
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each draw, and columns such as `state[3]`."""
-        return exports.to_pandas(dict(self.items()))
+        return to_pandas(dict(self.items()))
 
-    def to_arviz(self) -> Any:
-        """The draws, stems stacked, and the observed numbers with NaN at their gaps."""
+    def to_arviz(
+        self,
+        dims: Mapping[Name, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """The draws, stems stacked, and the observed numbers with NaN at their gaps.
+
+        An axis is named for its `repeat` or its site, unless `dims` names a site's axes. `coords`
+        labels the entries of an axis.
+        """
         names = self.fitted.problem.names
         seen = {
             name: self.without_absent(
@@ -133,7 +162,11 @@ class Posterior:
             if values.dtype.kind in "biuf"
         }
         observed = {name: column[0] for name, column in by_stem(seen, seen, names).items()}
-        return exports.to_arviz(by_stem(self._trimmed, self, names), observed)
+        drawn = by_stem(self._trimmed, self, names)
+        return exports.to_arviz(self.fitted.problem, drawn, observed, dims or {}, coords or {})
+
+    def _card(self) -> Card:
+        return self.summary()._card(f"Posterior of {self.draws:,} draws")
 
     def __repr__(self) -> str:
-        return f"Posterior of {self.draws:,} draws\n{self.summary()!r}"
+        return self._card().text()

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.model.names import Name, label, parts
+from foerster_async.model.names import Name, label
 from foerster_async.model.supports import Array
-
-SHOWN_LINES = 60
+from foerster_async.runtime.display import Card, Displayed
+from foerster_async.runtime.extras import require
+from foerster_async.simulation.frames import element_label, json_ready
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Statistics(Mapping[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-
-def element_label(name: Name, element: tuple[int, ...]) -> str:
-    return label((*parts(name), *element))
+    def brief(self) -> str:
+        """The mean and sd, or the likeliest labels."""
+        return " ± ".join(_cells(self)[:2])
 
 
 def describe(name: Name, draws: Array, shown: Array, labels: Any) -> dict[str, Statistics]:
@@ -71,7 +72,7 @@ def _moments_and_quantiles(numbers: Array) -> Array:
     return found
 
 
-class Summary(Mapping[str, Statistics]):
+class Summary(Mapping[str, Statistics], Displayed):
     """Statistics by element, such as `summary["state[3]"].mean`. It prints as a table."""
 
     def __init__(self, rows: dict[str, Statistics], warnings: tuple[str, ...]) -> None:
@@ -91,42 +92,26 @@ class Summary(Mapping[str, Statistics]):
         """Ready for JSON."""
         return {name: json_ready(dict(row)) for name, row in self._rows.items()}
 
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each element."""
+        rows = {name: dict(row) for name, row in self._rows.items()}
+        return require("pandas", "pandas").DataFrame.from_dict(rows, orient="index")
+
+    def _card(self, title: str = "") -> Card:
+        rows = ([name, *_cells(row)] for name, row in self._rows.items())
+        return Card(
+            title, ("", "mean", "sd", "5%", "median", "95%"), rows, len(self), self.warnings
+        )
+
     def __repr__(self) -> str:
-        shown = {printable(name): row for name, row in list(self._rows.items())[:SHOWN_LINES]}
-        width = max(map(len, shown), default=0)
-        lines = [" " * width + "".join(f"{h:>12}" for h in ("mean", "sd", "5%", "median", "95%"))]
-        lines += [f"{name:<{width}}{_cells(row)}" for name, row in shown.items()]
-        if len(self._rows) > len(shown):
-            lines.append(f"... and {len(self._rows) - len(shown):,} more")
-        return "\n".join([*lines, *(f"Warning: {printable(text)}" for text in self.warnings)])
+        return self._card().text()
 
 
-def _cells(row: Statistics) -> str:
+def _cells(row: Statistics) -> list[str]:
     if row.probabilities is not None:
         likeliest = sorted(row.probabilities.items(), key=lambda item: -item[1])[:6]
-        return "    " + printable(", ".join(f"{value!r}: {p:.3f}" for value, p in likeliest))
+        return [", ".join(f"{value!r}: {p:.3f}" for value, p in likeliest)]
     numbers = np.array([row.mean, row.sd, row.q05, row.median, row.q95], float)
     with np.errstate(all="ignore"):  # enough digits to show the spread of a large mean
         digits = int(np.clip(np.nan_to_num(np.log10(abs(numbers[0]) / numbers[1])) + 3, 4, 12))
-    return "".join(f" {x:>11.{3 if i == 1 else digits}g}" for i, x in enumerate(numbers))
-
-
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that a terminal shows and never obeys it."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def json_ready(value: Any) -> Any:
-    """JSON has no NaN, no tuple keys and no enumerations."""
-    if isinstance(value, np.ndarray | np.generic):
-        plain = value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all())
-        return value.tolist() if plain else json_ready(value.tolist())
-    if isinstance(value, Mapping):
-        return {
-            label(k) if isinstance(k, tuple) else str(k): json_ready(v) for k, v in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [json_ready(item) for item in value]
-    if isinstance(value, float):
-        return value if np.isfinite(value) else None
-    return value if isinstance(value, int | str | None) else str(value)
+    return [f"{x:.{3 if i == 1 else digits}g}" for i, x in enumerate(numbers)]

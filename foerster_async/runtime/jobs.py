@@ -22,6 +22,7 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import RunVar, checkpoint_if_cancelled
 
 from foerster_async.errors import InvalidTypeError
+from foerster_async.runtime.bars import Show, default_bar
 from foerster_async.runtime.interrupts import Interrupter
 from foerster_async.runtime.interrupts import Stopped as Stopped
 from foerster_async.runtime.progress import OnProgress, Progress
@@ -40,6 +41,7 @@ class Job:
         self.backend = bell.backend
         """The caller's event loop: `"asyncio"` or `"trio"`."""
         self._on_progress = on_progress
+        self._bar: Show | None = None
         self._wake = bell.ring
         self._lock = threading.Lock()
         self._request: tuple[Callable[[], Any], Future[Any]] | None = None
@@ -104,8 +106,11 @@ class Job:
         """Check for cancellation, and tell `on_progress`: `always`, or unless it just heard."""
         self.check()
         self._last = Progress(phase, done, total, self.seconds, loss)
-        if self._on_progress and (always or self._last.seconds - self._reported >= REPORT_INTERVAL):
-            self.on_loop(self._tell_last)
+        if always or self._last.seconds - self._reported >= REPORT_INTERVAL:
+            if self._on_progress:
+                self.on_loop(self._tell_last)
+            elif self._bar:
+                self._bar(self._last)
             self._reported = self.seconds
 
     def interruptible(self) -> contextlib.AbstractContextManager[None]:
@@ -163,8 +168,12 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
         threads.append(threading.Thread(target=body, name="foerster"))
         threads[0].start()
 
+    def with_bar(job: Job) -> T:
+        with default_bar() as job._bar:
+            return work(job)
+
     try:
-        return await _run(work, on_progress, _Place(start, int, int))
+        return await _run(with_bar, on_progress, _Place(start, int, int))
     finally:
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()

@@ -12,10 +12,12 @@ import numpy as np
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError
-from foerster_async.model.names import Name, NameIndex, as_name, parts
+from foerster_async.model.names import Name, NameIndex, as_name, label, parts
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime.arguments import instance
+from foerster_async.runtime.display import Card, Displayed
 from foerster_async.simulation.failures import Dropped, Failures
+from foerster_async.simulation.frames import json_ready, to_pandas
 from foerster_async.simulation.tables import TableReader
 
 
@@ -53,7 +55,7 @@ def by_stem(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Bank:
+class Bank(Displayed):
     """`bank[name]` is a read-only array, rows first. A stem stacks its sites."""
 
     problem: Problem
@@ -104,6 +106,7 @@ class Bank:
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """Whether rows were dropped, or time ran out."""
         cut_short = f"Time ran out after {len(self):,} rows."
         return (*self.dropped.warnings, *([cut_short] if self.outcome == "time-limit" else []))
 
@@ -116,6 +119,19 @@ class Bank:
             numbers = support.codes(column) if isinstance(support, Finite) else column
             digest.update(np.ascontiguousarray(numbers).data)
         return digest.hexdigest()
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each simulation, which `from_columns` reads back."""
+        return to_pandas(self.columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: `columns` by name, which `from_columns` reads back, and `warnings`."""
+        return json_ready({"columns": self.columns, "warnings": self.warnings})
+
+    def _card(self) -> Card:
+        rows = ((label(name), c.shape[1:], c.dtype) for name, c in self.columns.items())
+        title = f"Bank of {len(self):,} rows"
+        return Card(title, ("site", "shape", "type"), rows, len(self.columns), self.warnings)
 
     def __repr__(self) -> str:
         return f"<Bank of {len(self):,} rows and {len(self.columns):,} sites>"

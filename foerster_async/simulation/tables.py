@@ -149,7 +149,7 @@ class TableReader:
         try:
             names.members(as_name(path), self._where)
         except UnknownNameError as error:
-            raise UnknownNameError(f"{error} If it is not data, leave it out.") from None
+            raise UnknownNameError(f"{error} {_repair_for(key)}") from None
         return as_name(path), None
 
     def _padded(self, table: Table, name: Name, column: Any) -> Array:
@@ -273,6 +273,16 @@ class TableReader:
 
     def _row(self, marks: Array) -> str:
         return "" if self._single else f" in row {np.argwhere(marks)[0][0]}"
+
+
+def _repair_for(heading: Any) -> str:
+    """What an unknown heading says of how its table was read."""
+    text = re.sub(r"\[.*?\]", "", str(heading)) if isinstance(heading, str) else ""
+    if separator := re.search(r"[;,|\t]", text):
+        return f"If that is several headings, read the file with sep={separator[0]!r}."
+    if text.startswith("Unnamed: "):
+        return "A column with no heading is an index or is empty: drop it, or skip any title rows."
+    return "If it is not data, leave it out."
 
 
 def _flattened(

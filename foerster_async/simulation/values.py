@@ -37,7 +37,11 @@ def as_array(name: Name, given: Any, support: Support) -> tuple[Array, Array]:
         return np.where(gaps, np.array(None), array.astype(object)), gaps
     for item in items:
         if not isinstance(item, numbers.Number | np.bool_) and not is_gap(item):
-            hint = " Convert text to numbers first." if isinstance(item, str) else ""
+            hint = (
+                " Convert text to numbers first; for a decimal comma, read with decimal=','."
+                if isinstance(item, str)
+                else ""
+            )
             raise InvalidTypeError(f"{name!r}: expected {support.describe()}, got {item!r}.{hint}")
     try:
         numeric = [0.0 if is_gap(item) else float(item) for item in items]

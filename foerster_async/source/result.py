@@ -10,10 +10,13 @@ from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.density import read_values
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
+from foerster_async.runtime.display import Card, Displayed
+from foerster_async.runtime.extras import require
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.executors import ExecutorLike
+from foerster_async.simulation.frames import by_element, json_ready
 from foerster_async.simulation.simulate import Options
 from foerster_async.source import batches, flows
 from foerster_async.source.state import AVERAGING, SINGLE_ROUND, Round, State
@@ -21,7 +24,7 @@ from foerster_async.training.fitted import EXHAUSTED, Fitted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Source:
+class Source(Displayed):
     """An estimated distribution of the targets. Immutable: `fa.resume` gives a new one."""
 
     state: State
@@ -77,10 +80,12 @@ class Source:
 
     @property
     def method(self) -> str:
+        """The method that estimated it."""
         return self.state.plan.method
 
     @property
     def history(self) -> tuple[Round, ...]:
+        """One entry for each round."""
         return self.state.history
 
     @property
@@ -101,6 +106,7 @@ class Source:
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """A mismatch with the data, a pile at a bound, a source still moving, dropped rows."""
         state, found = self.state, [*self.state.notes, *self.state.dropped.warnings]
         if not state.finished:
             found.append(_UNFINISHED)
@@ -116,6 +122,41 @@ class Source:
         if self.state.flow is None:
             raise UnsupportedError(f"No round has ended yet. {_UNFINISHED}")
         return self.state.flow
+
+    def to_pandas(self) -> Any:
+        """The history, with a row for each round. For draws, use what `sample` gives."""
+        rows = []
+        for entry in self.history:
+            row = dict(vars(entry))
+            for moment in "mean", "sd":
+                elements = by_element({name: v[None] for name, v in row.pop(moment).items()})
+                row |= {f"{moment} of {name}": value[0] for name, value in elements.items()}
+            rows.append(row)
+        return (
+            require("pandas", "pandas")
+            .DataFrame(rows, [row.pop("round") for row in rows])
+            .rename_axis("round")
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: `method`, `outcome`, `warnings` and `history`."""
+        parts = {part: getattr(self, part) for part in ("method", "outcome", "warnings")}
+        return json_ready(parts | {"history": [vars(entry) for entry in self.history]})
+
+    def _card(self) -> Card:
+        rows = [
+            (
+                e.round,
+                f"{e.c2st:.3f}" if e.c2st else "",
+                f"{e.step:.2f}",
+                e.moving,
+                f"{e.simulations:,}",
+            )
+            for e in self.history
+        ]
+        headings = "round", "C2ST", "step", "moving", "simulations"
+        title = f"Source by {self.method!r}: {self.outcome}"
+        return Card(title, headings, rows, len(rows), self.warnings)
 
     def __repr__(self) -> str:
         scores = [entry.c2st for entry in self.history if entry.c2st is not None]

@@ -12,6 +12,7 @@ from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError, UnsupportedError
 from foerster_async.model.supports import Array
+from foerster_async.runtime.display import Card, Displayed
 from foerster_async.runtime.frozen import FrozenDict, make_read_only
 from foerster_async.simulation.failures import Dropped, Failures
 from foerster_async.training.codec import Codec
@@ -79,8 +80,8 @@ class Provenance:
     """What the user should know about these rows, however often training is resumed."""
 
 
-@dataclass(frozen=True)
-class Assessment:
+@dataclass(frozen=True, repr=False)
+class Assessment(Displayed):
     """A validator's verdict. `passed=None` attaches a report and certifies nothing.
 
     `checks` holds plain data: each check's masks, data, tolerance and result.
@@ -97,23 +98,44 @@ class Assessment:
             raise InvalidTypeError(f"passed must be True, False or None, not {self.passed!r}.")
         object.__setattr__(self, "passed", passed)
 
+    def _card(self) -> Card:
+        verdict = {True: "Passed", False: "Failed", None: "No verdict"}[self.passed]
+        try:
+            rows = [
+                (c["check"], c["mask"]["name"], c["result"]["subject"], c["passed"])
+                for c in self.checks
+            ]
+        except (TypeError, LookupError):  # a user's own validator may report anything
+            return Card(verdict, rows=[[self.checks]])
+        rows.sort(key=lambda row: row[-1])
+        return Card(verdict, ("check", "observed", "worst", "passed"), rows, len(rows))
+
+    def __repr__(self) -> str:
+        return self._card().text()
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fitted:
-    """Immutable: `resume` and `validate` give a new one."""
+class Fitted(Displayed):
+    """A trained model. It is immutable: `resume` and `validate` give a new one."""
 
     codec: Codec
     backend: Backend
+    """The network's settings, with every size chosen."""
     state: Mapping[str, Array]
     """The weights, their running average and the optimizer's moments, at the selected step."""
     familiar: Familiar
     outcome: str
+    """Why training ended: `"budget-exhausted"`, `"time-limit"`, `"validation-plateau"` or
+    `"numerical-failure"`."""
     receipt: Receipt
+    """The losses, updates and seconds of training."""
     provenance: Provenance
     notes: tuple[str, ...] = ()
     """About the latest run."""
     assessments: tuple[Assessment, ...] = ()
+    """Of every validation since it was last trained."""
     task: Task | None = None
+    """None for a model that was loaded without one."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", FrozenDict(self.state))
@@ -126,6 +148,7 @@ class Fitted:
 
     @property
     def deployment_status(self) -> str:
+        """`"unvalidated"`, `"validation-passed"` or `"validation-failed"`, by the last verdict."""
         verdicts = [a.passed for a in self.assessments if a.passed is not None]
         if not verdicts:
             return "unvalidated"
@@ -133,11 +156,12 @@ class Fitted:
 
     @property
     def assessment(self) -> Assessment | None:
-        """The latest."""
+        """The latest assessment, if any."""
         return self.assessments[-1] if self.assessments else None
 
     @property
     def warnings(self) -> tuple[str, ...]:
+        """What to know about its rows, its training and its validation."""
         return (*self.provenance.notes, *self.notes, *self.posterior_warnings)
 
     @property
@@ -185,6 +209,18 @@ class Fitted:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
+
+    def _card(self) -> Card:
+        rows, receipt = self.provenance.simulations, self.receipt
+        facts = {
+            "backend": self.backend,
+            "simulations": "streamed" if rows is None else f"{rows:,}",
+            "training": f"{receipt.updates:,} updates in {receipt.seconds:.0f} s",
+            "outcome": self.outcome,
+            "status": self.deployment_status,
+        }
+        title = f"Fitted model of {len(self.problem.schema):,} variables"
+        return Card(title, rows=facts.items(), warnings=self.warnings)
 
     def __repr__(self) -> str:
         return (

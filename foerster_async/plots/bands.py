@@ -1,0 +1,72 @@
+"""`fa.plots.band`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name, as_name, label
+from foerster_async.model.supports import Array
+from foerster_async.plots import columns
+from foerster_async.plots.canvas import MAIN, grid, plain
+from foerster_async.simulation.values import is_gap
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LEVELS = (0.5, 0.9)
+
+
+def band(
+    draws: Any,
+    name: Name,
+    *,
+    x: Any = None,
+    observed: Any = None,
+    levels: Sequence[float] = LEVELS,
+    figure: "Figure | None" = None,
+) -> "Figure":
+    """The median and central intervals of a series: an array-valued site, or a stem.
+
+    `draws` is a posterior, a prediction, a world or anything else that `pairs` takes. `x` places
+    the elements, and `observed` are values to draw as points, with None for gaps.
+    """
+    series = series_of(draws, name)
+    length = series.shape[1]
+    if not len(levels) or not all(0 < level < 1 for level in levels):
+        raise InvalidValueError(f"levels must lie between 0 and 1, such as (0.5, 0.9): {levels!r}.")
+    for what, given in ("x", x), ("observed", observed):
+        if given is not None and np.shape(given) != (length,):
+            raise InvalidValueError(
+                f"{name!r} has {length} elements, and {what} has the shape {np.shape(given)}. Give "
+                "one value for each."
+            )
+    x = np.arange(length) if x is None else np.asarray(x)
+    figure, ((axes,),) = grid(figure, 1, 1, (6, 3.2))
+    draw_band(axes, x, series, levels, MAIN)
+    if observed is not None:
+        points = [np.nan if is_gap(value) else value for value in observed]
+        axes.plot(x, points, "ko", markersize=4, label="observed")
+    axes.set_ylabel(plain(label(as_name(name))))
+    axes.legend(frameon=False)
+    return figure
+
+
+def series_of(draws: Any, name: Name) -> Array:
+    """(draws, elements)"""
+    found = list(columns.chosen(columns.elements(draws), [name]).values())
+    if len(found) < 2 or any(column.dtype.kind not in "biuf" for column in found):
+        raise InvalidValueError(
+            f"A band needs a series of numbers, which {name!r} is not. Use fa.plots.pairs."
+        )
+    return np.stack([columns.numbers(column) for column in found], 1)
+
+
+def draw_band(axes: Any, x: Array, series: Array, levels: Sequence[float], colour: str) -> None:
+    quantile = np.nanquantile if np.isnan(series).any() else np.quantile
+    for rank, level in enumerate(sorted(levels, reverse=True)):
+        low, high = quantile(series, [(1 - level) / 2, (1 + level) / 2], 0)
+        alpha = min(0.18 + 0.12 * rank, 0.6)
+        axes.fill_between(x, low, high, color=colour, alpha=alpha, lw=0, label=f"{level:.0%}")
+    axes.plot(x, quantile(series, 0.5, 0), color=colour, label="median")

@@ -1,0 +1,78 @@
+"""`fa.plots.worlds`."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from foerster_async.causal.worlds import Worlds
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name, Names, as_name, label, parts
+from foerster_async.model.supports import Array
+from foerster_async.plots import columns
+from foerster_async.plots.bands import LEVELS, draw_band
+from foerster_async.plots.canvas import FAINT, MAIN, grid, plain
+from foerster_async.plots.marginals import Scale
+from foerster_async.runtime.arguments import instance
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+USUAL_SITES, MOST_PANELS = 4, 12
+
+
+def worlds(
+    worlds: Worlds, names: Names | None = None, *, figure: "Figure | None" = None
+) -> "Figure":
+    """A column for each world and a row for each site, with the factual world behind in grey.
+
+    A single value is drawn as a histogram, and a series as a band. Without `names`, the last four
+    sites that some world changes are shown. It holds twelve worlds and twelve sites.
+    """
+    instance("worlds", worlds, Worlds, "fa.worlds")
+    listed: Any = _changed(worlds) if names is None else names
+    one = isinstance(listed, str) or (isinstance(listed, tuple) and listed in worlds.factual)
+    sites = [as_name(name) for name in ([listed] if one else listed)]
+    if not 0 < min(len(sites), len(worlds)) <= max(len(sites), len(worlds)) <= MOST_PANELS:
+        raise InvalidValueError(
+            f"The picture holds 1 to {MOST_PANELS} worlds and sites, not {len(worlds)} worlds and "
+            f"{len(sites)} sites. Choose the sites with names=."
+        )
+    facts, found = columns.elements(worlds.factual), [columns.elements(w) for w in worlds.values()]
+    figure, axes = grid(figure, len(sites), len(worlds), (3.2, 2.2), sharey="row")
+    for site, row in zip(sites, axes, strict=True):
+        own = [columns.chosen(world, [site]) for world in found]
+        fact = [facts[element] for element in own[0] if element in facts]
+        _draw_row(row, [list(each.values()) for each in own], fact)
+        row[0].set_ylabel(plain(label(site)))
+    for name, panel in zip(worlds, axes[0], strict=True):
+        panel.set_title(plain(name), fontsize=10)
+    return figure
+
+
+def _draw_row(row: Any, worlds: list[list[Array]], fact: list[Array]) -> None:
+    if len(worlds[0]) == 1:
+        scale = Scale([*fact, *(column for (column,) in worlds)])
+        for panel, (column,) in zip(row, worlds, strict=True):
+            for layer, colour in *((c, FAINT) for c in fact), (column, MAIN):
+                # A fixed value would be one bar that flattens all the others.
+                if scale.labels or (layer != layer[0]).any():
+                    scale.histogram(panel, layer, colour, colour == MAIN)
+                else:
+                    panel.axvline(scale.place(layer[:1])[0], color=colour, linewidth=2)
+            scale.mark(panel, "x")
+            panel.set_yticks([])
+        return
+    for panel, world in zip(row, worlds, strict=True):
+        for each, colour, levels in (fact, FAINT, LEVELS[1:]), (world, MAIN, LEVELS):
+            if each:
+                series = np.stack([columns.numbers(column) for column in each], 1)
+                draw_band(panel, np.arange(len(each)), series, levels, colour)
+
+
+def _changed(worlds: Worlds) -> list[Name]:
+    facts, stems = worlds.factual.columns, dict[Name, None]()
+    for world in worlds.values():
+        for name, column in world.columns.items():
+            if not np.array_equal(column, facts.get(name, ())):
+                stems[name if isinstance(parts(name)[-1], str) else str(parts(name)[0])] = None
+    return list(stems or facts)[-USUAL_SITES:]

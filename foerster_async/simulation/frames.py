@@ -1,0 +1,55 @@
+"""Columns by site, as flat tables and as plain data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from foerster_async.model.names import Name, label, parts
+from foerster_async.model.supports import Array
+from foerster_async.runtime.extras import require
+
+
+def element_label(name: Name, element: tuple[int, ...]) -> str:
+    return label((*parts(name), *element))
+
+
+def by_element(columns: Mapping[Name, Array]) -> dict[str, Array]:
+    """One column for each element, under a heading such as `state[3]`."""
+    return {
+        element_label(name, element): column[:, *element]
+        for name, column in columns.items()
+        for element in np.ndindex(column.shape[1:])
+    }
+
+
+def to_pandas(columns: Mapping[Name, Array]) -> Any:
+    return require("pandas", "pandas").DataFrame(by_element(columns))
+
+
+def stacked_frames(frames: Mapping[Any, Any], level: str) -> Any:
+    """DataFrames of draws as one, whose index is (`level`, draw)."""
+    pandas = require("pandas", "pandas")
+    if not frames:
+        return pandas.DataFrame()
+    keys = pandas.Index(list(frames), tupleize_cols=False, name=level)
+    whole = pandas.concat(frames.values(), ignore_index=True)
+    lengths = [len(frame) for frame in frames.values()]
+    draws = pandas.Index(np.concatenate([np.arange(length) for length in lengths]), name="draw")
+    return whole.set_index([keys.repeat(lengths), draws])
+
+
+def json_ready(value: Any) -> Any:
+    """JSON has no NaN, no tuple keys and no enumerations."""
+    if isinstance(value, np.ndarray | np.generic):
+        plain = value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all())
+        return value.tolist() if plain else json_ready(value.tolist())
+    if isinstance(value, Mapping):
+        return {
+            label(k) if isinstance(k, tuple) else str(k): json_ready(v) for k, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [json_ready(item) for item in value]
+    if isinstance(value, float):
+        return value if np.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else str(value)
