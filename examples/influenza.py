@@ -9,21 +9,38 @@ import argparse
 import anyio
 import numpy as np
 from matplotlib.figure import Figure
-from rich.progress import Progress
 
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
 
+if __package__:
+    from examples import counts
+else:
+    import counts
+
 BOYS = 763
-IN_BED = [3, 8, 26, 76, 225, 298, 258, 233, 189, 128, 68, 29, 14, 4]
-DAYS = range(1, len(IN_BED) + 1)
-PATTERNS = {
-    "all days": IN_BED,
-    "odd days": [n if day % 2 else None for day, n in zip(DAYS, IN_BED, strict=True)],
-    "all but days 5 to 8": [
-        None if 5 <= day <= 8 else n for day, n in zip(DAYS, IN_BED, strict=True)
-    ],
-}
+DAYS = range(1, 15)
+
+
+def read(path):
+    """The number in bed on each day, or None."""
+    in_bed = counts.read_counts(path, "day", "in_bed")
+    if not in_bed.keys() <= set(DAYS):
+        raise counts.TableError(f"{path} must have days from 1 to 14, and has {list(in_bed)}.")
+    return [in_bed.get(day) for day in DAYS]
+
+
+def patterns(in_bed):
+    by_day = dict(zip(DAYS, in_bed, strict=True))
+    return {
+        "all days": in_bed,
+        "odd days": [n if day % 2 else None for day, n in by_day.items()],
+        "all but days 5 to 8": [None if 5 <= day <= 8 else n for day, n in by_day.items()],
+    }
+
+
+IN_BED = read(counts.FOLDER / "influenza.csv")
+PATTERNS = patterns(IN_BED)
 
 
 def one_day(s, i, beta, gamma, steps=4):
@@ -58,39 +75,33 @@ async def outbreak():
     yield sample("in_bed", dist.NegativeBinomial(mean=infected, dispersion=1 / overdispersion))
 
 
-def draw_fit(posteriors, path):
+def draw_fit(posteriors, in_bed, path):
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     for axes, (title, posterior) in zip(
         figure.subplots(1, 3, sharey=True), posteriors.items(), strict=True
     ):
         low, median, high = np.quantile(posterior["infected"], [0.05, 0.5, 0.95], axis=0)
-        seen, counts, days = posterior.observed("in_bed"), np.array(IN_BED), np.array(DAYS)
+        seen, boys, days = posterior.observed("in_bed"), np.array(in_bed, float), np.array(DAYS)
         axes.fill_between(DAYS, low, high, alpha=0.3, label="infected, 90% band")
         axes.plot(DAYS, median, label="median")
-        axes.plot(days[seen], counts[seen], "ko", label="in bed")
-        axes.plot(days[~seen], counts[~seen], "ko", markerfacecolor="white", label="withheld")
+        axes.plot(days[seen], boys[seen], "ko", label="in bed")
+        axes.plot(days[~seen], boys[~seen], "ko", markerfacecolor="white", label="withheld")
         axes.set(title=f"Given {title}", xlabel="day")
     figure.axes[0].set_ylabel("boys")
     figure.legend(*figure.axes[-1].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path, dpi=120)
 
 
-async def main(updates, picture):
+async def main(updates, picture, in_bed=IN_BED):
     task = await fa.compile(outbreak, targets=["beta", "gamma", "overdispersion"])
-    with Progress() as bars:
-        bar = bars.add_task("Training")
-        fitted = await fa.train(
-            task,
-            budget=fa.Budget(updates=updates),
-            on_progress=lambda now: bars.update(bar, completed=now.done, total=now.total),
-        )
+    fitted = await fa.train(task, budget=fa.Budget(updates=updates))
     print(f"Trained in {fitted.receipt.seconds:.0f} s: {fitted.outcome}")
 
     posteriors = {}
-    for title, counts in PATTERNS.items():
-        posteriors[title] = await fa.infer(fitted, {"in_bed": counts}, draws=4000, seed=0)
+    for title, given in patterns(in_bed).items():
+        posteriors[title] = await fa.infer(fitted, {"in_bed": given}, draws=4000, seed=0)
         print(f"\nGiven {title}\n{posteriors[title].summary(['beta', 'gamma', 'R0'])}")
-    await anyio.to_thread.run_sync(draw_fit, posteriors, picture)
+    await anyio.to_thread.run_sync(draw_fit, posteriors, in_bed, picture)
     print(f"\nThe fit is drawn in {picture}")
 
 
@@ -98,5 +109,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, help="train for fewer updates than the default")
     parser.add_argument("--picture", default="influenza.png")
+    counts.option(parser, "influenza.csv", read)
     options = parser.parse_args()
-    anyio.run(main, options.updates, options.picture)
+    anyio.run(main, options.updates, options.picture, options.data)
