@@ -1,11 +1,16 @@
 """Where a network runs, and in what precision."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from foerster_async.backends.contract import Backend
 from foerster_async.errors import InvalidValueError
+
+_REPEATABLE = "xla_gpu_deterministic_ops", True
+_QUICK_COMPILATION = "xla_cpu_use_fusion_emitters", False
+"""Halves the time that compilation takes, and the training loop runs about as fast."""
 
 
 def find_device(name: str | None) -> Any:
@@ -35,5 +40,27 @@ def placed(backend: Backend) -> Iterator[None]:
     with (
         jax.enable_x64(backend.dtype == "float64"),
         jax.default_device(find_device(backend.device)),
+        # A GPU would round the factors of a product to three digits, too few for a sharp posterior.
+        jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"),
     ):
         yield
+
+
+def jitted(function: Callable[..., Any], quickly: bool = False) -> Callable[..., Any]:
+    """`jax.jit`, with the same bits from every run on a GPU too."""
+    import jax
+
+    wanted = [_REPEATABLE, _QUICK_COMPILATION] if quickly else [_REPEATABLE]
+    return jax.jit(function, compiler_options=dict(filter(_is_known, wanted)))
+
+
+@functools.cache
+def _is_known(option: tuple[str, bool]) -> bool:
+    """XLA's options come and go between releases."""
+    import jax
+
+    try:
+        jax.jit(lambda x: x).lower(0.0).compile(dict([option]))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

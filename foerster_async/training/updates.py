@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.backends.contract import FIXED, Backend, Network, Parameters, Recipe
-from foerster_async.backends.devices import placed
+from foerster_async.backends.devices import jitted, placed
 from foerster_async.backends.layers import MATRIX, Shapes, pad_rows
 from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
@@ -32,8 +32,6 @@ _SQUARE_MOMENTUM = 0.99
 _MOMENTUM_BY_STEP = (300, 1000), (0.9, 0.95)
 """Early updates must turn quickly, and later ones gain from averaging out noise."""
 _EARLY_RENEWALS, _RENEWAL = (1, 4, 10, 25), 50
-_QUICK_COMPILATION: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-"""Halves the time that compilation takes, and the code runs about as fast."""
 
 
 def averaged(state: State) -> Parameters:
@@ -227,16 +225,6 @@ def _adam(momentum: Any, square: Any, gradient: Any, inertia: Any) -> tuple[Any,
     return momentum, square, ahead * jax.lax.rsqrt(square + 1e-14)
 
 
-@functools.cache
-def _compiler_options() -> dict[str, Any]:
-    """XLA's options come and go between releases, and this one only saves time."""
-    try:
-        jax.jit(lambda x: x).lower(0.0).compile(_QUICK_COMPILATION)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return _QUICK_COMPILATION
-
-
 @functools.lru_cache(maxsize=32)
 def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
     network = backend.build(layout)
@@ -286,4 +274,4 @@ def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
         losses = jnp.zeros(block[1].shape[:2], packed["weights"].dtype)
         return jax.lax.fori_loop(bounds[0], bounds[1], step, (packed, losses))
 
-    return jax.jit(run, compiler_options=_compiler_options())
+    return jitted(run, quickly=True)

@@ -15,6 +15,7 @@ from examples.benchmarks import structured
 from foerster_async import dist, sample
 from foerster_async.backends.choice import default_backend
 from foerster_async.backends.contract import FIXED
+from foerster_async.backends.devices import placed
 from foerster_async.backends.gsdm import GSDM, MOST_CHANNELS
 from foerster_async.backends.gsdm.gaussian import Gaussian
 from foerster_async.backends.gsdm.graph import Graph
@@ -163,7 +164,8 @@ async def test_exchangeable_members_are_treated_alike():
         return transformer(parameters, base.innovations(x)[..., None], np.ones(500))
 
     assert np.count_nonzero(fit["slopes"]) >= 18
-    np.testing.assert_allclose(both(data[order]), both(data)[order], atol=1e-4)
+    with placed(GSDM()):
+        np.testing.assert_allclose(both(data[order]), both(data)[order], atol=1e-4)
 
 
 async def test_absent_trials_have_no_say():

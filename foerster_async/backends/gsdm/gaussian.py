@@ -3,7 +3,6 @@
 Arrays are (channels, rows). Everything costs a multiple of the number of regressors.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,8 +15,6 @@ _DENSE_ADVANTAGE = 24
 _MOST_ITERATIONS = 600
 _SPREAD_PASSES = 10
 _ABSOLUTE_ERROR, _RELATIVE_ERROR = 3e-3, 3e-2
-# Accelerators round the factors of a product by default, which a solve would amplify.
-_product = functools.partial(jnp.matmul, precision="highest")
 
 
 class Gaussian(NamedTuple):
@@ -50,7 +47,7 @@ class Gaussian(NamedTuple):
     def whiten(self, x: jax.Array) -> jax.Array:
         """The linear part of the map from channels to their independent unit noises."""
         if self.matrix is not None:
-            return (x - _product(self.matrix, x)) / self.noise
+            return (x - self.matrix @ x) / self.noise
         return (x - (self.slopes[:, :, None] * self._gather(x)).sum(1)) / self.noise
 
     def innovations(self, x: jax.Array) -> jax.Array:
@@ -60,7 +57,7 @@ class Gaussian(NamedTuple):
         """The transpose of `whiten`."""
         own = innovations / self.noise
         if self.matrix is not None:
-            return own - _product(self.matrix.T, own)
+            return own - self.matrix.T @ own
         return own - self._scatter(self.slopes[:, :, None] * own[:, None])
 
     def deviations(self, latent: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.backends.contract import FIXED, Network, Parameters, Recipe
-from foerster_async.backends.devices import placed
+from foerster_async.backends.devices import find_device, jitted, placed
 from foerster_async.backends.gsdm import GSDM
 from foerster_async.backends.gsdm.gaussian import STORED, Gaussian
 from foerster_async.backends.gsdm.regression import Regressions
@@ -31,8 +31,8 @@ _INPUTS, _OUTPUTS = 7, 8
 _ONE_HOT = 1.5
 """The height of a one-hot vector, which makes labels settle at middling noise."""
 _LARGEST_VALUE = 1e4
-_CHUNK_TOKENS = 2048
-_CHUNKS_AT_ONCE = 32
+_CHUNK_TOKENS, _ACCELERATOR_TOKENS = 2**11, 2**18
+_TOKENS_AT_ONCE = 2**16
 
 
 class Evidence(NamedTuple):
@@ -61,9 +61,15 @@ class Diffusion(Network):
         firsts = [slot for members in self._trials for slot in members[:, 0]]
         self._first_of_trial = np.isin(np.arange(layout.slots), firsts)
         self._cost = max(len(tokens.all), len(tokens.slot) // 4)
-        self._chunk = int(np.clip(_CHUNK_TOKENS // self._cost, 2, 512))
-        self._compiled_start = jax.jit(self._start)
-        self._compiled_velocity = jax.jit(self._velocity)
+        self._compiled_start = jitted(self._start)
+        self._compiled_velocity = jitted(self._velocity)
+
+    @functools.cached_property
+    def _chunk(self) -> int:
+        """Draws in one call: what fits a CPU's cache, or what keeps an accelerator busy."""
+        on_cpu = (find_device(self.backend.device) or jax.devices()[0]).platform == "cpu"
+        tokens, most = (_CHUNK_TOKENS, 512) if on_cpu else (_ACCELERATOR_TOKENS, 1024)
+        return int(np.clip(tokens // self._cost, 2, most))
 
     def recipe(self, rows: int | None) -> Recipe:
         batch = int(np.clip(max(2048 / self._cost, 256 / self._cost**0.5), 2, 384))
@@ -128,7 +134,7 @@ class Diffusion(Network):
         values = np.clip(given, -_LARGEST_VALUE, _LARGEST_VALUE).astype(dtype)
         drawn = np.empty((len(values) * draws, self.layout.slots), dtype)
         shape = (1 + tokens.finite.any(), len(tokens.slot))
-        size = _CHUNKS_AT_ONCE * self._chunk
+        size = self._chunk * max(_TOKENS_AT_ONCE // (self._chunk * self._cost), 1)
         with placed(self.backend):
             weights = jax.device_put({k: np.asarray(v, dtype) for k, v in parameters.items()})
             run = functools.partial(self._in_chunks, weights, check)
