@@ -1,23 +1,13 @@
-"""Training seconds and C2ST on the eight tasks of Lueckmann and others (2021).
+"""Training seconds and C2ST on the eight tasks of Lueckmann and others (2021), beside the peers.
 
-    python examples/benchmarks/accuracy.py                  # 10,000 simulations, default training
-    python examples/benchmarks/accuracy.py --black-box      # the same rows, and only the supports
-    python examples/benchmarks/accuracy.py --stream --seconds 120
+    taskset -c 1 python -m examples.benchmarks.accuracy --results runs.jsonl
 
-Each task trains in a fresh process, so its seconds include tracing and compilation. C2ST is the
-accuracy of a classifier at telling our draws from the reference draws: 0.5 is perfect.
-The observations and references are in the sbibm wheel (MIT), which is fetched on first use.
+Each run has a fresh process, so its seconds include tracing and compilation. C2ST is the accuracy
+of a classifier at telling a method's draws from the reference draws: 0.5 is perfect.
 """
 
 import argparse
-import bz2
-import io
-import multiprocessing
-import subprocess
-import sys
-import tempfile
 import time
-import zipfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -25,88 +15,99 @@ import anyio
 import numpy as np
 
 import foerster_async as fa
-from examples.benchmarks.tasks import TASKS
+from examples.benchmarks import comparison, peers, references
+from examples.benchmarks.references import DRAWS, SIMULATORS
+from examples.benchmarks.runs import Runs
+from examples.benchmarks.timing import peak_megabytes, seconds
 
-SIMULATORS = {simulator.__name__: simulator for simulator in TASKS}
-DRAWS = 10_000
-
-
-def fetch(folder):
-    """The wheel's path. Its dependencies are stale, so it is read and never installed."""
-    if not any(folder.glob("sbibm-1.1.0*.whl")):
-        download = ["download", "--quiet", "--no-deps", "--dest", str(folder), "sbibm==1.1.0"]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-    return next(folder.glob("sbibm-1.1.0*.whl"))
+SIMULATIONS = 10_000
+METHODS = list(comparison.TITLES)
 
 
-def read(wheel, name, path):
-    with zipfile.ZipFile(wheel) as archive:
-        return archive.read(f"sbibm/tasks/{name}/files/{path}")
+async def flat_bank(task, seed):
+    rows = await fa.simulate(task, SIMULATIONS, seed=seed)
+    return {site: rows[site].reshape(SIMULATIONS, -1) for site in ("theta", "x")}
 
 
-def table(data):
-    return np.loadtxt(io.BytesIO(data), delimiter=",", skiprows=1)
+async def theirs(name, method, observations, seed):
+    task = await references.compiled(name)
+    return peers.run(
+        method,
+        references.CACHE,
+        **await flat_bank(task, seed),
+        **peers.bounds(task.schema["theta"]),
+        observations=observations,
+        draws=DRAWS,
+        seed=seed,
+    )
 
 
-def c2st(draws, reference):
-    """Boosted trees, in five folds, on the coordinates and the reference's principal axes."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
-    from sklearn.model_selection import StratifiedKFold, cross_val_score
-
-    points = (np.concatenate([draws, reference]) - reference.mean(0)) / reference.std(0)
-    _, axes = np.linalg.eigh(np.corrcoef(reference.T))
-    labels = np.arange(len(points)) < len(draws)
-    judge = HistGradientBoostingClassifier(random_state=0)
-    folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    return cross_val_score(judge, np.hstack([points, points @ axes]), labels, cv=folds).mean()
-
-
-async def problem(name, wheel, options):
-    """The task, and what `train` gets as `simulations`."""
-    simulator, args = SIMULATORS[name], ()
-    if name == "bernoulli_glm":
-        design = np.frombuffer(read(wheel, name, "design_matrix.pt")[-4000:], "<f4")
-        args = (design.reshape(100, 10).astype(float),)
-    task = await fa.compile(simulator, args=args, targets=["theta"], hidden=TASKS[simulator])
-    if not options.black_box:
-        return task, None if options.stream else options.simulations
-    rows = await fa.simulate(task, options.simulations, seed=options.seed)
-    schema = {site: task.schema[site].support for site in ("theta", "x")}
-    opaque = fa.boundary(None, id=name, schema=schema, targets=["theta"])
-    return opaque, fa.Bank.from_columns(opaque, {site: rows[site] for site in schema})
-
-
-async def measure(name, wheel, options):
-    """Seconds of training, updates, milliseconds for 1,000 draws, and the mean C2ST."""
-    task, simulations = await problem(name, wheel, options)
-    budget = fa.Budget(seconds=options.seconds)
+async def ours(name, method, observations, seed, budget):
+    task, simulations = await references.compiled(name), None
+    if method == "simulator":
+        simulations = SIMULATIONS
+    elif method == "black-box":
+        rows = await fa.simulate(task, SIMULATIONS, seed=seed)
+        schema = {site: task.schema[site].support for site in ("theta", "x")}
+        task = fa.boundary(None, id=name, schema=schema, targets=["theta"])
+        simulations = fa.Bank.from_columns(task, {site: rows[site] for site in schema})
     began = time.perf_counter()
-    fitted = await fa.train(task, simulations=simulations, budget=budget, seed=options.seed)
-    seconds = time.perf_counter() - began
+    fitted = await fa.train(
+        task, simulations=simulations, budget=fa.Budget(seconds=budget), seed=seed
+    )
+    spent = time.perf_counter() - began
 
-    scores, latencies = [], []
-    for number in range(1, options.observations + 1):
-        folder = f"num_observation_{number}"
-        observed = {"x": table(read(wheel, name, f"{folder}/observation.csv"))}
-        observed["x"] = observed["x"].reshape(task.schema["x"].shape)
-        packed = read(wheel, name, f"{folder}/reference_posterior_samples.csv.bz2")
-        posterior = await fa.infer(fitted, observed, draws=DRAWS, seed=number)
-        began = time.perf_counter()
-        await fa.infer(fitted, observed, draws=1000)
-        latencies.append(time.perf_counter() - began)
-        scores.append(c2st(posterior["theta"], table(bz2.decompress(packed))))
-    return seconds, fitted.receipt.updates, 1000 * np.median(latencies), np.mean(scores)
+    asked = [{"x": x.reshape(task.schema["x"].shape)} for x in observations]
+    posteriors = await fa.infer_many(fitted, asked, draws=DRAWS, seed=seed)
+    latencies = [await seconds(lambda x=x: fa.infer(fitted, x, draws=1000)) for x in asked * 3]
+    return {
+        "draws": np.array([posterior["theta"] for posterior in posteriors]),
+        "seconds": spent,
+        "ms": 1000 * np.median(latencies),
+        "megabytes": peak_megabytes(),
+    }
+
+
+def budget_of(name, method, runs):
+    """A stream has its stated seconds, and a run from the simulator has as many as NPE took."""
+    if method in comparison.STREAMS:
+        return float(method.removeprefix("stream-"))
+    npe = runs.select(task=name, method="npe")
+    return npe[0]["seconds"] if npe and method == "simulator" else None
+
+
+def one_run(name, method, runs, options):
+    numbers = range(1, options.observations + 1)
+    observations = np.array([references.observation(name, number) for number in numbers])
+    job = name, method, observations, options.seed
+    if method in peers.LIBRARIES:
+        answer = anyio.run(theirs, *job)
+    else:
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+            answer = fresh.submit(anyio.run, ours, *job, budget_of(name, method, runs)).result()
+    judges = {"c2st": references.c2st}
+    if method == "simulator" and options.published:
+        judges["published_c2st"] = references.published_c2st
+    pairs = [
+        (draws, references.reference(name, number))
+        for draws, number in zip(answer.pop("draws"), numbers, strict=True)
+    ]
+    return (
+        {"task": name, "method": method, "seed": options.seed}
+        | {key: value if key == "version" else round(value, 2) for key, value in answer.items()}
+        | {key: [round(judge(*pair), 4) for pair in pairs] for key, judge in judges.items()}
+    )
 
 
 def main(options):
-    wheel, results = fetch(options.cache), []
-    print(f"{'task':<24} {'seconds':>8} {'updates':>8} {'ms/1000':>8} {'C2ST':>6}")
-    for name in options.tasks:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            results.append(fresh.submit(anyio.run, measure, name, wheel, options).result())
-        print("{:<24} {:8.1f} {:8d} {:8.1f} {:6.3f}".format(name, *results[-1]), flush=True)
-    seconds, _, _, scores = np.transpose(results)
-    print(f"{'total, mean':<24} {seconds.sum():8.1f} {'':17} {scores.mean():6.3f}")
+    runs = Runs(options.results)
+    for method in options.methods:
+        for name in options.tasks:
+            if not runs.select(task=name, method=method, seed=options.seed):
+                runs.add(one_run(name, method, runs, options))
+    comparison.print_tables(runs.select(seed=options.seed))
+    if options.picture:
+        comparison.draw(runs.select(seed=options.seed), options.picture)
 
 
 if __name__ == "__main__":
@@ -114,12 +115,10 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--tasks", nargs="+", choices=SIMULATORS, default=list(SIMULATORS))
-    parser.add_argument("--simulations", type=int, default=10_000)
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--stream", action="store_true", help="train on fresh simulations")
-    source.add_argument("--black-box", action="store_true", help="hide the simulator")
-    parser.add_argument("--seconds", type=float, help="the training budget of each task")
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--observations", type=int, choices=range(1, 11), default=10)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir()) / "sbibm-wheel")
+    parser.add_argument("--published", action="store_true", help="also use the paper's classifier")
+    parser.add_argument("--results", type=Path, help="a file of runs, which are not run again")
+    parser.add_argument("--picture", help="where to draw accuracy against time")
     main(parser.parse_args())

@@ -7,12 +7,8 @@ python -m examples.benchmarks.refinement poor       # 100 runs from networks tra
 """
 
 import argparse
-import bz2
 import collections
-import tempfile
 import time
-from pathlib import Path
-from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -20,7 +16,7 @@ from scipy import stats
 
 import foerster_async as fa
 from examples import influenza, state_space
-from examples.benchmarks import accuracy, misled
+from examples.benchmarks import misled, references
 
 # By quadrature: the mean and sd of beta, gamma and R0.
 EXACT = {
@@ -28,7 +24,7 @@ EXACT = {
     "odd days": [(1.731, 0.086), (0.511, 0.065), (3.44, 0.50)],
     "all but days 5 to 8": [(1.726, 0.064), (0.596, 0.070), (2.93, 0.36)],
 }
-TASKS = [name for name in accuracy.SIMULATORS if name not in ("two_moons", "bernoulli_glm")]
+TASKS = [name for name in references.SIMULATORS if name not in ("two_moons", "bernoulli_glm")]
 DRAWS, WARMUP = 4000, 500
 
 
@@ -110,20 +106,16 @@ async def outbreak(options):
 
 
 async def tasks(options):
-    wheel, plain = accuracy.fetch(options.cache), SimpleNamespace(black_box=False, stream=True)
     print("Target: a refined C2ST of at most 0.52.")
     print(f"{'task':<24} {'mean':>6} {'worst':>6} {'s':>6}  methods")
     for name in options.tasks:
-        task, _ = await accuracy.problem(name, wheel, plain)
+        task = await references.compiled(name)
         fitted = await fa.train(task, simulations=10_000, budget=fa.Budget(updates=options.updates))
         scores, times, methods = [], [], collections.Counter()
         for number in range(1, options.observations + 1):
-            folder = f"num_observation_{number}"
-            data = accuracy.table(accuracy.read(wheel, name, f"{folder}/observation.csv"))
-            packed = accuracy.read(wheel, name, f"{folder}/reference_posterior_samples.csv.bz2")
-            observed = {"x": data.reshape(task.schema["x"].shape)}
-            _, refined, seconds = await timed(fitted, observed, accuracy.DRAWS, number)
-            scores.append(accuracy.c2st(refined["theta"], accuracy.table(bz2.decompress(packed))))
+            observed = {"x": references.observation(name, number).reshape(task.schema["x"].shape)}
+            _, refined, seconds = await timed(fitted, observed, references.DRAWS, number)
+            scores.append(references.c2st(refined["theta"], references.reference(name, number)))
             times.append(seconds)
             methods[outcome(refined)] += 1
         figures = f"{np.mean(scores):6.3f} {max(scores):6.3f} {np.median(times):6.2f}"
@@ -180,7 +172,6 @@ def parse(arguments=None):
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--observations", type=int, choices=range(1, 11), default=10)
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir()) / "sbibm-wheel")
     return parser.parse_args(arguments)
 
 

@@ -6,7 +6,6 @@
 
 import argparse
 import itertools
-import json
 import time
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from matplotlib.figure import Figure
 
 import foerster_async as fa
 from examples.benchmarks import tasks
+from examples.benchmarks.runs import Runs, select
 from examples.benchmarks.timing import peak_megabytes
 from foerster_async import dist, sample
 
@@ -88,28 +88,17 @@ async def one_run(name, task, method, start, seed, options):
     }
 
 
-def select(runs, **wanted):
-    return [run for run in runs if all(run[key] == value for key, value in wanted.items())]
-
-
 async def table(options):
-    path = options.results
-    lines = path.read_text().splitlines() if path and path.exists() else []
-    runs, built = list(map(json.loads, lines)), {}
+    runs, built = Runs(options.results), {}
     cells = itertools.product(options.seeds, options.methods, options.tasks, options.starts)
     for seed, method, name, start in cells:
         cell = {"task": name, "method": method, "start": start, "seed": seed}
-        if not options.report and not select(runs, budget=budget(options), **cell):
+        if not options.report and not runs.select(budget=budget(options), **cell):
             built[name] = built.get(name) or await compiled(name)
-            runs.append(await one_run(name, built[name], method, start, seed, options))
-            print(json.dumps(runs[-1]), flush=True)
-            if path:
-                with path.open("a") as file:
-                    print(json.dumps(runs[-1]), file=file)
-    runs = select(runs, budget=budget(options))
-    print_table(runs)
+            runs.add(await one_run(name, built[name], method, start, seed, options))
+    print_table(runs.select(budget=budget(options)))
     if options.picture:
-        draw_rounds(runs, options.picture)
+        draw_rounds(runs.select(budget=budget(options)), options.picture)
 
 
 def print_table(runs):

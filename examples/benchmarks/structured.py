@@ -12,6 +12,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -19,6 +20,7 @@ from scipy import stats
 
 import foerster_async as fa
 from examples import gaussian, interventions, state_space
+from examples.benchmarks.runs import Runs
 from examples.state_space import SENSOR_SD, STEP_SD, TRAJECTORIES
 from foerster_async import dist, sample
 
@@ -85,7 +87,11 @@ async def timed_fit(simulator, args, backend, seed):
 
     fitted = await state_space.fit(simulator, args, backend, seed=seed, on_progress=mark)
     updates, seconds = np.subtract(marks[-1], marks[0])
-    return fitted, {"seconds": time.process_time() - began, "ms an update": 1e3 * seconds / updates}
+    return fitted, {
+        "seconds": time.process_time() - began,
+        "ms an update": 1e3 * seconds / updates,
+        "step kept": fitted.receipt.selected_step,
+    }
 
 
 def labelled(label, figures):
@@ -175,6 +181,7 @@ CASES = {
         linear_case, hierarchy, (), hierarchy_covariance, {8: FIRST_UNITS}, 256
     ),
     **{f"curved-{2 * steps}": functools.partial(curved_case, steps) for steps in (8, 32)},
+    "curved-1024": functools.partial(curved_case, 512, draws=32),
 }
 
 
@@ -198,11 +205,16 @@ def run(case, backend, seed):
     return figures | {"peak GB": peak / (1e9 if sys.platform == "darwin" else 1e6)}
 
 
-def main(cases, backend, seeds):
-    medians = {}
+def main(cases, backend, seeds, results=None):
+    medians, kept = {}, Runs(results)
     for case in cases:
-        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-            runs = [pool.submit(run, case, backend, seed).result() for seed in range(seeds)]
+        cells = [{"case": case, "backend": backend, "seed": seed} for seed in range(seeds)]
+        for cell in cells:
+            if not kept.select(**cell):
+                with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+                    figures = pool.submit(run, **cell).result()
+                kept.add(cell | {"figures": {k: round(float(v), 4) for k, v in figures.items()}})
+        runs = [kept.select(**cell)[0]["figures"] for cell in cells]
         medians[case] = {name: np.median([one[name] for one in runs]) for name in runs[0]}
         print(f"\n{case:42}{backend:>9}{'Foerster':>10}   each seed")
         for name, median in medians[case].items():
@@ -221,7 +233,8 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--backend", choices=("GSDM", "Flow"), default="GSDM")
+    parser.add_argument("--results", type=Path, help="a file of runs, which are not run again")
     options = parser.parse_args()
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    main(options.cases or list(CASES), options.backend, options.seeds)
+    main(options.cases or list(CASES), options.backend, options.seeds, options.results)
