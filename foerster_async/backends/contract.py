@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Parameters = dict[str, Any]
 FIXED = "fixed/"
 """Parameters whose names begin with this are set by `initialize` and never trained."""
+WIDENING = FIXED + "widening"
+"""An optional parameter, zero in training: the log of a factor on the spread of the draws."""
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,13 @@ def _draw_row(row: Any, worlds: list[list[Array]], fact: list[Array]) -> None:
 
 
 def _changed(worlds: Worlds) -> list[Name]:
-    facts, stems = worlds.factual.columns, dict[Name, None]()
-    for world in worlds.values():
-        for name, column in world.columns.items():
-            if not np.array_equal(column, facts.get(name, ())):
-                stems[name if isinstance(parts(name)[-1], str) else str(parts(name)[0])] = None
-    return list(stems or facts)[-USUAL_SITES:]
+    facts = worlds.factual.columns
+    names = dict.fromkeys([*facts, *(name for world in worlds.values() for name in world)])
+    changed = [
+        name
+        for name in names
+        if all(name in world.columns for world in worlds.values())
+        if any(not np.array_equal(w.columns[name], facts.get(name, ())) for w in worlds.values())
+    ]
+    stems = (n if isinstance(parts(n)[-1], str) else str(parts(n)[0]) for n in changed or facts)
+    return list(dict.fromkeys(stems))[-USUAL_SITES:]

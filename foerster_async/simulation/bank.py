@@ -56,16 +56,16 @@ def by_stem(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bank(Displayed):
-    """`bank[name]` is a read-only array, rows first. A stem stacks its sites."""
+    """Simulated rows. `bank[name]` is a read-only array, rows first. A stem stacks its sites."""
 
     problem: Problem
     columns: Mapping[Name, Array]
     seed: int | None = None
-    """None for rows made elsewhere."""
+    """The seed that made the rows, or None for rows made elsewhere."""
     failures: Failures = field(default_factory=Failures)
     dropped: Dropped = field(default_factory=Dropped)
     outcome: str = "complete"
-    """Or `"time-limit"`, where `seconds=` ran out first."""
+    """`"complete"`, or `"time-limit"` where `seconds=` ran out first."""
 
     def __post_init__(self) -> None:
         for column in self.columns.values():

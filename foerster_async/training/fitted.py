@@ -43,7 +43,10 @@ class MaskLoss:
 
 @dataclass(frozen=True)
 class Receipt:
-    """`updates` and `seconds` count all runs so far, resumed ones included."""
+    """The account of training: its `updates`, `seconds`, `selected_step` and `history` of checks.
+
+    `updates` and `seconds` count all runs so far, resumed ones included.
+    """
 
     updates: int = 0
     seconds: float = 0.0
@@ -133,7 +136,7 @@ class Fitted(Displayed):
     notes: tuple[str, ...] = ()
     """About the latest run."""
     assessments: tuple[Assessment, ...] = ()
-    """Of every validation since it was last trained."""
+    """One for each validation since it was last trained."""
     task: Task | None = None
     """None for a model that was loaded without one."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from foerster_async.backends.contract import WIDENING
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.training.budget import Budget
@@ -31,6 +32,7 @@ DIVERGED = 100
 RUINED = 3
 """A state is not worth keeping at this many."""
 LARGEST_WEIGHT = 1e6
+WIDENINGS = (0.1, 0.2, 0.3, 0.45, 0.6)
 GRACE_SECONDS = 0.1
 """How long after the deadline a holdout check may go on."""
 
@@ -54,6 +56,10 @@ class Snapshot:
         return bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
 
 
+def _widened(state: State, amount: float) -> State:
+    return state | {WIDENING: np.full_like(state[WIDENING], amount)}
+
+
 class Loop:
     """Trains from `state`, whose story so far is `before`. Time counts from `began` on the job."""
 
@@ -74,6 +80,8 @@ class Loop:
         self._seed, self._job, self._began, self._before = seed, job, began, before
         rows = feed.rows if feed.finite else None
         self._schedule = Schedule(budget, updater.recipe, rows, before.selected_step, every)
+        self._widens = WIDENING in state and rows is not None and budget.restore_best
+        state = _widened(state, 0) if WIDENING in state else state
         self._now = self._good = self._best = Snapshot(state, before.selected_step)
         self._unbeaten: Snapshot | None = None
         """The untrained start of a network that may be right already, until training beats it."""
@@ -136,6 +144,16 @@ class Loop:
             return self._best
         return self._now if sound else self._good
 
+    def widened(self, selected: Snapshot) -> Snapshot:
+        """A network is surer on its own rows than on new ones. The holdout says by how much."""
+        for amount in WIDENINGS if self._widens and selected.losses is not None else ():
+            state = _widened(selected.state, amount)
+            wider = Snapshot(state, selected.step, self._holdout_losses(state))
+            if not wider.loss < selected.loss:
+                break
+            selected = wider
+        return selected
+
     def _annealed_and_as_good(self) -> bool:
         """An earlier state often wins the holdout by luck, while the annealed one is less noisy."""
         budget = self._budget
@@ -160,7 +178,8 @@ class Loop:
         cases = 0 if self._cases is None else len(self._cases.values)
         number, start = divmod(self._now.step, block)
         refills = not start and self._feed.refills(number, block * batch)
-        return self._pace * (1 + cases / batch) + refills * self._refill_seconds
+        checks = 1 + 2 * self._widens
+        return self._pace * (1 + checks * cases / batch) + refills * self._refill_seconds
 
     def _advance(self, due: int) -> None:
         updater, job, step = self._updater, self._job, self._now.step
@@ -213,7 +232,7 @@ class Loop:
         )
 
     def _check(self) -> Verdict:
-        now = Snapshot(self._now.state, self._now.step, self._holdout_losses())
+        now = Snapshot(self._now.state, self._now.step, self._holdout_losses(self._now.state))
         training = float(np.mean(self._unchecked)) if self._unchecked else None
         holdout = None if now.losses is None else now.loss
         self._history.append(Check(now.step, self._seconds(), training, holdout))
@@ -237,7 +256,7 @@ class Loop:
                 return Verdict.STOP
         return Verdict.GO_ON if holdout is None else self._schedule.judge(now.step, holdout)
 
-    def _holdout_losses(self) -> Array | None:
+    def _holdout_losses(self, state: State) -> Array | None:
         if (cases := self._cases) is None:
             return None
         size, losses = self._updater.recipe.batch, []
@@ -247,5 +266,5 @@ class Loop:
                 return None
             values, observed = (a[first : first + size] for a in (cases.values, cases.observed))
             seed = self._seed + 1 + first
-            losses.append(self._updater.losses(self._now.state, values, observed, seed))
+            losses.append(self._updater.losses(state, values, observed, seed))
         return np.concatenate(losses)

@@ -79,6 +79,8 @@ def carry_on(
 
     def model(outcome: str, interrupted: bool = False) -> Fitted:
         selected = loop.selected(interrupted)
+        if not interrupted and outcome != FAILURE:
+            selected = loop.widened(selected)
         receipt = loop.receipt(selected)
         notes = (*start.notes, *_notes(outcome, receipt, interrupted))
         if budget.patience is not None and holdout is None:
@@ -106,7 +108,7 @@ def carry_on(
             due = job.seconds + max(CHECKPOINT_SECONDS, WORK_PER_WRITE * (job.seconds - before))
 
     try:
-        outcome = loop.run(now_and_then)
+        fitted = model(loop.run(now_and_then))
     except BaseException as error:
         # A run that has learned nothing yet must not replace an earlier run's file.
         if checkpoint is not None and not unwritable and (loop.updates or not checkpoint.exists()):
@@ -117,7 +119,7 @@ def carry_on(
                     raise
                 error.add_note(f"The checkpoint is out of date. {failure}")
         raise
-    return keep(model(outcome))
+    return keep(fitted)
 
 
 def _loop(

@@ -27,7 +27,7 @@ State = dict[str, Array]
 
 _BLOCK_VALUES = 500_000
 _LONGEST_BLOCK = 50
-_TILE = 32
+_TILE, _LONGEST_SIDE = 32, 1024
 _SQUARE_MOMENTUM = 0.99
 _MOMENTUM_BY_STEP = (300, 1000), (0.9, 0.95)
 """Early updates must turn quickly, and later ones gain from averaging out noise."""
@@ -145,7 +145,9 @@ class _Packing:
         self.fixed = {name: shape for name, shape in shapes.items() if name.startswith(FIXED)}
         trained = {name: shape for name, shape in shapes.items() if name not in self.fixed}
         self.matrices = {
-            name: shape for name, shape in trained.items() if name.endswith(MATRIX) and all(shape)
+            name: shape
+            for name, shape in trained.items()
+            if name.endswith(MATRIX) and all(shape) and max(shape[-2:]) <= _longest_side(shape)
         }
         self.trained = self.matrices | trained
         self.ends = np.cumsum([math.prod(shape) for shape in self.trained.values()]).tolist()
@@ -193,6 +195,11 @@ class _Packing:
         for part in ("weights", "average"):
             state |= {f"{part}/{name}": value for name, value in self.split(packed[part]).items()}
         return state
+
+
+def _longest_side(shape: tuple[int, ...]) -> int:
+    """A longer matrix is a table, with a line for each slot. Its tiles would not pay."""
+    return max(_LONGEST_SIDE, 8 * min(shape[-2:]))
 
 
 def _renews(step: int) -> bool:

@@ -263,3 +263,20 @@ async def test_a_bank_of_another_task_is_refused(gaussian_task):
     for task in await fa.compile(other), await fa.compile(gaussian, targets=["x"]):
         with pytest.raises(ValueError, match="another task"):
             await fa.train(gaussian_task, simulations=await fa.simulate(task, 10))
+
+
+async def test_a_model_that_is_too_sure_of_a_small_bank_is_widened():
+    async def simulator():
+        z = yield sample("z", dist.Normal(0, 1))
+        yield sample("x", dist.Normal(z, 1))
+        yield sample("noise", dist.Normal(0, 1), shape=30)
+
+    task = await fa.compile(simulator, targets=["z"], conditionings=[["x", "noise"]])
+    settings = {"simulations": 300, "holdout": fa.Holdout(every=300)}
+    fresh, logs = await fa.simulate(task, 300, seed=1), []
+    for restore_best in False, True:
+        budget = fa.Budget(updates=300, restore_best=restore_best)
+        fitted = await fa.train(task, budget=budget, **settings)
+        posteriors = await fa.infer_many(fitted, {n: fresh[n] for n in ("x", "noise")}, seed=0)
+        logs.append(np.log([posterior["z"].std() for posterior in posteriors]).mean())
+    assert logs[0] + 0.1 < logs[1] < np.log(0.5**0.5) + 0.1

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.contract import Parameters
+from foerster_async.backends.contract import WIDENING, Parameters
 from foerster_async.backends.flow.arrays import (
     gate,
     gated,
@@ -36,6 +36,7 @@ class Decoder:
         self.structure, self.summary, self.width = structure, summary, width
         self.components = components
         self.labels = int(structure.classes[structure.drawable].max(initial=0))
+        self._sds = np.arange(3 * components + self.labels) // components == 2
         self.coupled = min(structure.drawn_end, _MOST_COUPLED)
         """The leading columns, whose residuals also shift one another directly."""
 
@@ -46,6 +47,7 @@ class Decoder:
             "kind/gain": (kinds, 2 * width),
             "kind/bias": (kinds, 2, 2 * width),
             "kind/head": (kinds, outputs),
+            WIDENING: (1,),
             "prompt/w": (self.summary, 2 * width),
             "traces": (structure.drawn_end, TRACES, 2 * width),
             "coupling": (self.coupled + 1, self.coupled),
@@ -99,7 +101,7 @@ class Decoder:
         hidden = gate(inputs)
         hidden += gated(parameters, "inner", hidden, smooth=False)
         outputs = product(parameters["head/w"], hidden)
-        outputs += parameters["kind/head"][kinds].T[..., None]
+        outputs += (parameters["kind/head"][kinds] + parameters[WIDENING] * self._sds).T[..., None]
         return Law(outputs, self.components)
 
 

@@ -74,7 +74,7 @@ class Encoder:
 
     def shapes(self) -> Shapes:
         width, shapes = self.width, self.gaussian.shapes()
-        inputs = self.gaussian.features + self.gaussian.inputs + 1
+        inputs = self.gaussian.features + 1
         sets = [(3 * len(columns), columns.shape[1]) for columns in self.groups] + [
             (2 * patches.columns.shape[1] + patches.positions.shape[1], len(patches.columns))
             for patches in self.structure.patches
@@ -96,7 +96,7 @@ class Encoder:
         for index, gaussian in self.framed.items():
             name, drawn = f"group{index}", gaussian.targets + gaussian.free
             shapes |= gaussian.shapes() | dense_shapes(f"{name}/all", width, 2 * _FRAME_FEATURES)
-            shapes[f"{name}/own/w"] = (gaussian.features + gaussian.inputs, 2 * _FRAME_FEATURES)
+            shapes[f"{name}/own/w"] = (gaussian.features, 2 * _FRAME_FEATURES)
             shapes |= dense_shapes(f"{name}/frame", _FRAME_FEATURES, 2 * drawn)
         return shapes | dense_shapes("frame", width, 2 * self.structure.drawn_end)
 
@@ -124,11 +124,10 @@ class Encoder:
         xp, structure = namespace(x), self.structure
         inputs, flags = self._linear_inputs(x, seen)
         linear, centre, log_scale = self.gaussian(parameters, inputs, flags)
-        missing = 1 - flags
-        share = missing.sum(0, keepdims=True) / max(len(flags), 1)
+        share = (1 - flags).sum(0, keepdims=True) / max(len(flags), 1)
         # Hundreds of raw inputs would drown the pooled features.
-        damping = min(1, 64 / max(len(linear), 1))
-        features = [damping * linear, damping * missing, share]
+        damping = min(1, 64 / max(len(linear) - self.gaussian.gap_features, 1))
+        features = [damping * linear, share]
         sets = []
         for columns in self.groups:
             values, shown = x[columns], seen[columns]
@@ -175,7 +174,7 @@ class Encoder:
         shape = gaussian.inputs, columns.shape[1] * rows
         inputs, flags = (array[columns[gaussian.targets :]].reshape(shape) for array in (x, seen))
         linear, centre, log_scale = gaussian(parameters, inputs, flags)
-        own = product(parameters[f"{name}/own/w"], xp.concatenate([linear, 1 - flags]))
+        own = product(parameters[f"{name}/own/w"], linear)
         hidden = (
             own.reshape(len(own), -1, rows) + affine(parameters, f"{name}/all", summary)[:, None]
         )

@@ -31,8 +31,8 @@ _INPUTS, _OUTPUTS = 7, 8
 _ONE_HOT = 1.5
 """The height of a one-hot vector, which makes labels settle at middling noise."""
 _LARGEST_VALUE = 1e4
-_CHUNK_TOKENS, _ACCELERATOR_TOKENS = 2**11, 2**18
-_TOKENS_AT_ONCE = 2**16
+_NETWORK_TOKENS, _BASE_TOKENS, _ACCELERATOR_TOKENS = 2**11, 2**15, 2**18
+"""The first two fit a CPU's cache."""
 
 
 class Evidence(NamedTuple):
@@ -64,11 +64,10 @@ class Diffusion(Network):
         self._compiled_start = jitted(self._start)
         self._compiled_velocity = jitted(self._velocity)
 
-    @functools.cached_property
-    def _chunk(self) -> int:
-        """Draws in one call: what fits a CPU's cache, or what keeps an accelerator busy."""
+    def _chunk(self, tokens: int) -> int:
+        """Draws in one call: about so many `tokens` on a CPU, or what keeps an accelerator busy."""
         on_cpu = (find_device(self.backend.device) or jax.devices()[0]).platform == "cpu"
-        tokens, most = (_CHUNK_TOKENS, 512) if on_cpu else (_ACCELERATOR_TOKENS, 1024)
+        tokens, most = (tokens, 512) if on_cpu else (_ACCELERATOR_TOKENS, 1024)
         return int(np.clip(tokens // self._cost, 2, most))
 
     def recipe(self, rows: int | None) -> Recipe:
@@ -134,7 +133,7 @@ class Diffusion(Network):
         values = np.clip(given, -_LARGEST_VALUE, _LARGEST_VALUE).astype(dtype)
         drawn = np.empty((len(values) * draws, self.layout.slots), dtype)
         shape = (1 + tokens.finite.any(), len(tokens.slot))
-        size = self._chunk * max(_TOKENS_AT_ONCE // (self._chunk * self._cost), 1)
+        size = 4 * self._chunk(_BASE_TOKENS)
         with placed(self.backend):
             weights = jax.device_put({k: np.asarray(v, dtype) for k, v in parameters.items()})
             run = functools.partial(self._in_chunks, weights, check)
@@ -159,13 +158,13 @@ class Diffusion(Network):
         moves: bool,
     ) -> Array:
         tokens = self._tokens
-        state, evidence = run(self._compiled_start, values, observed, wanted, white)
+        state, evidence = run(self._compiled_start, _BASE_TOKENS, values, observed, wanted, white)
 
         def velocity(which: Array, state: Array, angle: Array) -> Array:
             if not len(which):
                 return state
             theirs = jax.tree.map(lambda part: part[which], evidence)
-            return run(self._compiled_velocity, state, angle, theirs)
+            return run(self._compiled_velocity, _NETWORK_TOKENS, state, angle, theirs)
 
         if moves:
             scale = np.where(tokens.finite, 1, evidence.sd)
@@ -179,10 +178,15 @@ class Diffusion(Network):
         return found
 
     def _in_chunks(
-        self, weights: Parameters, check: Callable[[], None], function: Any, *arrays: Any
+        self,
+        weights: Parameters,
+        check: Callable[[], None],
+        function: Any,
+        tokens: int,
+        *arrays: Any,
     ) -> Any:
         """`function` of arrays with a row for each draw, always called with the same shapes."""
-        count, size, results = len(arrays[0]), self._chunk, []
+        count, size, results = len(arrays[0]), self._chunk(tokens), []
         for first in range(0, count, size):
             check()
             chunk = jax.tree.map(lambda x, i=first: pad_rows(x[i : i + size], size), arrays)
