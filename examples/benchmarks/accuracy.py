@@ -85,18 +85,16 @@ def one_run(name, method, runs, options):
     else:
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
             answer = fresh.submit(anyio.run, ours, *job, budget_of(name, method, runs)).result()
-    judges = {"c2st": references.c2st}
-    if method == "simulator" and options.published:
-        judges["published_c2st"] = references.published_c2st
     pairs = [
         (draws, references.reference(name, number))
         for draws, number in zip(answer.pop("draws"), numbers, strict=True)
     ]
-    return (
-        {"task": name, "method": method, "seed": options.seed}
-        | {key: value if key == "version" else round(value, 2) for key, value in answer.items()}
-        | {key: [round(judge(*pair), 4) for pair in pairs] for key, judge in judges.items()}
-    )
+    scores = {"c2st": [round(references.c2st(*pair), 4) for pair in pairs]}
+    if method == "simulator" and options.published:
+        judged = pairs[: options.published]
+        scores["published_c2st"] = [round(references.published_c2st(*pair), 4) for pair in judged]
+    figures = {key: value if key == "version" else round(value, 2) for key, value in answer.items()}
+    return {"task": name, "method": method, "seed": options.seed} | figures | scores
 
 
 def main(options):
@@ -118,7 +116,9 @@ if __name__ == "__main__":
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--observations", type=int, choices=range(1, 11), default=10)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--published", action="store_true", help="also use the paper's classifier")
+    parser.add_argument(
+        "--published", type=int, default=3, help="observations for the paper's slow classifier"
+    )
     parser.add_argument("--results", type=Path, help="a file of runs, which are not run again")
     parser.add_argument("--picture", help="where to draw accuracy against time")
     main(parser.parse_args())
