@@ -265,18 +265,16 @@ async def test_a_bank_of_another_task_is_refused(gaussian_task):
             await fa.train(gaussian_task, simulations=await fa.simulate(task, 10))
 
 
-async def test_a_model_that_is_too_sure_of_a_small_bank_is_widened():
-    async def simulator():
-        z = yield sample("z", dist.Normal(0, 1))
-        yield sample("x", dist.Normal(z, 1))
-        yield sample("noise", dist.Normal(0, 1), shape=30)
+async def test_a_model_that_is_surer_than_its_holdout_allows_is_widened(gaussian_task):
+    def bank(noise):
+        """z is half of x, give or take the noise, and y says nothing."""
+        x, y, unit = np.random.default_rng(int(10 * noise)).standard_normal((3, 3000))
+        return fa.Bank.from_columns(gaussian_task, {"z": x / 2 + noise * unit, "x": x, "y": y})
 
-    task = await fa.compile(simulator, targets=["z"], conditionings=[["x", "noise"]])
-    settings = {"simulations": 300, "holdout": fa.Holdout(every=300)}
-    fresh, logs = await fa.simulate(task, 300, seed=1), []
-    for restore_best in False, True:
-        budget = fa.Budget(updates=300, restore_best=restore_best)
-        fitted = await fa.train(task, budget=budget, **settings)
-        posteriors = await fa.infer_many(fitted, {n: fresh[n] for n in ("x", "noise")}, seed=0)
-        logs.append(np.log([posterior["z"].std() for posterior in posteriors]).mean())
-    assert logs[0] + 0.1 < logs[1] < np.log(0.5**0.5) + 0.1
+    sds = []
+    for noise in 0.5, 0.75:
+        rows = {"simulations": bank(0.5), "holdout": fa.Holdout(simulations=bank(noise))}
+        fitted = await fa.train(gaussian_task, budget=fa.Budget(updates=200), **rows)
+        sds.append((await fa.infer(fitted, {"x": 0, "y": 0}, draws=4000, seed=0))["z"].std())
+    assert sds[0] == pytest.approx(0.5, abs=0.04)
+    assert 0.58 < sds[1] < 0.8
