@@ -166,8 +166,9 @@ def recover(task: Task, posterior: Posterior, drop: bool, seed: int, job: jobs.J
             else "Check the data. An observed site needs noise of its own to have counterfactuals."
         )
         raise UnsupportedError(
-            f"{words} in {wrong.sum():,} of {count:,} draws, first in draw {np.argmax(wrong)}, so "
-            f"no noise explains them. {repair}"
+            f"{words} in {wrong.sum():,} of {count:,} draws, first in draw {np.argmax(wrong)}. "
+            "Over "
+            f"all sites, no noise explains {count - len(kept):,} of the draws. {repair}"
         )
     if faults:
         record.keep(kept)

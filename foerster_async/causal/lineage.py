@@ -110,10 +110,17 @@ def _hidden(name: Name, task: Task) -> str:
     if name in task.schema:
         return f"{name!r} is an embedding, so the posterior does not hold its value."
     untraced = " The simulator is only partly traced: see task.compilation."
+    summarised = any(not task.sites[variable].random for variable in task.schema)
+    repair = (
+        "A summary cannot give its noise back. To see what other parameters would do, with fresh "
+        "noise, use fa.predictive."
+        if summarised
+        else "Use fa.refine, which draws it if the sites have densities, or take it out of hidden= "
+        "and train again."
+    )
     return (
-        f"the facts depend on the hidden site {name!r}, whose value is not in the posterior. Use "
-        "fa.refine, which draws it if the sites have densities, or take it out of hidden= and "
-        f"train again.{untraced if task.compilation.dense else ''}"
+        f"the facts depend on the hidden site {name!r}, whose value is not in the posterior. "
+        f"{repair}{untraced if task.compilation.dense else ''}"
     )
 
 

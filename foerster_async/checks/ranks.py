@@ -115,10 +115,13 @@ class Ranks:
 
 
 def _histograms(ranks: Array, labels: Sequence[str]) -> dict[str, list[int]]:
-    """Of the first few among the elements that were drawn about as often as any."""
-    counts = np.count_nonzero(~np.isnan(ranks), 0)
-    kept = np.flatnonzero(2 * counts >= counts.max())[:HISTOGRAMS]
-    return {labels[i]: np.histogram(ranks[:, i], BINS, (0, 1))[0].tolist() for i in kept}
+    """Of the few elements whose ranks are furthest from uniform, by the Kolmogorov statistic."""
+    counts = np.array([np.histogram(column, BINS, (0, 1))[0] for column in ranks.T])
+    totals = counts.sum(1, keepdims=True)
+    excess = np.abs(counts.cumsum(1) - totals * np.arange(1, BINS + 1) / BINS)
+    scores = np.where(totals >= totals.max() / 10, excess / np.sqrt(totals.clip(1)), -1).max(1)
+    worst = np.argsort(-scores)[:HISTOGRAMS]
+    return {labels[i]: counts[i].tolist() for i in np.sort(worst[scores[worst] >= 0])}
 
 
 def _rank(values: Array, drawn: Array, rng: np.random.Generator) -> Array:

@@ -28,7 +28,9 @@ from foerster_async.runtime.jobs import Job
 
 OUTLIERS = 64
 TRACED_SITES = 200_000  # over all paths
-_OPAQUE_REPAIR = "The graph stays exact. For a batched program, write the step in NumPy or JAX."
+_OPAQUE_REPAIR = (
+    "This step adds no edges. For a batched program, write it in operations that are traced."
+)
 
 
 @dataclass(frozen=True)

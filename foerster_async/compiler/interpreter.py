@@ -181,6 +181,6 @@ def invalid_parameters(name: Name, where: Location, distribution: Distribution) 
         shown = repr(distribution)
     return SimulationError(
         f"Site {name!r} at {where} has {shown}, but needs {distribution.requirement}. Keep its "
-        "parameters valid for every draw, or pass failures=fa.Failures(drop=True) to drop such "
-        "rows."
+        "parameters valid for every draw, with np.clip if only rounding takes them out, or pass "
+        "failures=fa.Failures(drop=True) to drop such rows."
     )

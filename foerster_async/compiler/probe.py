@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.compiler.habits import advice
 from foerster_async.compiler.interpreter import (
     Site,
     changed_shape,
@@ -220,7 +221,8 @@ class Prober:
         except SimulatorError:
             raise
         except Exception as error:
-            error.add_note(f"In a trial run by compile, after site {probe.last_name!r}.")
+            place = f"after site {probe.last_name!r}" if probe.last_name else "at its first site"
+            error.add_note(f"In a trial run by compile, {place}. {advice(error) or ''}".strip())
             raise
         finally:
             effects.unyielded.reset(token)

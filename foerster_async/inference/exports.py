@@ -12,14 +12,16 @@ from foerster_async.runtime.extras import require
 
 def to_arviz(
     problem: Problem,
-    draws: Mapping[Name, Array],
+    groups_of_draws: Mapping[str, Mapping[Name, Array]],
     observed: Mapping[Name, Array],
     dims: Mapping[Name, Sequence[str]],
     coords: Mapping[str, Any],
 ) -> Any:
-    """One chain. `draws` have the draws as their first axis, and `observed` have none."""
+    """One chain. Each group of draws has them as its first axis, and `observed` has none."""
     arviz = require("arviz", "arviz")
-    shapes = {n: v.shape for n, v in observed.items()} | {n: c.shape[1:] for n, c in draws.items()}
+    shapes = {name: value.shape for name, value in observed.items()}
+    for draws in groups_of_draws.values():
+        shapes |= {name: column.shape[1:] for name, column in draws.items()}
     for name, given in dims.items():
         if name not in shapes:
             raise InvalidValueError(f"dims has the unknown name {name!r}. {suggest(name, shapes)}")
@@ -34,9 +36,10 @@ def to_arviz(
         axes = named[label(name)] = list(dims.get(name) or _axes(problem, name, len(shape)))
         ticks |= dict(zip(axes, _indices(problem, name), strict=False))
     groups = {
-        "posterior": {label(name): column[None] for name, column in draws.items()},
-        "observed_data": {label(name): value for name, value in observed.items()},
+        group: {label(name): column[None] for name, column in draws.items()}
+        for group, draws in groups_of_draws.items()
     }
+    groups["observed_data"] = {label(name): value for name, value in observed.items()}
     groups = {name: group for name, group in groups.items() if group}
     labels = {
         "dims": {n: axes for n, axes in named.items() if axes},

@@ -150,6 +150,7 @@ class Posterior(Displayed):
     ) -> Any:
         """The draws, stems stacked, and the observed numbers with NaN at their gaps.
 
+        Data whose gaps were filled in are in `predictions`, unless nothing else was drawn.
         An axis is named for its `repeat` or its site, unless `dims` names a site's axes. `coords`
         labels the entries of an axis.
         """
@@ -159,11 +160,17 @@ class Posterior(Displayed):
                 name, np.where(self.observation.present[name], values, np.nan)
             )
             for name, values in self.observation.values.items()
-            if values.dtype.kind in "biuf"
+            if values.dtype.kind in "biuf" and self.observation.present[name].any()
         }
         observed = {name: column[0] for name, column in by_stem(seen, seen, names).items()}
         drawn = by_stem(self._trimmed, self, names)
-        return exports.to_arviz(self.fitted.problem, drawn, observed, dims or {}, coords or {})
+        groups = {
+            "posterior": {name: c for name, c in drawn.items() if name not in observed},
+            "predictions": {name: c for name, c in drawn.items() if name in observed},
+        }
+        if not groups["posterior"]:
+            groups = {"posterior": drawn}
+        return exports.to_arviz(self.fitted.problem, groups, observed, dims or {}, coords or {})
 
     def _card(self) -> Card:
         return self.summary()._card(f"Posterior of {self.draws:,} draws")

@@ -15,6 +15,8 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.tables import Table, TableReader
 from foerster_async.training.fitted import FAILURE, Fitted
 
+BOUND_PROBIT = 4.0
+
 
 def usable(fitted: Any) -> Fitted:
     if instance("fitted", fitted, Fitted, "fa.train or fa.load").outcome == FAILURE:
@@ -63,6 +65,10 @@ class Query:
         _require_trained(fitted, observed, absent)
         reals = slots.reals(table.values, table.rows)
         values = np.where(observed, fitted.codec.standardise(reals), 0).astype(fitted.backend.dtype)
+        if boxed := list(fitted.codec.layout.boxed):
+            # A design often has a point on its bound, whose probit is far beyond any simulated.
+            for array in reals, values:
+                array[:, boxed] = array[:, boxed].clip(-BOUND_PROBIT, BOUND_PROBIT)
         return cls(reals, values, observed, ~observed & ~absent & (slots.layout.role != CONTEXT))
 
 

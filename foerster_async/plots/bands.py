@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from foerster_async.errors import InvalidValueError
+from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import Name, as_name, label
 from foerster_async.model.supports import Array
 from foerster_async.plots import columns
@@ -30,7 +31,8 @@ def band(
     """The median and central intervals of a series: an array-valued site, or a stem.
 
     `draws` is a posterior, a prediction, a world or anything else that `pairs` takes. `x` places
-    the elements, and `observed` are values to draw as points, with None for gaps.
+    the elements, and `observed` are values to draw as points, with None for gaps. A posterior
+    draws its own, where the band is a point.
     """
     series = series_of(draws, name)
     length = series.shape[1]
@@ -43,11 +45,16 @@ def band(
                 "one value for each."
             )
     x = np.arange(length) if x is None else np.asarray(x)
+    order = np.argsort(x, kind="stable") if x.dtype.kind in "iufM" else np.arange(length)
     figure, ((axes,),) = grid(figure, 1, 1, (6, 3.2))
-    draw_band(axes, x, series, levels, MAIN)
-    if observed is not None:
-        points = [np.nan if is_gap(value) else value for value in observed]
-        axes.plot(x, points, "ko", markersize=4, label="observed")
+    draw_band(axes, x[order], series[:, order], levels, MAIN)
+    if observed is None and isinstance(draws, Posterior) and len(series) > 1:
+        observed = np.where((series == series[0]).all(0), series[0], np.nan)
+    points = np.array([np.nan if is_gap(v) else v for v in (() if observed is None else observed)])
+    if np.isfinite(points).any():
+        axes.plot(x[order], points[order], "ko", markersize=4, label="observed")
+    if x.dtype.kind == "M":
+        axes.tick_params("x", labelrotation=30)
     axes.set_ylabel(plain(label(as_name(name))))
     axes.legend(frameon=False)
     return figure

@@ -12,7 +12,7 @@ from foerster_async.training.fitted import Assessment, Fitted
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ACROSS, _MOST_PANELS, _MOST_NAMED = 4, 16, 8
+_ACROSS, _MOST_PANELS = 4, 16
 _KOLMOGOROV_99 = 1.63
 
 
@@ -21,7 +21,8 @@ def calibration(assessed: Fitted | Assessment, *, figure: "Figure | None" = None
 
     It takes a model validated with `fa.checks.calibration()`, or that assessment, and has a panel
     for each pattern of observations. A calibrated line stays in the grey band 99 times in 100. An
-    arch means bias; high then low means draws too narrow, and low then high too wide.
+    arch means bias; high then low means draws too narrow, and low then high too wide. The
+    eight worst elements are drawn. The title names a failed check, which may be of a joint shape.
     """
     found = assessed.assessments if isinstance(assessed, Fitted) else (assessed,)
     checks = next(filter(None, map(_with_ranks, reversed(found))), [])[:_MOST_PANELS]
@@ -32,33 +33,33 @@ def calibration(assessed: Fitted | Assessment, *, figure: "Figure | None" = None
         )
     shape = math.ceil(len(checks) / _ACROSS), min(len(checks), _ACROSS)
     figure, axes = grid(figure, *shape, (3, 2.6), sharey=True)
-    for (check, passed), panel in zip(checks, axes.flat, strict=False):
+    for (check, failed), panel in zip(checks, axes.flat, strict=False):
         histograms = check["result"]["histograms"]
-        for name, counts in histograms.items():
-            quantiles = np.linspace(0, 1, len(counts) + 1)
-            panel.plot(
-                quantiles, np.cumsum([0, *counts]) / sum(counts) - quantiles, label=plain(name)
-            )
-        reach = _KOLMOGOROV_99 / math.sqrt(min(map(sum, histograms.values())))
-        panel.axhspan(-reach, reach, color=FAINT, alpha=0.15, linewidth=0)
-        title = plain(check["mask"]["name"]) + ("" if passed else ": failed")
-        panel.set_title(title, {"fontsize": 10} | ({} if passed else {"color": TRUTH}))
+        for counts in histograms.values():
+            quantiles, total = np.linspace(0, 1, len(counts) + 1), sum(counts)
+            excess = np.cumsum([0, *counts]) - total * quantiles
+            panel.plot(quantiles, excess / (_KOLMOGOROV_99 * math.sqrt(total)))
+        panel.axhspan(-1, 1, color=FAINT, alpha=0.15, linewidth=0)
+        lines = [plain(check["mask"]["name"])]
+        lines += [f"failed {c['check']}: {plain(c['result']['subject'])}" for c in failed[:2]]
+        panel.set_title("\n".join(lines), {"fontsize": 9} | ({"color": TRUTH} if failed else {}))
         panel.set_xlabel("quantile")
-        if len(histograms) <= _MOST_NAMED:
-            lines = panel.get_lines()
-            panel.legend(lines, [line.get_label() for line in lines], frameon=False, fontsize=7)
+        panel.legend(panel.get_lines(), map(plain, histograms), frameon=False, fontsize=7, ncols=2)
     for panel in axes[:, 0]:
-        panel.set_ylabel("excess share below")
+        panel.set_ylabel("excess below, in band widths")
     for panel in axes.flat[len(checks) :]:
         panel.remove()
     return figure
 
 
-def _with_ranks(assessment: Any) -> list[tuple[Any, bool]]:
-    """The checks that kept their ranks, each with whether all checks of its mask passed."""
+def _with_ranks(assessment: Any) -> list[tuple[Any, list[Any]]]:
+    """The checks that kept their ranks, each with the failed checks of its mask."""
     try:
         return [
-            (check, all(c["passed"] for c in assessment.checks if c["mask"] == check["mask"]))
+            (
+                check,
+                [c for c in assessment.checks if c["mask"] == check["mask"] and not c["passed"]],
+            )
             for check in assessment.checks
             if check["result"].get("histograms")
         ]

@@ -16,6 +16,8 @@ from foerster_async.simulation.frames import by_element
 def elements(draws: Any, what: str = "draws", single: bool = False) -> dict[str, Array]:
     """A column for each element, by its label. With `single`, values have no axis of draws."""
     columns = draws.columns if isinstance(draws, Bank) else draws
+    if isinstance(draws, Posterior):  # with the sites that were observed, or a stem would lack them
+        columns = {name: draws.without_absent(name, c) for name, c in draws.columns.items()}
     if not hasattr(columns, "items"):
         raise InvalidTypeError(
             f"{what} must be a posterior, a bank, a mapping by name or a DataFrame, not "
@@ -47,8 +49,8 @@ def chosen(found: Mapping[str, Array], names: Names) -> dict[str, Array]:
 def unknowns(draws: Any) -> dict[str, Array]:
     """What is shown when nothing is named: a posterior's targets, or all that varies."""
     found = elements(draws)
-    if isinstance(draws, Posterior) and draws.targets is None and draws.fitted.problem.targets:
-        return chosen(found, list(draws.fitted.problem.targets))
+    if isinstance(draws, Posterior) and (targets := draws.targets or draws.fitted.problem.targets):
+        return chosen(found, list(targets))
     return {name: c for name, c in found.items() if (c != c[:1]).any()} or found
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 UNFOLDED, MOST_NODES = 24, 100
 _COLOURS = {"target": "#a6cee3", "known input": "#d9d9d9", "observable": "white"}
+_KEYS = ("blue", "target"), ("grey", "known input")
 
 
 def graph(task: Task, *, figure: "Figure | None" = None) -> "Figure":
@@ -60,6 +61,8 @@ def graph(task: Task, *, figure: "Figure | None" = None) -> "Figure":
             axes.annotate("", place, places[parent], arrowprops=arrow, zorder=2)
     axes.set(xlim=(-span[0] / 2, span[0] / 2), ylim=(0.5 - span[1], 0.5))
     axes.set_axis_off()
+    keys = [f"{word}: {role}s" for word, role in _KEYS if role in roles.values()]
+    figure.supxlabel("; ".join(keys), color=FAINT, fontsize=8)
     return figure
 
 

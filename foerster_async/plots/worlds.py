@@ -46,6 +46,7 @@ def worlds(
         row[0].set_ylabel(plain(label(site)))
     for name, panel in zip(worlds, axes[0], strict=True):
         panel.set_title(plain(name), fontsize=10)
+    figure.supxlabel("grey: as it happened", color=FAINT, fontsize=9)
     return figure
 
 

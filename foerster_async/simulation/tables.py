@@ -145,7 +145,10 @@ class TableReader:
                 if len(element) == len(tail) and inside_shape and min(element) >= 0:
                     return head, element
         if key in self._problem.hidden:
-            raise InvalidValueError(f"{key!r} is hidden, so the model knows nothing of it.")
+            raise InvalidValueError(
+                f"{key!r} is hidden, so the model knows nothing of it. Give the values derived "
+                "from it."
+            )
         try:
             names.members(as_name(path), self._where)
         except UnknownNameError as error:

@@ -101,17 +101,36 @@ class Assessment(Displayed):
             raise InvalidTypeError(f"passed must be True, False or None, not {self.passed!r}.")
         object.__setattr__(self, "passed", passed)
 
-    def _card(self) -> Card:
-        verdict = {True: "Passed", False: "Failed", None: "No verdict"}[self.passed]
+    def _failures(self) -> str:
+        failed = dict.fromkeys(f"{row[2]} ({row[1]})" for row in self._rows() if not row[-1])
+        return f", on {' and '.join(list(failed)[:3])}" if failed else ""
+
+    def _rows(self) -> list[tuple[Any, ...]]:
+        """Those of a ready validator, failures first. A user's own may report anything."""
         try:
             rows = [
-                (c["check"], c["mask"]["name"], c["result"]["subject"], c["passed"])
+                (
+                    c["check"],
+                    c["mask"]["name"],
+                    r["subject"],
+                    r["statistic"],
+                    f"{r['found']:.3g}",
+                    f"{r['expected']:.3g}",
+                    bool(c["passed"]),
+                )
                 for c in self.checks
+                for r in [c["result"]]
             ]
-        except (TypeError, LookupError):  # a user's own validator may report anything
+        except (TypeError, LookupError, ValueError):
+            return []
+        return sorted(rows, key=lambda row: row[-1])
+
+    def _card(self) -> Card:
+        verdict = {True: "Passed", False: "Failed", None: "No verdict"}[self.passed]
+        if not (rows := self._rows()):
             return Card(verdict, rows=[[self.checks]])
-        rows.sort(key=lambda row: row[-1])
-        return Card(verdict, ("check", "observed", "worst", "passed"), rows, len(rows))
+        headings = "check", "mask", "worst", "statistic", "found", "expected", "passed"
+        return Card(verdict, headings, rows, len(rows))
 
     def __repr__(self) -> str:
         return self._card().text()
@@ -171,8 +190,11 @@ class Fitted(Displayed):
     def posterior_warnings(self) -> tuple[str, ...]:
         """Those that every posterior repeats."""
         which = "its" if self.deployment_status == "validation-failed" else "an earlier"
-        failed = any(assessment.passed is False for assessment in self.assessments)
-        verdict = [f"This model failed {which} validation: see fitted.assessments."] * failed
+        failed = [assessment for assessment in self.assessments if assessment.passed is False]
+        verdict = [
+            f"This model failed {which} validation{last._failures()}: see fitted.assessments."
+            for last in failed[-1:]
+        ]
         return (*self.provenance.dropped.warnings, *verdict)
 
     @functools.cached_property

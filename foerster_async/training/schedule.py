@@ -41,7 +41,8 @@ class Schedule:
         self._every = every
         self.trial_end = recipe.updates // 8 if self._watches and recipe.starts_sound else 0
         """The run ends if it has not beaten its untrained start by this step. Zero for no trial."""
-        self._longest_gap = max(recipe.updates // 12, 1)
+        planned = min(limits, default=recipe.updates)
+        self._longest_gap = max(min(recipe.updates // 12, max(planned // 6, 100)), 1)
         self._first_gap = self._longest_gap if rows is None else max(2 * rows // recipe.batch, 50)
         self._best, self._best_step, self._stalled = math.inf, start, 0
 

@@ -178,3 +178,23 @@ async def test_trials_may_differ_and_keep_a_log(source):
         yield fa.repeat("trial", trial, (yield sample("mean", dist.Normal(0, 1))), count=4)
 
     assert (await fa.compile(simulator)).schema["trial", "x"].shape == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("effect", "repair"),
+    [
+        (lambda: sample("x", dist.Normal(loc=0, scale=1)), "Normal takes mean, sd"),
+        (lambda: sample("x", dist.Bernoulli(logits=0)), "expit"),
+        (lambda: sample("x", dist.Normal(0, 1), obs=1), "observe"),
+        (lambda: sample("x", dist.Normal(0, 1).expand([3])), "shape=3"),
+        (lambda: sample("x", dist.LogUniform(1, 2)), "scipy.stats"),
+    ],
+)
+async def test_a_habit_from_another_library_gets_its_repair(effect, repair):
+    async def simulator():
+        yield effect()
+
+    with pytest.raises((TypeError, AttributeError)) as caught:
+        await fa.compile(simulator)
+    assert repair in caught.value.__notes__[0]
+    assert "at its first site" in caught.value.__notes__[0]

@@ -183,3 +183,13 @@ async def test_a_damaged_record_is_refused():
             familiar = dataclasses.replace(fitted.familiar, **{name: damaged})
             with pytest.raises(fa.StorageError, match="damaged"):
                 fa.thaw(fa.freeze(dataclasses.replace(fitted, familiar=familiar)))
+
+
+async def test_a_design_point_on_its_bound_is_ordinary():
+    async def simulator():
+        dose = yield sample("dose", dist.Uniform(200, 400))
+        yield sample("y", dist.Normal(dose / 100 + (yield sample("a", dist.Normal(0, 1))), 1))
+
+    fitted = await untrained(simulator, targets=["a"], known_inputs=["dose"])
+    for dose in 200, 400:
+        assert not (await fa.infer(fitted, {"dose": dose, "y": dose / 100})).warnings

@@ -77,6 +77,16 @@ def test_a_band_holds_the_quantiles():
         fa.plots.band({"y": series}, "y", x=[1, 2])
 
 
+async def test_a_band_of_a_stem_has_its_observed_sites_too(growing):
+    posterior = await fa.infer(growing, SEEN, seed=0)
+    days = pd.date_range("2020-01-01", periods=4)[::-1]
+    figure = fa.plots.band(posterior, "size", x=days)
+    median, points = figure.axes[0].lines
+    assert "observed" in rendered(figure)
+    np.testing.assert_allclose(median.get_ydata()[::-1], np.median(posterior["size"], 0))
+    np.testing.assert_array_equal(points.get_ydata(), [2, np.nan, np.nan, 0.5])
+
+
 async def test_worlds_stand_side_by_side(growing):
     posterior = await fa.infer(growing, SEEN, seed=0)
     worlds = await fa.worlds(growing, posterior, {"slow": {"rate": fa.do(0.1)}, "same": {}})
@@ -104,7 +114,8 @@ async def test_calibration_shows_a_shift_and_no_other(gaussian_task, growing):
         assert any("failed" in text for text in rendered(figure)) == bool(departures), name
         departures[name] = np.abs(figure.axes[0].lines[0].get_ydata()).max()
     # A shift of one sd moves the normal CDF by 0.38 at most.
-    assert list(departures.values()) == pytest.approx([0, 0.38], abs=0.07)
+    band = stats.kstwobign.isf(0.01) / 400**0.5
+    assert band * np.array([*departures.values()]) == pytest.approx([0, 0.38], abs=0.07)
     with pytest.raises(InvalidValueError, match=r"fa\.validate"):
         fa.plots.calibration(growing)
 

@@ -79,7 +79,7 @@ async def test_arviz_has_named_axes_and_the_observed_data(growing):
     assert data.posterior["rate"].dims == ("chain", "draw")
     assert data.observed_data["size"].sel(day=4) == 2.0
     assert np.isnan(data.observed_data["size"].sel(day=2))
-    np.testing.assert_array_equal(data.posterior["size"].sel(day=2)[0], posterior["size", 2])
+    np.testing.assert_array_equal(data.predictions["size"].sel(day=2)[0], posterior["size", 2])
     with pytest.raises(InvalidValueError, match="a name for each axis"):
         posterior.to_arviz(dims={"size": "day"})
 

@@ -3,8 +3,8 @@
 from foerster_async.model.effects import Location
 
 USE_CALL = (
-    "Use NumPy or jax.numpy operations, or move this step into `yield call(function, *values)`, "
-    "which keeps the graph exact."
+    "Write it in simpler NumPy or jax.numpy operations, or move this step into "
+    "`yield call(function, *values)`, which keeps the graph exact."
 )
 USE_RNG = "Draw from `generator = yield rng()`, or make the draw a site with sample()."
 

@@ -63,7 +63,8 @@ def require_densities(task: Task, observation: Table) -> None:
             raise UnsupportedError(
                 f"The observed {name!r} at {site.location} is {kind}, so it is implicit: it has no "
                 "density, which refine needs. Observe the sites that it is computed from, or "
-                f"sample it from a distribution around that value. Otherwise: {INSTEAD}"
+                "sample it from a distribution with a density, your own if it is censored."
+                f" Otherwise: {INSTEAD}"
             )
 
 
