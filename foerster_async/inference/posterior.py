@@ -150,7 +150,7 @@ class Posterior(Displayed):
     ) -> Any:
         """The draws, stems stacked, and the observed numbers with NaN at their gaps.
 
-        Data whose gaps were filled in are in `predictions`, unless nothing else was drawn.
+        In a task with targets, data whose gaps were filled in are in `predictions`.
         An axis is named for its `repeat` or its site, unless `dims` names a site's axes. `coords`
         labels the entries of an axis.
         """
@@ -164,12 +164,8 @@ class Posterior(Displayed):
         }
         observed = {name: column[0] for name, column in by_stem(seen, seen, names).items()}
         drawn = by_stem(self._trimmed, self, names)
-        groups = {
-            "posterior": {name: c for name, c in drawn.items() if name not in observed},
-            "predictions": {name: c for name, c in drawn.items() if name in observed},
-        }
-        if not groups["posterior"]:
-            groups = {"posterior": drawn}
+        filled = {n: drawn.pop(n) for n in observed if n in drawn and self.fitted.problem.targets}
+        groups = {"posterior": drawn, "predictions": filled}
         return exports.to_arviz(self.fitted.problem, groups, observed, dims or {}, coords or {})
 
     def _card(self) -> Card:
