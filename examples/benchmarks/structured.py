@@ -171,8 +171,7 @@ FIRST_UNITS = 2 + np.arange(GROUPS) * (UNITS + 1)
 CASES = {
     "gaussian": gaussian_case,
     "interventions": interventions_case,
-    **{f"chain-{variables}": chain_case(variables, 4096) for variables in (4, 16, 64)},
-    "chain-1024": chain_case(1024, 128),
+    **{f"chain-{variables}": chain_case(variables, 4096) for variables in (4, 16, 64, 1024)},
     "slow-chain": chain_case(64, 1024, 0.95, [8]),
     "lattice": functools.partial(
         linear_case, lattice, (), lattice_covariance, {8: np.arange(0, SIDE**2, 8)}, 256
