@@ -160,7 +160,7 @@ class Posterior(Displayed):
                 name, np.where(self.observation.present[name], values, np.nan)
             )
             for name, values in self.observation.values.items()
-            if values.dtype.kind in "biuf" and self.observation.present[name].any()
+            if values.dtype.kind in "biuf"
         }
         observed = {name: column[0] for name, column in by_stem(seen, seen, names).items()}
         drawn = by_stem(self._trimmed, self, names)

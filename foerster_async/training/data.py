@@ -16,6 +16,7 @@ from foerster_async.simulation.failures import Dropped, Failures
 from foerster_async.simulation.rows import no_simulator
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
+from foerster_async.simulation.store import Store
 from foerster_async.training.budget import Holdout
 from foerster_async.training.codec import Columns
 from foerster_async.training.fitted import Provenance
@@ -114,14 +115,21 @@ class Data:
 
 
 def gather(
-    task: Task, plan: Provenance, simulations: int | Bank | None, holdout: Holdout, job: Job
+    task: Task,
+    plan: Provenance,
+    simulations: int | Bank | None,
+    holdout: Holdout,
+    store: Store | None,
+    job: Job,
 ) -> Data:
     if isinstance(simulations, Bank):
         rows = _variables(simulations)
     elif plan.simulations is None:
         rows = stream_pool(task, plan.seed, 0, job)
     else:
-        rows = _simulate(task, range(plan.simulations), plan, Stream.TRAIN_ROWS, "simulate", job)
+        rows = _simulate(
+            task, range(plan.simulations), plan, Stream.TRAIN_ROWS, "simulate", job, store
+        )
     if plan.set_aside:
         cut = -plan.set_aside
         return Data({n: c[:cut] for n, c in rows.items()}, {n: c[cut:] for n, c in rows.items()})
@@ -155,10 +163,16 @@ def stream_pool(task: Task, seed: int, number: int, job: Job) -> Columns:
 
 
 def _simulate(
-    task: Task, rows: range, plan: Provenance, stream: Stream, phase: str | None, job: Job
+    task: Task,
+    rows: range,
+    plan: Provenance,
+    stream: Stream,
+    phase: str | None,
+    job: Job,
+    store: Store | None = None,
 ) -> Columns:
     options = Options(plan.failures, phase=phase)
-    return _variables(collect(task, rows, Seeding(plan.seed, stream), options, job).bank())
+    return _variables(collect(task, rows, Seeding(plan.seed, stream), options, job, store).bank())
 
 
 def _variables(bank: Bank) -> Columns:

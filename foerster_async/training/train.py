@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 from foerster_async.backends.contract import Backend
@@ -19,8 +19,9 @@ from foerster_async.simulation.bank import Bank
 from foerster_async.training.artifacts import freeze, require_architecture, require_storable
 from foerster_async.training.budget import Budget, Holdout
 from foerster_async.training.codec import Slots
-from foerster_async.training.data import gather, plan_data, same_data
-from foerster_async.training.fitted import FAILURE, Assessment, Fitted
+from foerster_async.training.data import Data, gather, plan_data, same_data
+from foerster_async.training.fitted import FAILURE, Assessment, Fitted, Provenance
+from foerster_async.training.kept_rows import kept_rows
 
 Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
 
@@ -55,13 +56,11 @@ async def train(
     def work(job: jobs.Job) -> Fitted:
         plan = plan_data(task, simulations, held, chosen_seed)
         _look_ahead(task, backend, path)
-        preparing = job.seconds
-        data = gather(task, plan, simulations, held, job)
-        began = 0.0 if plan.simulations is None else job.seconds - preparing
-        from foerster_async.training import session
+        with _rows(task, plan, simulations, held, path, job) as (data, began):
+            from foerster_async.training import session
 
-        start, encoded = session.begin(task, backend, data, plan, limits, job)
-        return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
+            start, encoded = session.begin(task, backend, data, plan, limits, job)
+            return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
 
     fitted = await jobs.run(work, on_progress)
     if validator is None or fitted.outcome == FAILURE:
@@ -106,14 +105,12 @@ async def resume(
         plan = same_data(task, fitted.provenance, simulations, held)
         _look_ahead(task, fitted.backend, path)
         require_architecture(fitted)
-        preparing = job.seconds
-        data = gather(task, plan, simulations, held, job)
-        began = 0.0 if plan.simulations is None else job.seconds - preparing
-        from foerster_async.training import session
+        with _rows(task, plan, simulations, held, path, job) as (data, began):
+            from foerster_async.training import session
 
-        start = dataclasses.replace(fitted, provenance=plan, notes=(), assessments=())
-        encoded = session.encode_again(start, task, data, job)
-        return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
+            start = dataclasses.replace(fitted, provenance=plan, notes=(), assessments=())
+            encoded = session.encode_again(start, task, data, job)
+            return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
 
     return await jobs.run(work, on_progress)
 
@@ -128,6 +125,22 @@ async def validate(fitted: Fitted, validator: Validator) -> Fitted:
     )
     await jobs.run(lambda _: records.require_storable(assessment, depth=2))
     return dataclasses.replace(fitted, assessments=(*fitted.assessments, assessment))
+
+
+@contextlib.contextmanager
+def _rows(
+    task: Task,
+    plan: Provenance,
+    simulations: int | Bank | None,
+    holdout: Holdout,
+    checkpoint: Path | None,
+    job: jobs.Job,
+) -> Iterator[tuple[Data, float]]:
+    """The rows, and the time from which a budget counts: collecting a bank is not part of it."""
+    preparing = job.seconds
+    with kept_rows(task, plan, checkpoint) as store:
+        data = gather(task, plan, simulations, holdout, store, job)
+        yield data, 0.0 if plan.simulations is None else job.seconds - preparing
 
 
 def _look_ahead(task: Task, backend: Backend | None, checkpoint: Path | None) -> None:

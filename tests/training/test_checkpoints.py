@@ -184,3 +184,24 @@ async def test_a_full_disk_does_not_hide_the_users_error(gaussian_task, tmp_path
     with pytest.raises(ZeroDivisionError) as caught:
         await training(gaussian_task, tmp_path / "model", lambda: (full_disk(), 1 / 0))
     assert "No space" in caught.value.__notes__[0]
+
+
+async def test_costly_rows_outlive_an_interruption_and_go_when_training_ends(tmp_path):
+    calls = []
+
+    def solver(rng):
+        calls.append(None)
+        if len(calls) == 31:
+            raise ConnectionError
+        z = rng.normal()
+        return {"z": z, "x": rng.normal(z), "y": rng.normal(z)}
+
+    schema = dict.fromkeys("zxy", fa.support.Real())
+    task = fa.boundary(solver, id="solver", schema=schema, targets=["z"])
+    settings = {"simulations": 50, "budget": fa.Budget(updates=2)}
+    with pytest.raises(ConnectionError):
+        await fa.train(task, checkpoint=tmp_path / "model", **settings)
+    fitted = await fa.train(task, checkpoint=tmp_path / "model", **settings)
+    assert len(calls) == 51
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"]
+    np.testing.assert_equal(dict(fitted.state), dict((await fa.train(task, **settings)).state))

@@ -47,8 +47,8 @@ def default_recipe(layout: Layout, rows: int | None, width: int, depth: int) -> 
     rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
     batch = 512 if layout.slots <= _TINY else 256 if layout.slots <= _FEW_SLOTS else 128
     # A label says less in each row than a number does, and trials come in many counts.
-    harder = bool(layout.trials) or layout.classes[layout.role == TARGET].any()
-    updates = min(500 * max(_breadth(layout), _TINY) * (2 if harder else 1), 8000)
+    harder = 3 if layout.classes[layout.role == TARGET].any() else 2 if layout.trials else 1
+    updates = min(500 * max(_breadth(layout), _TINY) * harder, 8000)
     if rows is None:
         return Recipe(batch=batch, rate=rate, updates=updates)
     updates = min(max(_PASSES * rows // batch, 300), 2 * updates)

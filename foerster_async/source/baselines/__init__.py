@@ -24,7 +24,7 @@ from foerster_async.training.feed import Cases, Encoded, Feed
 from foerster_async.training.updates import Updater, averaged
 
 SURROGATE_PASSES, SURROGATE_UPDATES = 40, (200, 2000)
-UPDATES_A_ROUND, UPDATES_IN_ALL = 150, 800
+UPDATES_A_ROUND, UPDATES_IN_ALL = 250, 2000
 
 
 def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, job: Job) -> Step:

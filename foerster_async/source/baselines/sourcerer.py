@@ -9,7 +9,7 @@ from foerster_async.backends.contract import Parameters
 from foerster_async.source.baselines.generator import Generator
 
 _SLICES = 16
-_ENTROPY = 0.1
+_ENTROPY = 0.02
 
 
 class Sourcerer(Generator):
