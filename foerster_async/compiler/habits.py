@@ -28,4 +28,5 @@ def advice(error: Exception) -> str | None:
             parameters = inspect.signature(called).parameters.values()
             names = [p.name for p in parameters if p.kind != p.VAR_POSITIONAL]
             return f"fa's {name} takes {', '.join(names)}. {_BY_KEYWORD.get(keyword, '')}".strip()
+        return _BY_KEYWORD.get(keyword)
     return None

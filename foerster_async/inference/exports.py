@@ -45,6 +45,7 @@ def to_arviz(
         "dims": {n: axes for n, axes in named.items() if axes},
         "coords": ticks | dict(coords),
     }
+    labels |= {f"pred_{kind}": given for kind, given in labels.items()}
     # pip gives Python 3.11 the releases before 1.0, which take the groups as keywords.
     if arviz.__version__[0] == "0":
         return arviz.from_dict(**groups, **labels)
