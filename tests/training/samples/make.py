@@ -14,7 +14,7 @@ from foerster_async import deterministic, dist, sample
 
 FOLDER = Path(__file__).parent
 BACKENDS = {
-    "flow-1": fa.backends.Flow(width=8, depth=1, components=2),
+    "flow-1": fa.backends.Flow(width=8, depth=1, decoder_width=4, components=2, members=2),
     "gsdm-1": fa.backends.GSDM(width=8, layers=1),
 }
 QUESTIONS = [{}, {"events": 3, "sensor": [0.4, None]}]
@@ -24,6 +24,7 @@ async def plant():
     kind = yield sample("kind", dist.Categorical([0.3, 0.7], values=["old", "new"]))
     rate = yield sample("rate", dist.Gamma(3, rate=1))
     yield deterministic("wait", 1 / rate)
+    yield sample("load", dist.Uniform(0, 5))
     yield sample("events", dist.Poisson(rate))
     for i in range(2):
         state = yield sample(("state", i), dist.Uniform(-1, 2 if kind == "new" else 1))
