@@ -16,7 +16,8 @@ MODULES = [fa, fa.dist, fa.support, fa.backends, fa.checks, fa.plots]
 RESULTS = {"Abduction", "Bank", "Draws", "Effect", "Fitted", "Intervention", "Posterior"}
 RESULTS |= {"Posteriors", "Progress", "Receipt", "Source", "Summary", "Task", "Worlds"}
 # Members that other parts of the library use.
-INTERNAL = {"state", "record", "notes", "parameters", "posterior_warnings", "ordered_sites", "noise_width", "plan"}
+INTERNAL = {"state", "record", "notes", "parameters", "posterior_warnings", "ordered_sites"}
+INTERNAL |= {"noise_width", "plan"}
 INTERNAL |= {"needs_loop", "unseen_from", "observation", "without_absent", "draws_of", "trials"}
 
 

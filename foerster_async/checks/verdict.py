@@ -50,7 +50,7 @@ class Finding:
         found, expected, allowed, p_values = np.broadcast_arrays(found, expected, allowed, p_values)
         excess = np.abs(found - expected) - allowed
         at = np.unravel_index(np.lexsort((-excess.ravel(), p_values.ravel()))[0], found.shape)
-        numbers = (float(array[at]) for array in (found, expected, allowed, p_values))
+        numbers: Any = (float(array[at]) for array in (found, expected, allowed, p_values))
         return cls(check, found.size, subjects[at[1]], statistics[at[0]], *numbers)
 
 
