@@ -38,6 +38,8 @@ class Recipe:
     """Half of this times the squares of all weights is added to the mean loss."""
     memory: int = 200
     """The most updates that the weight average spans."""
+    annealed: float = 0.8
+    """The rate falls to zero over this last share of the budget."""
     starts_sound: bool = False
     """Whether the untrained network may be right already, so that training has to beat it."""
 

@@ -10,8 +10,6 @@ from foerster_async.model.supports import Array
 from foerster_async.training.budget import Budget
 
 WARM_UP = 50
-DECAY_SHARE = 0.8
-"""The rate falls to zero over this last share of the budget."""
 STALLED_SHARE, FEWEST_STALLED_CHECKS = 0.4, 4
 CHECKS_PER_GAP = 6
 COOLING_SHARE, SHORTEST_COOLING = 0.5, 200
@@ -36,7 +34,7 @@ class Schedule:
         self.end = start + length
         """The step at which the budget is spent; infinite if only time limits it."""
         self.cooling = False
-        self._decay = start + (1 - DECAY_SHARE) * length, self.end
+        self._decay = start + (1 - recipe.annealed) * length, self.end
         self._watches = rows is not None and not limits and budget.patience is None
         self._every = every
         self.trial_end = recipe.updates // 8 if self._watches and recipe.starts_sound else 0
@@ -56,7 +54,9 @@ class Schedule:
             )
             return rates * np.minimum((steps + 1) / WARM_UP, 1)
         warm_up = min(WARM_UP, 1 + (self.end - self._start) / 5)
-        share = np.minimum((steps - self._start + 1) / warm_up, (1 - time_share) / DECAY_SHARE)
+        share = np.minimum(
+            (steps - self._start + 1) / warm_up, (1 - time_share) / self._recipe.annealed
+        )
         first, last = self._decay
         if last < math.inf:
             share = np.minimum(share, (last - steps) / (last - first))

@@ -10,7 +10,7 @@ _TINY, _SMALL = 3, 6
 _FEW_ROWS, _PLENTY_OF_ROWS = 5000, 30_000
 _FEW_TARGETS, _MANY_TARGETS = 2, 7
 _FEW_SLOTS = 40
-_PASSES = 100
+_PASSES, _MOST_UPDATES = 100, 8000
 _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
 _SECONDS_A_MEMBER, _MOST_MEMBERS = 45, 5
 """A member overfits 10,000 rows in about so long, or sooner with many targets."""
@@ -48,7 +48,9 @@ def default_recipe(layout: Layout, rows: int | None, width: int, depth: int) -> 
     batch = 512 if layout.slots <= _TINY else 256 if layout.slots <= _FEW_SLOTS else 128
     # A label says less in each row than a number does, and trials come in many counts.
     harder = 3 if layout.classes[layout.role == TARGET].any() else 2 if layout.trials else 1
-    updates = min(500 * max(_breadth(layout), _TINY) * harder, 8000)
+    updates = min(500 * max(_breadth(layout), _TINY) * harder, _MOST_UPDATES)
+    if rows is None and updates == _MOST_UPDATES:  # what is left at the end is mostly noise
+        return Recipe(batch=batch, rate=rate, updates=updates, memory=500, annealed=0.95)
     if rows is None:
         return Recipe(batch=batch, rate=rate, updates=updates)
     updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
