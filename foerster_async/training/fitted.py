@@ -186,7 +186,7 @@ class Fitted(Displayed):
         """What to know about its rows, its training and its validation."""
         return (*self.provenance.notes, *self.notes, *self.posterior_warnings)
 
-    @property
+    @functools.cached_property
     def posterior_warnings(self) -> tuple[str, ...]:
         """Those that every posterior repeats."""
         which = "its" if self.deployment_status == "validation-failed" else "an earlier"
