@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from foerster_async.backends.layout import Layout
+from foerster_async.backends.layout import Layout, shares_of
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.supports import Array
 
@@ -113,6 +113,22 @@ class Network(ABC):
         the mask and counts, and done in chunks of bounded memory and about 100 ms at most, with a
         call of `check` between them.
         """
+
+    def draw_shares(
+        self,
+        parameters: Parameters,
+        values: Array,
+        observed: Array,
+        wanted: Array,
+        draws: int,
+        rngs: Sequence[np.random.Generator],
+        check: Callable[[], None],
+    ) -> Array:
+        """`draw`, with shares in the boxed slots. A network that draws those saves two quantiles."""
+        drawn = self.draw(parameters, values, observed, wanted, draws, rngs, check)
+        boxed = list(self.layout.boxed)
+        drawn[..., boxed] = shares_of(drawn[..., boxed])
+        return drawn
 
     def log_prob(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array

@@ -5,11 +5,13 @@ import hashlib
 from dataclasses import dataclass, fields
 
 import numpy as np
+import scipy  # its submodules load on first use
 
 from foerster_async.model.supports import Array
 
 TARGET, FREE, KNOWN, CONTEXT = range(4)
 """Roles: never observed; either; always observed; observed or absent, but never drawn."""
+LARGEST_SHARE = 0.5 - 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,3 +65,12 @@ class Layout:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.digest == other.digest
+
+
+def probits_of(shares: Array) -> Array:
+    """A boxed slot's *share* is its value less the middle, over the width: from -1/2 to 1/2."""
+    return scipy.special.ndtri(0.5 + shares.astype(float).clip(-LARGEST_SHARE, LARGEST_SHARE))
+
+
+def shares_of(probits: Array) -> Array:
+    return scipy.special.ndtr(probits.astype(float)) - 0.5

@@ -87,7 +87,7 @@ def _from_network(
 ) -> dict[Name, Array]:
     codec, unknown = fitted.codec, np.asarray(query.wanted.any(0))
     if unknown.any():
-        slots = fitted.network.draw(
+        slots = fitted.network.draw_shares(
             fitted.parameters, query.values, query.observed, query.wanted, draws, rngs, job.check
         )
     values = {}
@@ -103,7 +103,7 @@ def _from_network(
                 raise UnsupportedError(
                     f"The network's draws of {name!r} are not finite. Train it again."
                 )
-            drawn = codec.decode(slots, name)
+            drawn = np.ascontiguousarray(codec.decode_shares(slots, name))
         values[name] = joined(fitted.problem, table, name, drawn, draws)
     return values
 
@@ -158,9 +158,9 @@ def _redraw(
 def _unusual(fitted: Fitted, query: Query) -> dict[int, list[str]]:
     outside = fitted.familiar.outside(query.reals, query.observed)
     together = fitted.familiar.unfamiliar(query.values, query.observed)
-    alone = {row: np.flatnonzero(outside[row]) for row in np.flatnonzero(outside.any(1)).tolist()}
-    if not alone and not together:
+    if not together and not outside.any():
         return {}
+    alone = {row: np.flatnonzero(outside[row]) for row in np.flatnonzero(outside.any(1)).tolist()}
     names, warnings = list(fitted.problem.schema), {}
     for row, slots in (together | alone).items():
         variables = sorted(set(fitted.codec.layout.variable[slots].tolist()))

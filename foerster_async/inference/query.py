@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.layout import CONTEXT
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.roles import cannot_observe_derived
 from foerster_async.errors import InvalidValueError, UnsupportedError
@@ -14,8 +13,6 @@ from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.tables import Table, TableReader
 from foerster_async.training.fitted import FAILURE, Fitted
-
-BOUND_PROBIT = 4.0
 
 
 def usable(fitted: Any) -> Fitted:
@@ -60,16 +57,17 @@ class Query:
     def of(cls, fitted: Fitted, table: Table) -> "Query":
         slots = fitted.codec.slots
         observed = slots.mask(table.present, table.rows)
-        in_trials = [name for name in fitted.problem.repeat_of if name in slots.of]
-        absent = slots.mask({n: ~table.exists(fitted.problem, n) for n in in_trials}, table.rows)
+        wanted = ~observed & slots.drawable
+        absent = np.zeros(observed.shape, bool)
+        if in_trials := [name for name in fitted.problem.repeat_of if name in slots.of]:
+            absent = slots.mask(
+                {n: ~table.exists(fitted.problem, n) for n in in_trials}, table.rows
+            )
+            wanted &= ~absent
         _require_trained(fitted, observed, absent)
-        reals = slots.reals(table.values, table.rows)
+        reals = fitted.codec.off_the_bounds(slots.reals(table.values, table.rows))
         values = np.where(observed, fitted.codec.standardise(reals), 0).astype(fitted.backend.dtype)
-        if boxed := list(fitted.codec.layout.boxed):
-            # A design often has a point on its bound, whose probit is far beyond any simulated.
-            for array in reals, values:
-                array[:, boxed] = array[:, boxed].clip(-BOUND_PROBIT, BOUND_PROBIT)
-        return cls(reals, values, observed, ~observed & ~absent & (slots.layout.role != CONTEXT))
+        return cls(reals, values, observed, wanted)
 
 
 def _require_trained(fitted: Fitted, observed: Array, absent: Array) -> None:

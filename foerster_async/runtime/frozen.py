@@ -1,5 +1,6 @@
 """Containers that cannot be changed."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any, NoReturn, TypeVar
 
@@ -27,3 +28,8 @@ class FrozenDict(dict[K, V]):
 def make_read_only(arrays: Iterable[NDArray[Any]]) -> None:
     for array in arrays:
         array.flags.writeable = False
+
+
+def fields_of(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, without what it has cached."""
+    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}

@@ -187,6 +187,7 @@ async def run_quick(work: Callable[[Job], T]) -> T:
     """
     if (lane := _quick_lane.get(None)) is None:
         _quick_lane.set(lane := _Lane())
+    lane.tidy_when_idle |= lane.callers > 0
     lane.callers += 1
     try:
         with contextlib.ExitStack() as everything:
@@ -195,17 +196,25 @@ async def run_quick(work: Callable[[Job], T]) -> T:
                 await semaphore.acquire()
                 holder.callback(semaphore.release)
             return await _run(work, None, _Place(lane.start, turn.close, everything.close))
+    except BaseException:
+        lane.tidy_when_idle = True
+        raise
     finally:
         lane.callers -= 1
-        if not lane.callers:
+        if lane.tidy_when_idle and not lane.callers:
             lane.end_threads()
 
 
 class _Lane:
-    """Quick calls that overlap share threads, which saves a fifth of their cost."""
+    """The threads of one event loop's quick calls. Starting one would add a fifth to a call's cost.
+
+    So one waits for the next call, for as long as the loop exists. After calls that overlapped,
+    failed or were cancelled, all end.
+    """
 
     def __init__(self) -> None:
         self.callers = 0
+        self.tidy_when_idle = False
         self.turn = anyio.Semaphore(1, fast_acquire=True)
         self.places = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
         self._pool: ThreadPoolExecutor | None = None
@@ -215,7 +224,7 @@ class _Lane:
         self._pool.submit(body)
 
     def end_threads(self) -> None:
-        pool, self._pool = self._pool, None
+        pool, self._pool, self.tidy_when_idle = self._pool, None, False
         if pool is not None:
             pool.shutdown()
 

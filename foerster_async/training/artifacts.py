@@ -22,6 +22,7 @@ from foerster_async.model.supports import Array, Embedding, Finite, Simplex
 from foerster_async.runtime import records
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.files import read_at_most
+from foerster_async.runtime.frozen import fields_of
 from foerster_async.runtime.records import require
 from foerster_async.training.budget import Holdout
 from foerster_async.training.codec import Codec, Slots
@@ -192,13 +193,14 @@ def _check_records(fitted: Fitted) -> None:
 
 def _check_arrays(fitted: Fitted) -> None:
     slots, scaling = fitted.codec.slots.count, fitted.codec.scaling
-    for name, array in vars(scaling).items():
+    for name, array in fields_of(scaling).items():
         require(array.dtype == (bool if name == "heavy" else float), "scaling")
         require(array.shape == (slots,) and np.isfinite(array).all(), "scaling")
     require((scaling.scale >= 0).all() and (scaling.stretch > 0).all(), "scaling")
     fitted.familiar.check(slots)
     require(
-        all(np.asarray(a).dtype.kind in "biuf" for a in vars(fitted.familiar).values()), "ranges"
+        all(np.asarray(a).dtype.kind in "biuf" for a in fields_of(fitted.familiar).values()),
+        "ranges",
     )
     require_architecture(fitted)
     require(all(np.isfinite(array).all() for array in fitted.state.values()), "state")

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
+from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET, Layout, probits_of
 from foerster_async.compiler.problem import Problem
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Embedding, Finite, Simplex
 from foerster_async.training.scaling import FARTHEST, Scaling, fit_scaling
-from foerster_async.training.transforms import Counting, transform_for
+from foerster_async.training.transforms import Bounded, Counting, transform_for
 
 SCALING_VALUES = 4_000_000
+BOUND_PROBIT = 4.0
 Columns = Mapping[Name, Array]
 
 
@@ -71,6 +72,10 @@ class Slots:
         parts = [np.broadcast_to(t.probit, t.shape).ravel() for t in self.transforms.values()]
         return np.concatenate(parts)
 
+    @functools.cached_property
+    def drawable(self) -> Array:
+        return self.layout.role != CONTEXT
+
     def whole(self) -> tuple[Array, ...]:
         """The sets of slots that are observed or missing together."""
         return tuple(
@@ -123,13 +128,26 @@ class Codec:
         return cls(slots, fit_scaling(reals, slots.layout, slots.probit))
 
     @functools.cached_property
+    def boxed(self) -> Array:
+        return self.slots.probit & self.scaling.untouched
+
+    @functools.cached_property
     def layout(self) -> Layout:
-        boxed = np.flatnonzero(self.slots.probit & self.scaling.untouched)
+        boxed = np.flatnonzero(self.boxed)
         return dataclasses.replace(self.slots.layout, boxed=tuple(boxed.tolist()))
 
     def standardise(self, reals: Array) -> Array:
-        reach = np.maximum(self.layout.classes, FARTHEST)
-        return np.clip(self.scaling.forward(reals), -reach, reach)
+        return np.minimum(np.maximum(self.scaling.forward(reals), -self._reach), self._reach)
+
+    @functools.cached_property
+    def _reach(self) -> Array:
+        return np.maximum(self.layout.classes, FARTHEST)
+
+    def off_the_bounds(self, reals: Array) -> Array:
+        """A design often has a point on its bound, whose probit is far beyond any simulated."""
+        if not self.layout.boxed:
+            return reals
+        return np.where(self.boxed, reals.clip(-BOUND_PROBIT, BOUND_PROBIT), reals)
 
     def encode(self, columns: Columns, rows: int) -> Array:
         """The rows as the network sees them when they are observed."""
@@ -150,6 +168,17 @@ class Codec:
 
     def decode(self, values: Array, name: Name) -> Array:
         """One variable of `values`, (..., slots), in the user's units and inside its support."""
+        return self._decode(values[..., self.slots.of[name]], name)
+
+    def decode_shares(self, values: Array, name: Name) -> Array:
+        """The same, for `values` whose boxed slots hold shares."""
         place, transform = self.slots.of[name], self.slots.transforms[name]
-        reals = self.scaling.inverse(values[..., place], place)
-        return transform.inverse(reals.reshape(values.shape[:-1] + transform.shape))
+        own, boxed = values[..., place], self.boxed[place]
+        if isinstance(transform, Bounded) and boxed.all():
+            return transform.from_shares(own.reshape(own.shape[:-1] + transform.shape))
+        return self._decode(np.where(boxed, probits_of(own), own) if boxed.any() else own, name)
+
+    def _decode(self, own: Array, name: Name) -> Array:
+        place, transform = self.slots.of[name], self.slots.transforms[name]
+        reals = self.scaling.inverse(own, place)
+        return transform.inverse(reals.reshape(own.shape[:-1] + transform.shape))

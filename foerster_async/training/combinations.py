@@ -64,6 +64,32 @@ def cells_of(bins: Array, members: Array) -> Array:
     return cells
 
 
+class Grids:
+    """Grids of all orders, the lowest first, laid out so that one look-up serves them all."""
+
+    def __init__(self, fitted: Sequence[tuple[Array, Array]]) -> None:
+        """`fitted` has the members and the bits of each order, from one up."""
+        counts, axes = [len(members) for members, _ in fitted], np.arange(len(fitted))[:, None]
+        self.orders = np.repeat(list(SIDES), counts)
+        self.members = np.hstack(
+            [members.T[axes[:, 0].clip(max=members.shape[1] - 1)] for members, _ in fitted]
+        ).astype(np.intp)
+        """(most slots, tests), with the last slot repeated where a grid has fewer."""
+        sides = np.repeat(list(SIDES.values()), counts)
+        strides = sides ** (self.orders - 1 - axes).clip(0) * (axes < self.orders)
+        starts = np.cumsum(sides**self.orders) - sides**self.orders
+        self._coarsening, self._strides, self._starts = (
+            part[..., None].astype(np.int32) for part in (np.log2(BINS // sides), strides, starts)
+        )
+        self._bits = np.concatenate([bits.ravel() for _, bits in fitted])
+
+    def far(self, bins: Array) -> Array:
+        """(tests, rows): 1 where a row's cell is far from every simulation."""
+        cells = np.add.reduce((bins[self.members] >> self._coarsening) * self._strides)
+        cells += self._starts
+        return self._bits.take(cells >> 3) >> (cells & 7) & 1
+
+
 def residuals(columns: Array, members: Array, weights: Array, starts: Array) -> Array:
     """(relations, rows): weighted sums of consecutive runs of `members`."""
     return np.add.reduceat(columns[members] * weights[:, None], starts)

@@ -13,7 +13,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError, UnsupportedError
 from foerster_async.model.supports import Array
 from foerster_async.runtime.display import Card, Displayed
-from foerster_async.runtime.frozen import FrozenDict, make_read_only
+from foerster_async.runtime.frozen import FrozenDict, fields_of, make_read_only
 from foerster_async.simulation.failures import Dropped, Failures
 from foerster_async.training.codec import Codec
 from foerster_async.training.novelty import Familiar
@@ -161,7 +161,7 @@ class Fitted(Displayed):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", FrozenDict(self.state))
-        for arrays in self.state, vars(self.codec.scaling), vars(self.familiar):
+        for arrays in self.state, fields_of(self.codec.scaling), fields_of(self.familiar):
             make_read_only(array for array in arrays.values() if isinstance(array, np.ndarray))
 
     @property
@@ -210,7 +210,9 @@ class Fitted(Displayed):
     def _averaged(self) -> Parameters:
         from foerster_async.training.updates import averaged
 
-        return averaged(dict(self.state))
+        parameters = averaged(dict(self.state))
+        make_read_only(parameters.values())
+        return parameters
 
     def require_task(self, action: str) -> Task:
         if self.task is None:

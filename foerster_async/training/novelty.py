@@ -1,5 +1,6 @@
 """Notices an observation that is unlike anything simulated: a value, or a combination of them."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,6 @@ from foerster_async.training.combinations import (
     MOST_LABELS,
     SIDES,
     bins_of,
-    cells_of,
     residuals,
 )
 from foerster_async.training.scaling import FARTHEST
@@ -113,7 +113,7 @@ class Familiar:
     def unfamiliar(self, values: Array, observed: Array) -> dict[int, Array]:
         """By row, the fewest slots whose values no simulation came near together."""
         found: dict[int, Array] = {}
-        width = self.members.size + self.pairs.size + self.triples.size + self.edges.size
+        width = self.members.size + self._all_grids.members.size + self.edges.size
         size = max(CHUNK_VALUES // max(width, 1), 1)
         for start in range(0, len(values), size):
             columns, seen = (a[start : start + size].T[self.watched] for a in (values, observed))
@@ -130,15 +130,17 @@ class Familiar:
             for row, test in _first_of(np.abs(sums - self.centres[:, None]) > 1):
                 stop = self.starts[test + 1] if test + 1 < len(self.starts) else None
                 failed[row] = self.members[self.starts[test] : stop]
-        bins = bins_of(columns, self.edges)
-        for members, bits in self._grids:
-            if len(members):
-                cells = cells_of(bins, members)
-                far = bits[np.arange(len(bits))[:, None], cells >> 3] >> (cells & 7) & 1
-                for row, test in _first_of(far & seen[members].all(1)):
-                    if row not in failed or len(failed[row]) > members.shape[1]:
-                        failed[row] = members[test]
+        grids = self._all_grids
+        if (far := grids.far(bins_of(columns, self.edges))).any():
+            for row, test in _first_of(far & seen[grids.members].all(0)):
+                members = grids.members[: grids.orders[test], test]
+                if row not in failed or len(failed[row]) > len(members):
+                    failed[row] = members
         return failed
+
+    @functools.cached_property
+    def _all_grids(self) -> combinations.Grids:
+        return combinations.Grids(self._grids)
 
 
 def _first_of(failed: Array) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Brings each slot to about zero mean and unit spread, in float64, whatever its tails."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from foerster_async.backends.layout import CONTEXT, Layout
 from foerster_async.model.distributions.namespaces import arrays as special
 from foerster_async.model.supports import Array
+from foerster_async.runtime.frozen import fields_of
 
 POOLED_VALUES = 200_000
 LIGHT_TAIL = 5.0
@@ -34,26 +36,32 @@ class Scaling:
     @property
     def untouched(self) -> Array:
         """The slots that pass through as they are."""
-        return np.all([a == b for a, b in zip(vars(self).values(), _NO_SCALING, strict=True)], 0)
+        own = fields_of(self).values()
+        return np.all([a == b for a, b in zip(own, _NO_SCALING, strict=True)], 0)
+
+    @functools.cached_property
+    def _divisor(self) -> Array:
+        return np.where(self.scale > 0, self.scale, np.inf)
 
     def _standard(self, reals: Array) -> Array:
         with np.errstate(over="ignore"):
-            return (reals - self.centre) / np.where(self.scale > 0, self.scale, np.inf)
+            return (reals - self.centre) / self._divisor
 
     def forward(self, reals: Array) -> Array:
         """Unclipped; networks get at most `FARTHEST`."""
         values = self._standard(reals)
-        if self.heavy.any():
-            values[..., self.heavy] = SOFTNESS * np.arcsinh(values[..., self.heavy] / SOFTNESS)
+        if len(heavy := self.heavy.nonzero()[0]):
+            values[..., heavy] = SOFTNESS * np.arcsinh(values[..., heavy] / SOFTNESS)
         return (values - self.shift) / self.stretch
 
     def inverse(self, values: Array, slots: slice) -> Array:
         values = values * self.stretch[slots] + self.shift[slots]
-        if (heavy := self.heavy[slots]).any():
-            values = np.where(
-                heavy, SOFTNESS * np.sinh(np.clip(values / SOFTNESS, -300, 300)), values
-            )
-        return values * self.scale[slots] + self.centre[slots]
+        if len(heavy := self.heavy[slots].nonzero()[0]):
+            softened = (values[..., heavy] / SOFTNESS).clip(-300, 300)
+            values[..., heavy] = SOFTNESS * np.sinh(softened)
+        values *= self.scale[slots]
+        values += self.centre[slots]
+        return values
 
     def log_slope(self, reals: Array) -> Array:
         """log |d forward / d real| for each slot."""

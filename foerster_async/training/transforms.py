@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.backends.layout import LARGEST_SHARE
 from foerster_async.model.distributions.namespaces import arrays as special
 from foerster_async.model.supports import Array, Count, Finite, Shape, Simplex, Support, limits
 
@@ -21,7 +22,7 @@ def transform_for(support: Support) -> "Transform":
     if isinstance(support, Simplex):
         return _LogRatios(support)
     return (
-        _Bounded(support)
+        Bounded(support)
         if np.isfinite(np.broadcast_arrays(*limits(support))).any()
         else Transform(support)
     )
@@ -54,7 +55,7 @@ class _Codes(Transform):
         return self.support.labels.take(np.rint(reals).astype(np.int64), mode="clip")
 
 
-class _Bounded(Transform):
+class Bounded(Transform):
     """A probit between two bounds, which makes a uniform prior normal; a log beside one."""
 
     def __init__(self, support: Support) -> None:
@@ -63,29 +64,37 @@ class _Bounded(Transform):
         self._floored, self._capped = np.isfinite(self._low), np.isfinite(self._high)
         self.probit = self._floored & self._capped
         self._inside = np.nextafter(self._low, np.inf), np.nextafter(self._high, -np.inf)
+        kinds = self.probit, self._floored & ~self._capped, ~self._floored & self._capped
+        self._kinds = [
+            (k, None if here.all() else here) for k, here in enumerate(kinds) if here.any()
+        ]
 
     def _by_kind(self, both: Any, floored: Any, capped: Any, neither: Array) -> Array:
         """Each element by its own bounds. Only the kinds that occur are computed."""
-        cases = (both, True, True), (floored, True, False), (capped, False, True)
         with np.errstate(all="ignore"):
-            for compute, has_low, has_high in cases:
-                here = (self._floored == has_low) & (self._capped == has_high)
-                if here.all():
-                    return compute()
-                neither = np.where(here, compute(), neither) if here.any() else neither
+            for kind, here in self._kinds:
+                found = (both, floored, capped)[kind]()
+                neither = found if here is None else np.where(here, found, neither)
         return neither
 
+    def _kept_inside(self, values: Array) -> Array:
+        return np.minimum(np.maximum(values, self._inside[0]), self._inside[1])
+
     def forward(self, values: Array) -> Array:
-        inside = np.clip(values, *self._inside)
-        with np.errstate(all="ignore"):
-            above = np.maximum(inside - self._low, _TINY)
-            below = np.maximum(self._high - inside, _TINY)
+        inside = self._kept_inside(values)
+
+        def above() -> Array:
+            return np.maximum(inside - self._low, _TINY)
+
+        def below() -> Array:
+            return np.maximum(self._high - inside, _TINY)
 
         def probit() -> Array:
-            nearer = np.maximum(np.minimum(above, below) / (self._high - self._low), _TINY)
-            return np.copysign(special.ndtri(nearer), above - below)
+            low, high = above(), below()
+            nearer = np.maximum(np.minimum(low, high) / (self._high - self._low), _TINY)
+            return np.copysign(special.ndtri(nearer), low - high)
 
-        return self._by_kind(probit, lambda: np.log(above), lambda: -np.log(below), values)
+        return self._by_kind(probit, lambda: np.log(above()), lambda: -np.log(below()), values)
 
     def inverse(self, reals: Array) -> Array:
         def between() -> Array:
@@ -95,7 +104,12 @@ class _Bounded(Transform):
         values = self._by_kind(
             between, lambda: self._low + np.exp(reals), lambda: self._high - np.exp(-reals), reals
         )
-        return np.clip(values, *self._inside)
+        return self._kept_inside(values)
+
+    def from_shares(self, shares: Array) -> Array:
+        """The inverse of the probits of these shares, for elements between two bounds."""
+        shares = 0.5 + shares.astype(float).clip(-LARGEST_SHARE, LARGEST_SHARE)
+        return self._kept_inside(self._low + (self._high - self._low) * shares)
 
     def log_slope(self, reals: Array) -> Array:
         def probit() -> Array:

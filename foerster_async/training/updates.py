@@ -25,6 +25,7 @@ from foerster_async.model.supports import Array
 State = dict[str, Array]
 """`weights/NAME`, `average/NAME`, the fixed parameters, and the optimizer's own arrays."""
 
+_NEGLIGIBLE = 1e-7
 _BLOCK_VALUES = 500_000
 _LONGEST_BLOCK = 50
 _TILE, _LONGEST_SIDE = 32, 1024
@@ -35,11 +36,15 @@ _EARLY_RENEWALS, _RENEWAL = (1, 4, 10, 25), 50
 
 
 def averaged(state: State) -> Parameters:
-    """The weights that inference uses."""
-    return {
-        name.removeprefix("average/"): np.asarray(value)
+    """The weights that inference uses.
+
+    The penalty takes unused ones towards zero. They are set to it, since their products would be
+    subnormal numbers, on which some processors are a hundred times slower.
+    """
+    return {name: np.asarray(value) for name, value in state.items() if name.startswith(FIXED)} | {
+        name.removeprefix("average/"): np.where(np.abs(value) < _NEGLIGIBLE, 0, value)
         for name, value in state.items()
-        if name.startswith(("average/", FIXED))
+        if name.startswith("average/")
     }
 
 

@@ -56,5 +56,5 @@ def _built(settings: Flow, layout: Layout) -> Network:
     from foerster_async.backends.flow.ensemble import Ensemble
     from foerster_async.backends.flow.network import FlowNetwork
 
-    one = FlowNetwork(settings, layout)
-    return one if one.backend.members == 1 else Ensemble(one)
+    several = (settings.members or 1) > 1
+    return (Ensemble if several else FlowNetwork)(settings, layout)

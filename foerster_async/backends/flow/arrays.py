@@ -13,6 +13,9 @@ import scipy  # its submodules load on first use
 
 from foerster_async.backends.contract import Parameters
 from foerster_async.backends.layers import MATRIX, Shapes, dense_shapes
+from foerster_async.model.supports import Array
+
+_FEW_ROWS, _UNTHREADED = 16, 2**18
 
 
 def namespace(array: Any) -> Any:
@@ -20,25 +23,64 @@ def namespace(array: Any) -> Any:
 
 
 def product(matrix: Any, x: Any) -> Any:
-    """`matrix` is (inputs, outputs) and `x` is (inputs, ...)."""
-    if x.ndim == 2 and x.shape[1] <= 16:
+    """`matrix` is (inputs, outputs) and `x` is (inputs, ...).
+
+    In NumPy, an ensemble's matrices may come stacked. Each takes an even part of the last axis.
+    """
+    if x.ndim == matrix.ndim == 2 and x.shape[1] <= _FEW_ROWS:
         return matrix.T @ x
-    flat = x.reshape(len(x), math.prod(x.shape[1:]))
-    # OpenBLAS shares a larger product among threads, which takes 15 ms if a core is busy.
-    step = max(2**18 // max(matrix.size, 1) // 16, 1) * 16
-    if not (type(matrix) is type(x) is np.ndarray and flat.shape[1] > step):
-        return (matrix.T @ flat).reshape(matrix.shape[1], *x.shape[1:])
-    out = np.empty((matrix.shape[1], flat.shape[1]), np.result_type(matrix, x))
-    whole = flat.shape[1] // step * step
-    blocks = [a[:, :whole].reshape(len(a), whole // step, step).swapaxes(0, 1) for a in (flat, out)]
-    np.matmul(matrix.T, blocks[0], out=blocks[1])
-    np.matmul(matrix.T, flat[:, whole:], out=out[:, whole:])
-    return out.reshape(matrix.shape[1], *x.shape[1:])
+    shape = matrix.shape[-1], *x.shape[1:]
+    if not type(matrix) is type(x) is np.ndarray:
+        return (matrix.T @ x.reshape(len(x), math.prod(x.shape[1:]))).reshape(shape)
+    flows = len(matrix) if matrix.ndim == 3 else 1
+    if x.shape[1:] == (flows,):
+        return np.matmul(x.T[:, None], matrix)[:, 0].T
+    if flows > 1 and x.ndim > 2:
+        return (
+            product(matrix, x.swapaxes(1, -1).reshape(len(x), -1))
+            .reshape(shape[0], *x.swapaxes(1, -1).shape[1:])
+            .swapaxes(1, -1)
+        )
+    out = np.empty(shape, np.result_type(matrix, x))
+    for source, target in blocks(x, out, flows):
+        np.matmul(matrix.mT[..., None, :, :], source, target)
+    return out
+
+
+def blocks(x: Array, out: Array, flows: int) -> list[tuple[Array, Array]]:
+    """Views, (flows, blocks, features, rows), that cut a product from `x` into `out` into parts.
+
+    OpenBLAS would share a larger one among threads, which takes 15 ms if a core is busy.
+    """
+    rows = math.prod(x.shape[1:]) // flows
+    most = max(_UNTHREADED // max(len(x) * len(out), 1), _FEW_ROWS)
+    count = -(-rows // most)
+    if not rows % max(count, 1):
+        return [(_cut(x, flows, count), _cut(out, flows, count))] if count else []
+    x, out = x.reshape(len(x), flows, rows), out.reshape(len(out), flows, rows)
+    whole = rows // most * most
+    return [
+        (_cut(x[..., part], flows, count), _cut(out[..., part], flows, count))
+        for part, count in ((slice(whole), whole // most), (slice(whole, None), 1))
+    ]
+
+
+def _cut(x: Array, flows: int, count: int) -> Array:
+    rows = math.prod(x.shape[1:]) // (flows * count)
+    return x.reshape(len(x), flows, count, rows).transpose(1, 2, 0, 3)
+
+
+def by_row(parameter: Any, axes: int, rows: int) -> Any:
+    """A parameter of so many `axes`, or a stack of them, transposed to go with (..., rows)."""
+    if parameter.ndim == axes:
+        return parameter.T[..., None]
+    return parameter.T if len(parameter) == rows else parameter.T.repeat(rows // len(parameter), -1)
 
 
 def affine(parameters: Parameters, name: str, x: Any) -> Any:
     y = product(parameters[name + MATRIX], x)
-    y += parameters[f"{name}/b"].reshape(-1, *[1] * (x.ndim - 1))
+    bias = by_row(parameters[name + "/b"], 1, x.shape[-1])
+    y += bias if x.ndim == 2 else bias[:, None]
     return y
 
 
@@ -66,12 +108,7 @@ def _switched(switch: Any, signal: Any) -> Any:
 
 def _hinged(switch: Any, signal: Any) -> Any:
     """relu(switch) * signal. In NumPy that takes a sixth of the time of the smooth form."""
-    if not isinstance(switch, np.ndarray):
-        return namespace(switch).where(switch > 0, switch, 0) * signal
-    result = np.zeros_like(switch)
-    np.maximum(switch, result, out=result)
-    result *= signal
-    return result
+    return namespace(switch).where(switch > 0, switch, 0) * signal
 
 
 def gate(x: Any) -> Any:

@@ -8,14 +8,13 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy  # its submodules load on first use
 
 from foerster_async.backends.flow.arrays import erf, namespace
 from foerster_async.model.supports import Array
 
 EDGE = math.sqrt(3)
 """The walls, which give a uniform value a variance of one."""
-_NEAREST = 1e-12
+WALLS = np.array([-EDGE, EDGE])[:, None, None]
 
 
 def from_probits(values: Any, boxed: Array) -> Any:
@@ -25,8 +24,9 @@ def from_probits(values: Any, boxed: Array) -> Any:
     return namespace(values).where(boxed[:, None], EDGE * erf(values * math.sqrt(0.5)), values)
 
 
-def to_probits(values: Array) -> Array:
-    return scipy.special.ndtri((0.5 + values / (2 * EDGE)).clip(_NEAREST, 1 - _NEAREST))
+def share_units(boxed: Array, dtype: np.dtype) -> Array:
+    """(places, 1, 1) factors that bring the `boxed` places from the plain scale to shares."""
+    return np.where(boxed, 0.5 / EDGE, 1).astype(dtype)[:, None, None]
 
 
 def log_slope(probits: Array) -> Array:

@@ -16,13 +16,13 @@ import numpy as np
 
 from foerster_async.backends.contract import WIDENING, Parameters
 from foerster_async.backends.flow.arrays import (
+    by_row,
     gate,
     gated,
     gated_shapes,
     namespace,
     product,
 )
-from foerster_async.backends.flow.law import Law
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layers import Shapes
 
@@ -36,13 +36,14 @@ class Decoder:
         self.structure, self.summary, self.width = structure, summary, width
         self.components = components
         self.labels = int(structure.classes[structure.drawable].max(initial=0))
-        self._sds = np.arange(3 * components + self.labels) // components == 2
+        self.outputs_each = 3 * components + self.labels
+        self._sds = np.arange(self.outputs_each) // components == 2
         self.coupled = min(structure.drawn_end, _MOST_COUPLED)
         """The leading columns, whose residuals also shift one another directly."""
 
     def shapes(self) -> Shapes:
         structure, width = self.structure, self.width
-        kinds, outputs = max(structure.kinds, 1), 3 * self.components + self.labels
+        kinds, outputs = max(structure.kinds, 1), self.outputs_each
         shapes = {
             "kind/gain": (kinds, 2 * width),
             "kind/bias": (kinds, 2, 2 * width),
@@ -77,9 +78,11 @@ class Decoder:
 
     def prompt(self, parameters: Parameters, summary: Any, kinds: Any, centre: Any) -> Any:
         """(features, queries, rows), for `kinds` (queries,) and `centre` (queries, rows)."""
-        gain, bias = parameters["kind/gain"][kinds].T, parameters["kind/bias"][kinds].T
-        read = product(parameters["prompt/w"], summary)[:, None] * (1 + gain[..., None])
-        return read + bias[:, 0, :, None] + bias[:, 1, :, None] * centre
+        rows = summary.shape[1]
+        gain = by_row(parameters["kind/gain"][..., kinds, :], 2, rows)
+        bias = by_row(parameters["kind/bias"][..., kinds, :, :], 3, rows)
+        read = product(parameters["prompt/w"], summary)[:, None] * (1 + gain)
+        return read + bias[:, 0] + bias[:, 1] * centre
 
     def nearby(self, parameters: Parameters, traces: Any) -> Any:
         """The term for neighbours, from their traces."""
@@ -96,13 +99,17 @@ class Decoder:
         features = xp.concatenate([total / xp.maximum(count, 1), size])
         return product(parameters[f"members{group}/w"], features)
 
-    def law(self, parameters: Parameters, inputs: Any, kinds: Any) -> Law:
-        """`inputs` is (features, queries, ...); one kind may stand for all queries."""
+    def head_bias(self, parameters: Parameters, kinds: Any) -> Any:
+        """(queries, outputs)"""
+        return parameters["kind/head"][..., kinds, :] + parameters[WIDENING] * self._sds
+
+    def outputs(self, parameters: Parameters, inputs: Any, kinds: Any) -> Any:
+        """What a `Law` is made of. `inputs` is (features, queries, rows)."""
         hidden = gate(inputs)
         hidden += gated(parameters, "inner", hidden, smooth=False)
-        outputs = product(parameters["head/w"], hidden)
-        outputs += (parameters["kind/head"][kinds] + parameters[WIDENING] * self._sds).T[..., None]
-        return Law(outputs, self.components)
+        return (
+            product(parameters["head/w"], hidden) + self.head_bias(parameters, kinds).T[..., None]
+        )
 
 
 def traces_of(known: Any, x: Any, residual: Any) -> Any:

@@ -156,7 +156,10 @@ class Encoder:
             inner = gated(parameters, f"block{block}/gate", limited(hidden, _LARGEST_INPUT))
             hidden = hidden + affine(parameters, f"block{block}/out", inner)
         summary = unit(hidden)
-        frames = [_corrected(centre, log_scale, affine(parameters, "frame", summary))]
+        frame = _corrected(centre, log_scale, affine(parameters, "frame", summary))
+        if not self.framed:
+            return Encoded(summary, *frame)
+        frames = [xp.stack(frame)]
         for index in self.framed:
             first = structure.groups[index].columns[0, 0]
             frames.append(
@@ -174,20 +177,17 @@ class Encoder:
         shape = gaussian.inputs, columns.shape[1] * rows
         inputs, flags = (array[columns[gaussian.targets :]].reshape(shape) for array in (x, seen))
         linear, centre, log_scale = gaussian(parameters, inputs, flags)
-        own = product(parameters[f"{name}/own/w"], linear)
-        hidden = (
-            own.reshape(len(own), -1, rows) + affine(parameters, f"{name}/all", summary)[:, None]
-        )
-        change = affine(parameters, f"{name}/frame", unit(gate(hidden)).reshape(-1, shape[1]))
-        frames = _corrected(centre, log_scale, change)
+        own = product(parameters[f"{name}/own/w"], linear.reshape(-1, columns.shape[1], rows))
+        hidden = own + affine(parameters, f"{name}/all", summary)[:, None]
+        change = affine(parameters, f"{name}/frame", unit(gate(hidden)))
+        frames = xp.stack(_corrected(centre, log_scale, change.reshape(-1, shape[1])))
         frames = xp.pad(frames, ((0, 0), (0, len(columns) - len(centre)), (0, 0)))
         return frames.reshape(2, *columns.shape, rows).swapaxes(1, 2).reshape(2, -1, rows)
 
 
-def _corrected(centre: Any, log_scale: Any, change: Any) -> Any:
-    xp = namespace(change)
+def _corrected(centre: Any, log_scale: Any, change: Any) -> tuple[Any, Any]:
     shift, stretch = halves(change)
-    return xp.stack([centre + shift * xp.exp(log_scale), log_scale + stretch])
+    return centre + shift * namespace(change).exp(log_scale), log_scale + stretch
 
 
 def _pooled(parameters: Parameters, name: str, members: Any, present: Any) -> Any:

@@ -15,6 +15,7 @@ from foerster_async.backends.flow import box
 from foerster_async.backends.flow.arrays import product
 from foerster_async.backends.flow.decoder import TRACES, Decoder, tame, traces_of
 from foerster_async.backends.flow.encoder import Encoded, Encoder
+from foerster_async.backends.flow.law import Law
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layout import FREE, TARGET
 
@@ -118,13 +119,13 @@ def _log_probs(
         total = jnp.einsum("qm,fmr->fqr", finished, features)
         inputs += decoder.members(parameters, index, total, finished @ active)
 
-    law = decoder.law(parameters, inputs, kinds)
+    law = Law(decoder.outputs(parameters, inputs, kinds), decoder.components)
 
     def standard(value: Any) -> Any:
         return (value - centre) * jnp.exp(-log_scale) - shift
 
     walls = None
-    if (structure.boxed & structure.drawable).any():
+    if structure.draws_boxed:
         boxed = jnp.asarray(structure.boxed)[asked, None]
         walls = [jnp.where(boxed, standard(side * box.EDGE), side * 1e4) for side in (-1, 1)]
     logs = law.log_density(standard(values[asked]), walls) - log_scale

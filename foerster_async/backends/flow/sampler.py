@@ -1,140 +1,62 @@
-"""Draws and densities, by one walk over the wanted slots, in NumPy.
+"""One chunk of draws: its noise, and a walk that turns the noise into values."""
 
-The decoder is so small that NumPy takes under a microsecond for a value. No mask, draw count or
-batch size ever costs a compilation or any padding, unwanted slots cost nothing, and nothing here
-imports JAX. Draws and densities share the walk, and so cannot disagree.
-"""
-
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from foerster_async.backends.contract import Parameters
-from foerster_async.backends.flow import box
-from foerster_async.backends.flow.arrays import product
-from foerster_async.backends.flow.decoder import Decoder, tame, traces_of
-from foerster_async.backends.flow.encoder import Encoder
-from foerster_async.backends.flow.law import Law, Walls
-from foerster_async.backends.flow.structure import FARTHEST
+from foerster_async.backends.flow.walk import EVERY_ROW, Walk
 from foerster_async.model.supports import Array
 
 
-class Step(NamedTuple):
-    """One place's law: of (value - centre) / scale, or of its label, for `rows` and all draws."""
+def sample(
+    walk: Walk,
+    asked: Array,
+    count: int,
+    rngs: Sequence[np.random.Generator],
+    check: Callable[[], None],
+) -> Array:
+    """(the walk's places, rows, count), zero where not `asked`, which is (those places, rows)."""
+    structure, flows, (places, rows) = walk.structure, walk.flows, asked.shape
+    share = math.ceil(count / flows)
+    found = np.zeros((places, flows * rows, share), walk.dtype)
+    noises = zip(*_noise(walk, asked, share, rngs), strict=True)
+    for step, noise in zip(walk.steps(share, check), noises, strict=True):
+        turn, place, chosen, room, centre, scale, shift, walls = step
+        uniform, normal, second = noise if chosen is EVERY_ROW else (n[chosen] for n in noise)
+        if classes := structure.classes.item(place):
+            found[turn, chosen] = code = room.draw_label(uniform, classes)
+            walk.settle_label(step, code)
+            continue
+        standard = room.draw(uniform, normal, second, walls)
+        if shift is not None:
+            standard += shift
+        found[turn, chosen] = room.set_value(standard, centre, scale)
+        walk.settle(step, standard)
+    if flows == 1:
+        return found
+    # Shuffled, so that any part of the draws is fair.
+    flow, draw = np.divmod([rng.permutation(flows * share)[:count] for rng in rngs], share)
+    order = (flow * rows + np.arange(rows)[:, None]) * share + draw
+    return found.reshape(places, -1).take(order, 1)
 
-    place: int
-    rows: Array | slice
-    law: Law
-    centre: Array
-    scale: Array
-    walls: Walls
 
+def _noise(
+    walk: Walk, asked: Array, draws: int, rngs: Sequence[np.random.Generator]
+) -> tuple[Array, Array, Array]:
+    """Uniforms, normals and second uniforms, each (places, flows * rows, draws).
 
-class Walk:
-    """The state of some rows' draws. Iterate over the steps, and `settle` each before the next."""
-
-    def __init__(
-        self,
-        parts: tuple[Encoder, Decoder],
-        parameters: Parameters,
-        values: Array,
-        observed: Array,
-        wanted: Array,
-    ) -> None:
-        """The arrays are (places, rows)."""
-        encoder, self._decoder = parts
-        self._structure = structure = encoder.structure
-        self._parameters, self._wanted = parameters, wanted
-        self._seen = observed[structure.column_place].astype(values.dtype)
-        self._x = structure.columns(np.where(observed, values, 0)) * self._seen
-        self._encoded = encoder(parameters, self._x, self._seen)
-        self.places = np.flatnonzero(wanted.any(1)).tolist()
-        self._reads_drawn = bool((structure.neighbours[self.places] >= 0).any())
-
-    def steps(self, draws: int, check: Callable[[], None]) -> Iterator[Step]:
-        """Starts afresh, so that one encoding serves many chunks of draws."""
-        structure, decoder, parameters = self._structure, self._decoder, self._parameters
-        self._shape = (self._x.shape[1], draws)
-        self._history: Array | None = None
-        coupled = min(decoder.coupled, structure.first_column[max(self.places, default=0)])
-        self._residuals = np.zeros((self._x.shape[1], coupled, draws), self._x.dtype)
-        if self._reads_drawn:
-            traces = traces_of(self._seen, self._x, np.zeros_like(self._x))
-            self._traces = np.repeat(traces[..., None], draws, 3)
-        self._members: dict[int, tuple[Array, Array]] = {}
-        member = None
-        for place in self.places:
-            check()
-            if place >= structure.plain:
-                previous, member = member, structure.member_at(place)
-                if previous not in (None, member):
-                    self._pass_on(*previous)
-            wanting = self._wanted[place]
-            rows = slice(None) if wanting.all() else np.flatnonzero(wanting)
-            column, kind = structure.first_column[place], structure.kind[place : place + 1]
-            summary = self._encoded.summary[:, rows]
-            centre = log_scale = np.zeros_like(summary[0])
-            if column < len(self._encoded.centre):
-                centre = self._encoded.centre[column, rows]
-                log_scale = self._encoded.log_scale[column, rows]
-            inputs = decoder.prompt(parameters, summary, kind, centre[None])[:, 0, :, None]
-            for term in self._terms(place, rows):
-                inputs = inputs + term
-            centre, scale = centre[:, None], np.exp(log_scale)[:, None]
-            if self._history is not None and column < decoder.coupled:
-                slopes = parameters["coupling"][column, :column]
-                centre = centre + scale * (slopes @ self._residuals[rows, :column])
-            walls = None
-            if structure.boxed[place]:
-                walls = [(edge - centre) / scale for edge in (-box.EDGE, box.EDGE)]
-            yield Step(place, rows, decoder.law(parameters, inputs, kind), centre, scale, walls)
-
-    def settle(self, step: Step, value: Array) -> None:
-        """Take `value`, (the step's rows, draws), as the outcome of a step."""
-        structure, place, rows = self._structure, step.place, step.rows
-        if place == self.places[-1]:
-            return
-        column, end = structure.first_column[place : place + 2]
-        x = value.clip(-FARTHEST, FARTHEST)[None]
-        if structure.classes[place]:
-            x = (value == structure.column_label[column:end, None, None]).astype(x.dtype)
-        residual = np.zeros_like(x)
-        if column < len(self._encoded.centre) and not structure.classes[place]:
-            centre, log_scale = (part[column, rows, None] for part in self._encoded[1:])
-            residual = tame((x - centre) * np.exp(-log_scale))
-        traces = traces_of(np.ones_like(x), x, residual)
-        if self._reads_drawn:
-            self._traces[column:end, :, rows] = traces
-        if column < self._decoder.coupled:
-            self._residuals[rows, column] = residual[0]
-        if place < structure.plain:
-            table = self._parameters["traces"][column:end]
-            term = product(table.reshape(-1, table.shape[-1]), traces.reshape(-1, *value.shape))
-            if self._history is None and isinstance(rows, slice):
-                self._history = term
-                return
-            if self._history is None:
-                self._history = np.zeros((len(term), *self._shape), term.dtype)
-            self._history[:, rows] += term
-
-    def _terms(self, place: int, rows: Array | slice) -> Iterator[Array]:
-        if self._history is not None:
-            yield self._history[:, rows]
-        columns = self._structure.neighbours[place]
-        if (columns >= 0).any():
-            traces = self._traces[columns][:, :, rows]
-            traces[columns < 0] = 0
-            yield self._decoder.nearby(self._parameters, traces)
-        for group, (total, count) in self._members.items():
-            yield self._decoder.members(self._parameters, group, total[:, rows], count[rows])
-
-    def _pass_on(self, index: int, member: int) -> None:
-        """Add a finished member to its group's sum, in the rows that drew any of it."""
-        group = self._structure.groups[index]
-        features = self._decoder.member(
-            self._parameters, index, self._traces[group.columns[member]]
-        )
-        drawn = self._wanted[group.places[member]].any(0)[:, None].astype(features.dtype)
-        total, count = self._members.get(index, (0, 0))
-        self._members[index] = (total + features * drawn, count + drawn)
+    A row's noise depends on its own question alone, whatever shares the call.
+    """
+    (places, rows), dtype = asked.shape, walk.dtype
+    noise = np.empty((rows, 2 + walk.structure.draws_boxed, places, walk.flows, draws), dtype)
+    for own, rng, count in zip(noise, rngs, asked.sum(0).tolist(), strict=True):
+        rng.random(dtype=dtype, out=own[0, :count])
+        rng.standard_normal(dtype=dtype, out=own[1, :count])
+        if len(own) > 2:
+            rng.random(dtype=dtype, out=own[2, :count])
+    if not asked.all():
+        turns = asked.cumsum(0).T - 1
+        noise = noise[np.arange(rows)[:, None], :, turns].swapaxes(1, 2)
+    noise = noise.transpose(1, 2, 3, 0, 4).reshape(-1, places, walk.flows * rows, draws)
+    return noise[0], noise[1], noise[-1]

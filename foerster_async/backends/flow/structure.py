@@ -70,6 +70,7 @@ class Structure:
         self.role, self.classes = layout.role[self.slot], layout.classes[self.slot]
         self.drawable = np.isin(self.role, (TARGET, FREE))
         self.boxed = np.isin(self.slot, layout.boxed)
+        self.draws_boxed = bool((self.boxed & self.drawable).any())
         place_of = np.argsort(self.slot)
 
         widths = np.maximum(self.classes, 1)
