@@ -124,7 +124,7 @@ class Network(ABC):
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        """`draw`, with shares in the boxed slots. A network that draws those saves two quantiles."""
+        """`draw`, with shares in the boxed slots. That may save going to probits and back."""
         drawn = self.draw(parameters, values, observed, wanted, draws, rngs, check)
         boxed = list(self.layout.boxed)
         drawn[..., boxed] = shares_of(drawn[..., boxed])

@@ -27,6 +27,8 @@ class Table:
     """For each `repeat` that was given, each row's number of trials. Later trials are absent."""
 
     def part(self, rows: slice) -> "Table":
+        if rows == slice(0, self.rows):
+            return self
         fields = self.values, self.present, self.counts
         return Table(
             len(range(self.rows)[rows]), *({n: c[rows] for n, c in f.items()} for f in fields)

@@ -4,11 +4,12 @@ import dataclasses
 import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from foerster_async.backends.contract import FIXED
 from foerster_async.backends.devices import placed
@@ -96,8 +97,9 @@ def draw(network, parameters, values, observed, wanted, draws, seeds=None):
     ("layout", "slots"),
     [(MIXED, [1, 2]), (MIXED, [0, 4]), (MIXED, [0, 1]), (GROUPED, [4, 6]), (GROUPED, [2, 5])],
 )
-def test_draws_follow_the_density_and_it_sums_to_one(layout, slots):
-    network, parameters = scrambled(layout)
+@pytest.mark.parametrize("members", [1, 2])
+def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
+    network, parameters = scrambled(layout, members=members)
     row, wanted = rows_of(layout, 1), np.isin(np.arange(layout.slots), slots)[None]
     observed = np.isin(layout.role, (KNOWN, CONTEXT))[None]
     line, spacing = np.linspace(-12, 12, 161, retstep=True)
@@ -129,8 +131,34 @@ def test_training_lowers_the_very_density_that_queries_use(layout, monkeypatch):
 
 
 @every_layout
-def test_a_row_depends_on_its_own_question_alone(layout):
-    network, parameters = scrambled(layout)
+def test_an_ensemble_has_the_mean_density_of_its_members(layout):
+    ensemble, parameters = scrambled(layout, members=3)
+    one, asked = Flow(dtype="float64").sized(layout, None).build(layout), question(layout, 12)
+    each = [
+        one.log_prob({n: p if n.startswith(FIXED) else p[k] for n, p in parameters.items()}, *asked)
+        for k in range(3)
+    ]
+    expected = special.logsumexp(each, 0, 1 / 3)
+    np.testing.assert_allclose(ensemble.log_prob(parameters, *asked), expected, atol=1e-9)
+    lone_row = (array[:1] for array in asked)
+    np.testing.assert_allclose(ensemble.log_prob(parameters, *lone_row), expected[:1], atol=1e-9)
+
+
+def test_threads_that_share_a_network_get_the_draws_that_they_would_alone():
+    network, parameters = scrambled(SERIES, "float32")
+
+    def one(seed):
+        return draw(network, parameters, *question(SERIES, 3), 1000, [seed] * 3)
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(one, range(12)))
+    np.testing.assert_array_equal(together, [one(seed) for seed in range(12)])
+
+
+@every_layout
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_row_depends_on_its_own_question_alone(layout, members):
+    network, parameters = scrambled(layout, members=members)
     values, observed, wanted = question(layout, 12)
     together = draw(network, parameters, values, observed, wanted, 5)
     hidden = np.where(observed, values, np.nan)

@@ -2,9 +2,14 @@
 
 An encoder reads whatever is observed, once for each query. A light decoder then draws the wanted
 slots one after another, so draws cost little and the density is exact, with exact masses for
-labels. `structure` reads the layout, `gaussian` fits the linear answer that the network corrects,
-`encoder` and `decoder` are the two halves, `sampler` runs them for queries, `loss` for training,
-`network` joins them, `ensemble` mixes several, and `sizes` holds the defaults.
+labels.
+
+- `structure` reads the layout, and `sizes` holds the defaults.
+- `encoder` and `decoder` are the two halves. `gaussian` is the linear answer that they correct,
+  and `law` what they give for a slot.
+- `loss` runs them for training. `walk` runs them for queries, with its arithmetic in `room`, what
+  slots learn of their neighbours in `surroundings`, and its noise in `sampler`.
+- `network` joins them, and `ensemble` mixes several.
 """
 
 import dataclasses

@@ -36,11 +36,9 @@ def product(matrix: Any, x: Any) -> Any:
     if x.shape[1:] == (flows,):
         return np.matmul(x.T[:, None], matrix)[:, 0].T
     if flows > 1 and x.ndim > 2:
-        return (
-            product(matrix, x.swapaxes(1, -1).reshape(len(x), -1))
-            .reshape(shape[0], *x.swapaxes(1, -1).shape[1:])
-            .swapaxes(1, -1)
-        )
+        turned = x.swapaxes(1, -1)
+        flat = product(matrix, turned.reshape(len(x), -1))
+        return flat.reshape(len(flat), *turned.shape[1:]).swapaxes(1, -1)
     out = np.empty(shape, np.result_type(matrix, x))
     for source, target in blocks(x, out, flows):
         np.matmul(matrix.mT[..., None, :, :], source, target)
@@ -54,9 +52,10 @@ def blocks(x: Array, out: Array, flows: int) -> list[tuple[Array, Array]]:
     """
     rows = math.prod(x.shape[1:]) // flows
     most = max(_UNTHREADED // max(len(x) * len(out), 1), _FEW_ROWS)
-    count = -(-rows // most)
-    if not rows % max(count, 1):
-        return [(_cut(x, flows, count), _cut(out, flows, count))] if count else []
+    fewest = max(-(-rows // most), 1)
+    for count in range(fewest, fewest + 4):
+        if not rows % count:
+            return [(_cut(x, flows, count), _cut(out, flows, count))]
     x, out = x.reshape(len(x), flows, rows), out.reshape(len(out), flows, rows)
     whole = rows // most * most
     return [

@@ -29,6 +29,8 @@ from foerster_async.backends.layers import Shapes
 TRACES = 3
 _MEMBER_FEATURES = 24
 _MOST_COUPLED = 256
+_ONE, _TAMING = np.array(1, np.float32), np.array(1 / 64, np.float32)
+"""As arrays, which NumPy need not convert at each step of a draw."""
 
 
 class Decoder:
@@ -119,4 +121,4 @@ def traces_of(known: Any, x: Any, residual: Any) -> Any:
 
 def tame(residual: Any) -> Any:
     """Nearly the identity for ordinary residuals, and bounded."""
-    return residual / namespace(residual).sqrt(1 + residual * residual / 64)
+    return residual / namespace(residual).sqrt(_ONE + residual * residual * _TAMING)

@@ -67,7 +67,9 @@ class Room:
         self._zeros, (self._spare,) = lines(width, 0), lines(1)
         self._log_sd_limits = [lines(1, limit)[0] for limit in LOG_SDS]
         self._value_limits = [lines(1, limit)[0] for limit in (-FARTHEST, FARTHEST)]
-        self._weights = self._categories(shared[:components])
+        self._weights = shared[:components], list(shared[:components])
+        self._passed = np.empty(shape, bool)
+        self._counted = self._passed.view(np.uint8)
         self._means, self._log_sds = shared[components:], shared[2 * components :]
         self._stride, self._positions = np.array(self.size), np.arange(self.size).reshape(shape)
 
@@ -111,25 +113,30 @@ class Room:
         return sd
 
     def draw_label(self, uniform: Array, classes: int) -> Array:
-        return self._choice(*self._categories(self.law.logits[:classes]), uniform)
+        logits = self.law.logits[:classes]
+        return self._choice(logits, list(logits), uniform)
 
     def set_value(self, standard: Array, centre: Array, scale: Array) -> Array:
         value, (lowest, highest) = np.multiply(standard, scale, self.value), self._value_limits
         value += centre
         return np.minimum(np.maximum(value, lowest, out=value), highest, out=value)
 
-    @staticmethod
-    def _categories(logits: Array) -> tuple[Array, list[Array], Array]:
-        return logits, list(logits), np.empty(logits[1:].shape, bool)
-
-    def _choice(self, logits: Array, lines: list[Array], passed: Array, uniform: Array) -> Array:
-        logits -= np.maximum.reduce(logits, 0, None, self._spare)
+    def _choice(self, logits: Array, lines: list[Array], uniform: Array) -> Array:
+        """Line by line, which is faster than NumPy's reductions along a short first axis."""
+        spare, passed = self._spare, self._passed
+        top = lines[0]
+        for line in lines[1:]:
+            top = np.maximum(top, line, out=spare)
+        logits -= top
         np.exp(logits, logits)
-        for before, total in itertools.pairwise(lines):  # much faster than cumsum on this axis
+        for before, total in itertools.pairwise(lines):
             total += before
-        np.less_equal(logits[:-1], np.multiply(uniform, lines[-1], self._spare), passed)
-        counts = np.add.reduce(passed.view(np.uint8), 0, np.uint8 if len(lines) <= 256 else int)
-        return counts.astype(np.intp)
+        np.multiply(uniform, lines[-1], spare)
+        chosen = np.zeros(self.shape, np.uint8 if len(lines) <= 256 else int)
+        for total in lines[:-1]:
+            np.less_equal(total, spare, passed)
+            chosen += self._counted
+        return chosen.astype(np.intp)
 
 
 class Rooms:

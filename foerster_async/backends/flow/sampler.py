@@ -8,7 +8,11 @@ import numpy as np
 from foerster_async.backends.flow.walk import EVERY_ROW, Walk
 from foerster_async.model.supports import Array
 
+_BUFFER = 512
+"""NumPy copies shorter rows than its buffer before it broadcasts, at twice the cost."""
 
+
+@np.errstate()  # the scope of the buffer size
 def sample(
     walk: Walk,
     asked: Array,
@@ -19,6 +23,7 @@ def sample(
     """(the walk's places, rows, count), zero where not `asked`, which is (those places, rows)."""
     structure, flows, (places, rows) = walk.structure, walk.flows, asked.shape
     share = math.ceil(count / flows)
+    np.setbufsize(_BUFFER)
     found = np.zeros((places, flows * rows, share), walk.dtype)
     noises = zip(*_noise(walk, asked, share, rngs), strict=True)
     for step, noise in zip(walk.steps(share, check), noises, strict=True):
