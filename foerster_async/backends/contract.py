@@ -40,6 +40,9 @@ class Recipe:
     """The most updates that the weight average spans."""
     annealed: float = 0.8
     """The rate falls to zero over this last share of the budget."""
+    parts: int = 1
+    """On a CPU a batch's gradient is summed over so many parts, to keep XLA's working memory below
+    32 MB. The C library maps a larger block afresh for each call, which doubles the time."""
     starts_sound: bool = False
     """Whether the untrained network may be right already, so that training has to beat it."""
 

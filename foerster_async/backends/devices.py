@@ -32,6 +32,12 @@ def find_device(name: str | None) -> Any:
     )
 
 
+def on_cpu(backend: Backend) -> bool:
+    import jax
+
+    return bool((find_device(backend.device) or jax.devices()[0]).platform == "cpu")
+
+
 @contextlib.contextmanager
 def placed(backend: Backend) -> Iterator[None]:
     """Enter the backend's precision and device. Both are per thread: never await inside."""

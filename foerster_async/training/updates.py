@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.backends.contract import FIXED, Backend, Network, Parameters, Recipe
-from foerster_async.backends.devices import jitted, placed
+from foerster_async.backends.devices import jitted, on_cpu, placed
 from foerster_async.backends.layers import MATRIX, Shapes, pad_rows
 from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
@@ -26,6 +26,7 @@ State = dict[str, Array]
 """`weights/NAME`, `average/NAME`, the fixed parameters, and the optimizer's own arrays."""
 
 _NEGLIGIBLE = 1e-7
+_ODD_WORD = 0x9E3779B9
 _BLOCK_VALUES = 500_000
 _LONGEST_BLOCK = 50
 _TILE, _LONGEST_SIDE = 32, 1024
@@ -134,9 +135,11 @@ class Updater:
             np.stack(schedule, 1).astype(backend.dtype),
         )
 
+        parts = math.gcd(self.recipe.batch, self.recipe.parts) if on_cpu(backend) else 1
+
         def run(packed: State, start: int, stop: int) -> tuple[State, Array]:
             with placed(backend):
-                compiled = _compiled(backend, self.network.layout)
+                compiled = _compiled(backend, self.network.layout, parts)
                 bounds = np.array([start, stop], np.int32)
                 return jax.device_get(compiled(packed, fixed, block, bounds))
 
@@ -238,7 +241,7 @@ def _adam(momentum: Any, square: Any, gradient: Any, inertia: Any) -> tuple[Any,
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
+def _compiled(backend: Backend, layout: Layout, parts: int) -> Callable[..., Any]:
     network = backend.build(layout)
     packing = _Packing(network.shapes())
     tiles, entries = packing.tiles(), packing.matrix_entries
@@ -248,6 +251,20 @@ def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
         losses = network.loss(packing.split(weights) | fixed, values, observed, key)
         return losses.mean(), losses
+
+    def gradient_of(weights: Any, fixed: Parameters, values: Any, observed: Any, key: Any) -> Any:
+        of_rows = functools.partial(jax.grad(objective, has_aux=True), weights, fixed)
+        if parts == 1:
+            return of_rows(values, observed, key)
+
+        def add(total: Any, part: Any) -> Any:
+            gradient, losses = of_rows(*part)
+            return total + gradient / parts, losses
+
+        keys = key + np.arange(parts, dtype=np.uint32)[:, None] * np.uint32([_ODD_WORD, 0])
+        cut = (array.reshape(parts, -1, array.shape[-1]) for array in (values, observed))
+        total, losses = jax.lax.scan(add, jnp.zeros_like(weights), (*cut, keys))
+        return total, losses.ravel()
 
     def update(old: State, transposed: Any, gradient: Any, schedule: Any) -> State:
         rate, inertia, shrink, penalty, blend = schedule
@@ -280,7 +297,7 @@ def _compiled(backend: Backend, layout: Layout) -> Callable[..., Any]:
                 jax.lax.dynamic_index_in_dim(part, j, 0, False, allow_negative_indices=False)
                 for part in block
             )
-            gradient, found = jax.grad(objective, has_aux=True)(packed["weights"], fixed, *batch)
+            gradient, found = gradient_of(packed["weights"], fixed, *batch)
             return update(packed, transposed, gradient, schedule), losses.at[j].set(found)
 
         losses = jnp.zeros(block[1].shape[:2], packed["weights"].dtype)

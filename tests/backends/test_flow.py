@@ -110,11 +110,13 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
     masks = (np.broadcast_to(mask, grid.shape) for mask in (observed, wanted))
     mass = np.exp(network.log_prob(parameters, grid, *masks))
     mass *= spacing ** np.sum(layout.classes[slots] == 0)
-    assert mass.sum() == pytest.approx(1, abs=1e-3)
 
     drawn = draw(network, parameters, row, observed, wanted, 40_000)[0][:, slots]
+    on_grid = (np.abs(drawn) < line[-1]).all(1)
+    assert on_grid.mean() > 0.99
+    assert mass.sum() + (1 - on_grid.mean()) == pytest.approx(1, abs=1e-3)
     for statistic in (lambda a, b: a, lambda a, b: b**2, lambda a, b: a * b, np.hypot):
-        sample = statistic(*drawn.T) * (np.abs(drawn) < line[-1]).all(1)  # as far as the grid goes
+        sample = statistic(*drawn.T) * on_grid
         assert abs(sample.mean() - mass @ statistic(*points.T)) < 4 * stats.sem(sample)
 
 

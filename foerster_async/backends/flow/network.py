@@ -45,7 +45,7 @@ class FlowNetwork(Network):
         self._most_rows = max(most // self.flows, 1)
 
     def recipe(self, rows: int | None) -> Recipe:
-        return default_recipe(self.layout, rows, self.encoder.width, self.encoder.depth)
+        return default_recipe(self.layout, rows, self.encoder.width, self.encoder.depth, self.flows)
 
     def shapes(self) -> Shapes:
         return self.encoder.shapes() | self.decoder.shapes()

@@ -1,5 +1,8 @@
 """How large a flow is, and how it is trained, when the user does not say."""
 
+import functools
+import math
+
 import numpy as np
 
 from foerster_async.backends.contract import Recipe
@@ -15,6 +18,8 @@ _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
 _SECONDS_A_MEMBER, _MOST_MEMBERS = 45, 5
 """A member overfits 10,000 rows in about so long, or sooner with many targets."""
 _LONG_STREAM = 300
+_LARGE_ENCODER = 256
+"""Width times depth. Two flows of that size train within the memory of one part of a batch."""
 
 
 def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> dict[str, int]:
@@ -43,21 +48,27 @@ def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> di
     return sizes
 
 
-def default_recipe(layout: Layout, rows: int | None, width: int, depth: int) -> Recipe:
+def default_recipe(
+    layout: Layout, rows: int | None, width: int, depth: int, members: int
+) -> Recipe:
     rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
     batch = 512 if layout.slots <= _TINY else 256 if layout.slots <= _FEW_SLOTS else 128
     # A label says less in each row than a number does, and trials come in many counts.
     harder = 3 if layout.classes[layout.role == TARGET].any() else 2 if layout.trials else 1
     updates = min(500 * max(_breadth(layout), _TINY) * harder, _MOST_UPDATES)
+    size = members * max(width * depth / _LARGE_ENCODER, 1)
+    recipe = functools.partial(
+        Recipe, batch, rate, parts=2 ** max(math.ceil(math.log2(size / 2)), 0)
+    )
     if rows is None and updates == _MOST_UPDATES:  # what is left at the end is mostly noise
-        return Recipe(batch=batch, rate=rate, updates=updates, memory=500, annealed=0.95)
+        return recipe(updates, memory=500, annealed=0.95)
     if rows is None:
-        return Recipe(batch=batch, rate=rate, updates=updates)
+        return recipe(updates)
     updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
     # The penalty is a normal prior on the weights. Unlike decay, it yields to sharp posteriors.
     unknowns = _breadth(layout, TARGET) or _breadth(layout)
     precision = float(np.clip(_PRECISION_A_TARGET * unknowns, *_PRECISIONS))
-    return Recipe(batch=batch, rate=rate, updates=updates, penalty=precision / rows)
+    return recipe(updates, penalty=precision / rows)
 
 
 def _breadth(layout: Layout, role: int | None = None) -> int:

@@ -8,6 +8,7 @@ Finite slots diffuse as one-hot vectors under white noise, and the network predi
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.backends.contract import FIXED, Network, Parameters, Recipe
-from foerster_async.backends.devices import find_device, jitted, placed
+from foerster_async.backends.devices import jitted, on_cpu, placed
 from foerster_async.backends.gsdm import GSDM
 from foerster_async.backends.gsdm.gaussian import STORED, Gaussian
 from foerster_async.backends.gsdm.regression import Regressions
@@ -33,6 +34,8 @@ _ONE_HOT = 1.5
 _LARGEST_VALUE = 1e4
 _NETWORK_TOKENS, _BASE_TOKENS, _ACCELERATOR_TOKENS = 2**11, 2**15, 2**18
 """The first two fit a CPU's cache."""
+_TRAINED_TOKENS = 1100
+"""In one part of a batch, at the default size."""
 
 
 class Evidence(NamedTuple):
@@ -66,15 +69,17 @@ class Diffusion(Network):
 
     def _chunk(self, tokens: int) -> int:
         """Draws in one call: about so many `tokens` on a CPU, or what keeps an accelerator busy."""
-        on_cpu = (find_device(self.backend.device) or jax.devices()[0]).platform == "cpu"
-        tokens, most = (tokens, 512) if on_cpu else (_ACCELERATOR_TOKENS, 1024)
+        tokens, most = (tokens, 512) if on_cpu(self.backend) else (_ACCELERATOR_TOKENS, 1024)
         return int(np.clip(tokens // self._cost, 2, most))
 
     def recipe(self, rows: int | None) -> Recipe:
         batch = int(np.clip(max(2048 / self._cost, 256 / self._cost**0.5), 2, 384))
+        size = (self.backend.width or 32) / 32 * (self.backend.layers or 4) / 4
+        parts = min(math.ceil(batch * self._cost * size / _TRAINED_TOKENS), batch)
         rate = 0.005 * min(1, 32 / (self.backend.width or 32)) ** 0.5
         sound = self.backend.attention != "masked" and not self._finite.any()
-        return Recipe(batch=batch, rate=rate, updates=1800 if rows else 2500, starts_sound=sound)
+        updates = 1800 if rows else 2500
+        return Recipe(batch // parts * parts, rate, updates, parts=parts, starts_sound=sound)
 
     def shapes(self) -> Shapes:
         channels, order = len(self._tokens.slot), self._regressions.order
