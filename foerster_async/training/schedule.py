@@ -85,13 +85,17 @@ class Schedule:
             and self._stalled >= FEWEST_STALLED_CHECKS
             and stalled_long
         ):
-            return Verdict.REWIND
+            if self._best_step + self._cooling_length(self._best_step) < self.end:
+                return Verdict.REWIND
+            self.cooling = True  # from the best state it would take the very same steps again
         return Verdict.GO_ON
+
+    def _cooling_length(self, step: int) -> int:
+        return max(int(COOLING_SHARE * (step - self._start)), SHORTEST_COOLING)
 
     def cool_from(self, step: int) -> None:
         """Anneal from `step`, and end there, within the budget."""
-        length = max(int(COOLING_SHARE * (step - self._start)), SHORTEST_COOLING)
-        length = int(max(min(length, self.end - step), 1))
+        length = int(max(min(self._cooling_length(step), self.end - step), 1))
         first, last = self._decay
         share = 1 if last == math.inf else np.clip((last - step) / (last - first), 0.01, 1)
         self.cooling, self.end = True, step + length

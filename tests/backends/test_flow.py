@@ -50,6 +50,7 @@ TRIALS = layout_of(
 )
 SERIES = layout_of((TARGET, (2,), 0), (FREE, (50,), 0))
 IMAGE = layout_of((TARGET, (), 0), (FREE, (13, 14), 0))
+LONG_SERIES = layout_of((TARGET, (), 0), (FREE, (520,), 0), (FREE, (), 3))
 NOTHING_OBSERVABLE = layout_of((TARGET, (2,), 0))
 ONLY_MEMBERS = layout_of((FREE, (3,), 0), exchangeable=[[[0], [1], [2]]])
 LAYOUTS = {
@@ -57,6 +58,7 @@ LAYOUTS = {
     "grouped": GROUPED,
     "trials": TRIALS,
     "series": SERIES,
+    "long series": LONG_SERIES,
     "image": IMAGE,
     "nothing observable": NOTHING_OBSERVABLE,
     "only members": ONLY_MEMBERS,
@@ -120,10 +122,11 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
         assert abs(sample.mean() - mass @ statistic(*points.T)) < 4 * stats.sem(sample)
 
 
-@pytest.mark.parametrize("layout", [MIXED, GROUPED, SERIES], ids=["mixed", "grouped", "series"])
-def test_training_lowers_the_very_density_that_queries_use(layout, monkeypatch):
-    for name in ("_SKIPS_BESIDE_TARGETS", "_TARGET_SKIPS"):
-        monkeypatch.setattr(loss, name, 0)
+@pytest.mark.parametrize("name", ["mixed", "grouped", "series", "long series"])
+def test_training_lowers_the_very_density_that_queries_use(name, monkeypatch):
+    layout = LAYOUTS[name]
+    for share in ("_SKIPS_BESIDE_TARGETS", "_TARGET_SKIPS"):
+        monkeypatch.setattr(loss, share, 0)
     monkeypatch.setattr(loss, "_FREE_BESIDE_TARGETS", layout.slots)
     network, parameters = scrambled(layout)
     values, observed, wanted = question(layout, 40)
@@ -144,6 +147,27 @@ def test_an_ensemble_has_the_mean_density_of_its_members(layout):
     np.testing.assert_allclose(ensemble.log_prob(parameters, *asked), expected, atol=1e-9)
     lone_row = (array[:1] for array in asked)
     np.testing.assert_allclose(ensemble.log_prob(parameters, *lone_row), expected[:1], atol=1e-9)
+
+
+@every_layout
+def test_many_points_of_one_question_have_the_densities_that_each_has_alone(layout):
+    network, parameters = scrambled(layout, members=2)
+    values, observed, wanted = question(layout, 12)
+    row = np.argmin(np.abs(wanted.sum(1) - 5))
+    observed, wanted = (np.repeat(mask[row : row + 1], 1100, 0) for mask in (observed, wanted))
+    values = np.where(observed, values[row], rows_of(layout, 1100))
+    together = network.log_prob(parameters, values, observed, wanted)
+    for at in (slice(0, 1), slice(1099, 1100)):
+        alone = network.log_prob(parameters, values[at], observed[at], wanted[at])
+        np.testing.assert_allclose(together[at], alone, atol=1e-9)
+
+
+def test_a_long_series_has_no_more_decoder_weights_than_a_shorter_one():
+    def shapes(length):
+        layout = layout_of((TARGET, (), 0), (FREE, (length,), 0))
+        return Flow().sized(layout, None).build(layout).decoder.shapes()
+
+    assert shapes(600) == shapes(6000)
 
 
 def test_threads_that_share_a_network_get_the_draws_that_they_would_alone():

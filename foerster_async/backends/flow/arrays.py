@@ -126,6 +126,19 @@ def gated(parameters: Parameters, name: str, x: Any, smooth: bool = True) -> Any
     return (_switched if smooth else _hinged)(switch, signal)
 
 
+def gated_where(parameters: Parameters, name: str, x: Any, present: Any) -> Any:
+    """`gated` times `present`, for many members: masks and biases cost no pass over the outputs."""
+    xp = namespace(x)
+    x = xp.concatenate([x * present, present[None]])
+    switch, signal = (
+        xp.concatenate(
+            [parameters[f"{name}/{part}/w"], parameters[f"{name}/{part}/b"][..., None, :]], -2
+        )
+        for part in ("on", "of")
+    )
+    return _switched(product(switch, x), product(signal, x))
+
+
 def unit(x: Any) -> Any:
     """Features scaled to a root mean square of about one at most."""
     return x / namespace(x).sqrt((x * x).sum(0) / len(x) + 0.25)

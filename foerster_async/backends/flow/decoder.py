@@ -40,7 +40,7 @@ class Decoder:
         self.labels = int(structure.classes[structure.drawable].max(initial=0))
         self.outputs_each = 3 * components + self.labels
         self._sds = np.arange(self.outputs_each) // components == 2
-        self.coupled = min(structure.drawn_end, _MOST_COUPLED)
+        self.coupled = min(structure.untied_end, _MOST_COUPLED)
         """The leading columns, whose residuals also shift one another directly."""
 
     def shapes(self) -> Shapes:
@@ -52,7 +52,7 @@ class Decoder:
             "kind/head": (kinds, outputs),
             WIDENING: (1,),
             "prompt/w": (self.summary, 2 * width),
-            "traces": (structure.drawn_end, TRACES, 2 * width),
+            "traces": (structure.lines, TRACES, 2 * width),
             "coupling": (self.coupled + 1, self.coupled),
             **gated_shapes("inner", width, width),
             "head/w": (width, outputs),

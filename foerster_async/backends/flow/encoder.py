@@ -15,6 +15,7 @@ from foerster_async.backends.flow.arrays import (
     gate,
     gated,
     gated_shapes,
+    gated_where,
     halves,
     limited,
     namespace,
@@ -192,7 +193,10 @@ def _corrected(centre: Any, log_scale: Any, change: Any) -> tuple[Any, Any]:
 
 def _pooled(parameters: Parameters, name: str, members: Any, present: Any) -> Any:
     """The mean of a small network over the present members of (features, members, rows)."""
-    hidden = gated(parameters, f"{name}/first", members)
+    xp = namespace(members)
     if f"{name}/second/on/b" in parameters:
-        hidden = hidden + gated(parameters, f"{name}/second", hidden)
-    return (hidden * present).sum(1) / namespace(members).maximum(present.sum(0), 1)
+        hidden = gated(parameters, f"{name}/first", members)
+        hidden = (hidden + gated(parameters, f"{name}/second", hidden)) * present
+    else:
+        hidden = gated_where(parameters, f"{name}/first", members, present)
+    return hidden.sum(1) / xp.maximum(present.sum(0), 1)

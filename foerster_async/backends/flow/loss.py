@@ -139,11 +139,15 @@ def _log_probs(
 def _history(structure: Structure, table: Any, traces: Any, earlier: Any) -> Any:
     """(features, asked, rows): the sum of the terms of the earlier plain columns."""
     # Plain targets come first, so in a large task they need only a corner of the table.
-    corner = structure.target_end if len(table) > _FEW_COLUMNS and not structure.groups else 0
+    corner = structure.target_end if len(traces) > _FEW_COLUMNS and not structure.groups else 0
     cut = min(int((structure.role == TARGET).sum()), _MOST_TARGETS) if corner else 0
     terms = []
-    for end, queries in ((corner, earlier[:, :cut]), (len(table), earlier[:, cut:])):
-        if queries.size:
+    for end, queries in ((corner, earlier[:, :cut]), (len(traces), earlier[:, cut:])):
+        if queries.size and end > structure.untied_end:
+            shares = (structure.line == np.arange(len(table))[:, None]) * structure.line_share
+            operands = shares.astype(table.dtype), queries, table, traces
+            terms.append(jnp.einsum("lc,cq,ltf,ctr->fqr", *operands))
+        elif queries.size:
             masked = table[:end, ..., None] * queries[:end, None, None]
             term = product(masked.reshape(TRACES * end, -1), traces[:end].reshape(TRACES * end, -1))
             terms.append(term.reshape(table.shape[-1], queries.shape[1], -1))

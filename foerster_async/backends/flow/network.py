@@ -11,9 +11,9 @@ from foerster_async.backends.flow import box
 from foerster_async.backends.flow.decoder import Decoder
 from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.room import Rooms
-from foerster_async.backends.flow.sampler import sample
+from foerster_async.backends.flow.sampler import log_densities, sample
 from foerster_async.backends.flow.sizes import default_recipe
-from foerster_async.backends.flow.structure import FARTHEST, Structure
+from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.flow.walk import Walk
 from foerster_async.backends.layers import Shapes, initial
 from foerster_async.backends.layout import Layout, probits_of
@@ -108,41 +108,31 @@ class FlowNetwork(Network):
     def log_prob(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array
     ) -> Array:
-        total = np.zeros(len(values))
-        for first in range(0, len(values), self._most_rows):
-            rows = slice(first, first + self._most_rows)
-            walk, asked = self._walk(parameters, values[rows], observed[rows], wanted[rows])
-            each = self._log_probs(walk, np.tile(self._places(values[rows]), self.flows))
-            total[rows] = np.logaddexp.reduce(each.reshape(self.flows, -1)) - math.log(self.flows)
-            boxed = self.structure.boxed
-            slopes = box.log_slope(values[rows].T[self.structure.slot[boxed]])
-            total[rows] += np.where(asked[boxed], slopes, 0).sum(0)
-        return total
-
-    def _log_probs(self, walk: Walk, places: Array) -> Array:
-        total = np.zeros(places.shape[1])
-        for step in walk.steps(1, lambda: None):
-            value = places[step.place, step.rows, None]
-            if classes := self.structure.classes[step.place]:
-                term = step.room.law.log_mass(value, classes)
-                walk.settle_label(step, value)
-            else:
-                z = (value - step.centre) / step.scale - (0 if step.shift is None else step.shift)
-                term = step.room.law.log_density(z.clip(-1e100, 1e100), step.walls) - np.log(
-                    step.scale
-                )
-                step.room.value[:] = value.clip(-FARTHEST, FARTHEST)
-                walk.settle(step, (step.room.value - step.centre) / step.scale)
-            total[step.rows] += term[:, 0]
-        return total
+        structure, total = self.structure, np.zeros(len(values))
+        # Rows that ask one question are the draws of one row, and share its encoding.
+        shared = _one_question(values, observed, wanted)
+        size = _CHUNK if shared else self._most_rows
+        for first in range(0, len(values), size):
+            rows = slice(first, first + size)
+            if not (shared and first):
+                own = slice(1) if shared else rows
+                walk, asked = self._walk(parameters, values[own], observed[own], wanted[own])
+            places, boxed = walk.places, structure.boxed[walk.places]
+            given = values[rows].T[structure.slot[places]].astype(float)
+            plain = box.from_probits(given, boxed)
+            points = plain[:, None].repeat(self.flows, 1)
+            each = log_densities(
+                walk,
+                points if shared else points.reshape(len(places), self.flows * given.shape[1], 1),
+            )
+            slopes = np.where(asked[places[boxed]], box.log_slope(given[boxed]), 0)
+            total[rows] = np.logaddexp.reduce(each.reshape(self.flows, -1)) + slopes.sum(0)
+        return total - math.log(self.flows)
 
     def _places(self, values: Array) -> Array:
         """(places, rows) in float64, from (rows, slots)."""
         structure = self.structure
         return box.from_probits(np.asarray(values, float).T[structure.slot], structure.boxed)
-
-    def _cast(self, values: Array) -> Array:
-        return values.clip(-1e30, 1e30).astype(self.backend.dtype)
 
     def _walk(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array
@@ -150,5 +140,14 @@ class FlowNetwork(Network):
         order = self.structure.slot
         observed = observed.T[order]
         asked = wanted.T[order] & ~observed & self.structure.drawable[:, None]
-        question = self._cast(self._places(values)), observed, asked
+        question = (
+            self._places(values).clip(-1e30, 1e30).astype(self.backend.dtype),
+            observed,
+            asked,
+        )
         return Walk(self.encoder, self._rooms, parameters, question), asked
+
+
+def _one_question(values: Array, observed: Array, wanted: Array) -> bool:
+    same_masks = all((mask == mask[:1]).all() for mask in (observed, wanted))
+    return same_masks and bool(((values == values[:1]) | ~observed[:1]).all())

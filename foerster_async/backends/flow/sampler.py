@@ -1,10 +1,11 @@
-"""One chunk of draws: its noise, and a walk that turns the noise into values."""
+"""The two uses of a walk: from noise to draws, and from given values to their density."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from foerster_async.backends.flow.structure import FARTHEST
 from foerster_async.backends.flow.walk import EVERY_ROW, Walk
 from foerster_async.model.supports import Array
 
@@ -44,6 +45,23 @@ def sample(
     flow, draw = np.divmod([rng.permutation(flows * share)[:count] for rng in rngs], share)
     order = (flow * rows + np.arange(rows)[:, None]) * share + draw
     return found.reshape(places, -1).take(order, 1)
+
+
+def log_densities(walk: Walk, points: Array) -> Array:
+    """(rows, draws) from (the walk's places, rows, draws), in float64."""
+    total = np.zeros(points.shape[1:])
+    for step in walk.steps(points.shape[2], lambda: None):
+        value, room = points[step.turn, step.rows], step.room
+        if classes := walk.structure.classes[step.place]:
+            total[step.rows] += room.law.log_mass(value, classes)
+            walk.settle_label(step, value)
+            continue
+        z = (value - step.centre) / step.scale - (0 if step.shift is None else step.shift)
+        density = room.law.log_density(z.clip(-1e100, 1e100), step.walls)
+        total[step.rows] += density - np.log(step.scale)
+        room.value[:] = value.clip(-FARTHEST, FARTHEST)
+        walk.settle(step, (room.value - step.centre) / step.scale)
+    return total
 
 
 def _noise(

@@ -23,6 +23,8 @@ _SHORTEST_AXIS = 12
 _SMALLEST_GRID = 48
 _MOST_CHANNELS = 16
 _PATCHES = {1: (12, 8), 2: (5, 4)}  # size and stride, by the number of axes
+_MOST_UNTIED = 512
+_STRETCHES = {1: 16, 2: 4}  # along each axis
 _REACH = {1: 4, 2: 2}
 _SPAN, _LONGEST_SPAN = 16, 128
 
@@ -91,9 +93,23 @@ class Structure:
             self.context_start + np.unique(layout.variable[context], return_index=True)[1]
         )
 
-        self.kind = np.minimum(np.arange(layout.slots), self.plain)
+        plain_column = np.where(taken | (layout.role == CONTEXT), -1, self.first_column[place_of])
+        grids = [np.where(grid < 0, -1, plain_column[grid]) for grid in _grids(layout)]
+        grids = [grid for grid in grids if (grid >= 0).sum() >= _SMALLEST_GRID]
+        self.patches = [_patches(grid) for grid in grids if grid.max() >= self.target_end]
+
+        leader = self._leaders(grids)
+        _, self.line, counts = np.unique(leader, return_inverse=True, return_counts=True)
+        """For each plain column that can be drawn, the line of a table that it has, or shares."""
+        self.lines, self.line_share = len(counts), 1 / counts[self.line]
+        self.untied_end = int(np.append(self.line_share < 1, True).argmax())
+
+        self.kind = np.zeros(layout.slots, int)
         """Places of one kind share their weights."""
-        self.kinds = self.plain
+        firsts, self.kind[: self.plain] = np.unique(
+            leader[self.first_column[: self.plain]], return_inverse=True
+        )
+        self.kinds = len(firsts)
         self.groups = []
         for index, slots in members.items():
             places = place_of[slots]
@@ -104,10 +120,6 @@ class Structure:
             self.kind[places] = self.kinds + np.arange(slots.shape[1])
             self.kinds += slots.shape[1]
 
-        plain_column = np.where(taken | (layout.role == CONTEXT), -1, self.first_column[place_of])
-        grids = [np.where(grid < 0, -1, plain_column[grid]) for grid in _grids(layout)]
-        grids = [grid for grid in grids if (grid >= 0).sum() >= _SMALLEST_GRID]
-        self.patches = [_patches(grid) for grid in grids if grid.max() >= self.target_end]
         self.neighbours = self._neighbours(grids)
         """(places, any) the columns that a place reads through tied weights, with -1 for none."""
 
@@ -117,6 +129,29 @@ class Structure:
             return values.clip(-FARTHEST, FARTHEST)
         values, label = values[self.column_place], self.column_label[:, None]
         return namespace(values).where(label < 0, values.clip(-FARTHEST, FARTHEST), values == label)
+
+    def _leaders(self, grids: list[Array]) -> Array:
+        """For each plain column that can be drawn, the first that has the same weights.
+
+        Training asks for a value of a long series too seldom to fit weights of its own, so each
+        stretch of a channel has one set.
+        """
+        leader = np.arange(self.drawn_end)
+        for grid in grids:
+            free = (
+                (grid >= self.target_end) & (grid < self.drawn_end) & (self.column_label[grid] < 0)
+            )
+            if free.sum() > _MOST_UNTIED:
+                sides = [*[_STRETCHES[grid.ndim - 1]] * (grid.ndim - 1), grid.shape[-1]]
+                cells = [
+                    i * n // size
+                    for i, n, size in zip(free.nonzero(), sides, grid.shape, strict=True)
+                ]
+                _, first, stretch = np.unique(
+                    np.ravel_multi_index(cells, sides), return_index=True, return_inverse=True
+                )
+                leader[grid[free]] = grid[free][first[stretch]]
+        return leader
 
     def _neighbours(self, grids: list[Array]) -> Array:
         blocks = [np.zeros((len(self.slot), 0), np.int32)]

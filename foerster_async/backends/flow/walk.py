@@ -140,8 +140,7 @@ class Walk:
         if self._surroundings is not None:
             self._surroundings.note(column, rows, room.traces[None])
         if place < self.structure.plain:
-            table = self._folded.traces[..., TRACES * column : TRACES * (column + 1)]
-            self._remember(rows, room.term(table))
+            self._remember(rows, room.term(self._table(column, 1)))
 
     def settle_label(self, step: Step, code: Array) -> None:
         if step.turn == len(self.places) - 1:
@@ -152,9 +151,19 @@ class Walk:
         if self._surroundings is not None:
             self._surroundings.note(column, step.rows, traces)
         if step.place < self.structure.plain:
-            table = self._folded.traces[:, 0, :, TRACES * column : TRACES * end].mT
-            term = product(table, traces.reshape(-1, code.size))
+            term = product(
+                self._table(column, end - column)[:, 0].mT, traces.reshape(-1, code.size)
+            )
             self._remember(step.rows, term.reshape(-1, *code.shape))
+
+    def _table(self, column: int, count: int) -> Array:
+        line = self.structure.line.item(column)
+        table = self._folded.traces[..., TRACES * line : TRACES * (line + count)]
+        return (
+            table
+            if column < self.structure.untied_end
+            else table * self.structure.line_share.item(column)
+        )
 
     def _remember(self, rows: Rows, term: Array) -> None:
         if self._history is None:
