@@ -59,12 +59,15 @@ async def ours(name, method, observations, seed, budget):
 
     asked = [{"x": x.reshape(task.schema["x"].shape)} for x in observations]
     posteriors = await fa.infer_many(fitted, asked, draws=DRAWS, seed=seed)
+    megabytes = peak_megabytes()
     latencies = [await seconds(lambda x=x: fa.infer(fitted, x, draws=1000)) for x in asked * 3]
+    thousand = await seconds(lambda: fa.infer_many(fitted, (asked * 1000)[:1000], draws=1000))
     return {
         "draws": np.array([posterior["theta"] for posterior in posteriors]),
         "seconds": spent,
         "ms": 1000 * np.median(latencies),
-        "megabytes": peak_megabytes(),
+        "millions_a_second": 1 / thousand,
+        "megabytes": megabytes,
     }
 
 
@@ -99,8 +102,8 @@ def one_run(name, method, runs, options):
 
 def main(options):
     runs = Runs(options.results)
-    for method in options.methods:
-        for name in options.tasks:
+    for name in options.tasks:
+        for method in options.methods:
             if not runs.select(task=name, method=method, seed=options.seed):
                 runs.add(one_run(name, method, runs, options))
     comparison.print_tables(runs.select(seed=options.seed))
@@ -117,7 +120,7 @@ if __name__ == "__main__":
     parser.add_argument("--observations", type=int, choices=range(1, 11), default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--published", type=int, default=3, help="observations for the paper's slow classifier"
+        "--published", type=int, default=10, help="observations for the paper's slow classifier"
     )
     parser.add_argument("--results", type=Path, help="a file of runs, which are not run again")
     parser.add_argument("--picture", help="where to draw accuracy against time")

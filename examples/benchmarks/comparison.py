@@ -46,7 +46,10 @@ def print_tables(runs):
     table("C2ST on fresh simulations", runs, STREAMS, *alone("c2st"))
     judged = [run for run in runs if "published_c2st" in run]
     table("C2ST by the paper's classifier", judged, BANKS, *alone("published_c2st"))
-    table("Milliseconds for 1,000 draws", runs, BANKS, lambda run: f"{run['ms']:,.1f}")
+    timed = [*BANKS, STREAMS[0]]
+    table("Milliseconds for 1,000 draws", runs, timed, lambda run: f"{run['ms']:,.1f}")
+    many = [run for run in runs if "millions_a_second" in run]
+    table("Millions of draws a second", many, timed, lambda run: f"{run['millions_a_second']:.2f}")
 
 
 def draw(runs, path):

@@ -65,7 +65,9 @@ class Scaling:
 
     def log_slope(self, reals: Array) -> Array:
         """log |d forward / d real| for each slot."""
-        softened = np.log(np.hypot(1, self._standard(reals) / SOFTNESS)) * self.heavy
+        softened = np.zeros(reals.shape)
+        if len(heavy := self.heavy.nonzero()[0]):
+            softened[..., heavy] = np.log(np.hypot(1, self._standard(reals)[..., heavy] / SOFTNESS))
         return -softened - np.log(np.where(self.scale > 0, self.scale, 1) * self.stretch)
 
 

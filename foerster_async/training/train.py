@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from foerster_async.backends.contract import Backend
@@ -16,12 +16,13 @@ from foerster_async.runtime.files import PathLike, as_path, require_writable, wr
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation.bank import Bank
+from foerster_async.simulation.store import Store
 from foerster_async.training.artifacts import freeze, require_architecture, require_storable
 from foerster_async.training.budget import Budget, Holdout
 from foerster_async.training.codec import Slots
 from foerster_async.training.data import Data, gather, plan_data, same_data
 from foerster_async.training.fitted import FAILURE, Assessment, Fitted, Provenance
-from foerster_async.training.kept_rows import kept_rows
+from foerster_async.training.kept_rows import with_kept_rows
 
 Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
 
@@ -56,11 +57,14 @@ async def train(
     def work(job: jobs.Job) -> Fitted:
         plan = plan_data(task, simulations, held, chosen_seed)
         _look_ahead(task, backend, path)
-        with _rows(task, plan, simulations, held, path, job) as (data, began):
+
+        def fit(data: Data, began: float) -> Fitted:
             from foerster_async.training import session
 
             start, encoded = session.begin(task, backend, data, plan, limits, job)
             return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
+
+        return _on_rows(task, plan, simulations, held, path, job, fit)
 
     fitted = await jobs.run(work, on_progress)
     if validator is None or fitted.outcome == FAILURE:
@@ -105,12 +109,15 @@ async def resume(
         plan = same_data(task, fitted.provenance, simulations, held)
         _look_ahead(task, fitted.backend, path)
         require_architecture(fitted)
-        with _rows(task, plan, simulations, held, path, job) as (data, began):
+
+        def fit(data: Data, began: float) -> Fitted:
             from foerster_async.training import session
 
             start = dataclasses.replace(fitted, provenance=plan, notes=(), assessments=())
             encoded = session.encode_again(start, task, data, job)
             return session.carry_on(start, encoded, data.holdout, limits, path, job, began)
+
+        return _on_rows(task, plan, simulations, held, path, job, fit)
 
     return await jobs.run(work, on_progress)
 
@@ -127,20 +134,23 @@ async def validate(fitted: Fitted, validator: Validator) -> Fitted:
     return dataclasses.replace(fitted, assessments=(*fitted.assessments, assessment))
 
 
-@contextlib.contextmanager
-def _rows(
+def _on_rows(
     task: Task,
     plan: Provenance,
     simulations: int | Bank | None,
     holdout: Holdout,
     checkpoint: Path | None,
     job: jobs.Job,
-) -> Iterator[tuple[Data, float]]:
-    """The rows, and the time from which a budget counts: collecting a bank is not part of it."""
+    fit: Callable[[Data, float], Fitted],
+) -> Fitted:
+    """`fit` gets the rows, and the time from which a budget counts: after collecting a bank."""
     preparing = job.seconds
-    with kept_rows(task, plan, checkpoint) as store:
+
+    def gather_and_fit(store: Store | None) -> Fitted:
         data = gather(task, plan, simulations, holdout, store, job)
-        yield data, 0.0 if plan.simulations is None else job.seconds - preparing
+        return fit(data, 0.0 if plan.simulations is None else job.seconds - preparing)
+
+    return with_kept_rows(task, plan, checkpoint, gather_and_fit)
 
 
 def _look_ahead(task: Task, backend: Backend | None, checkpoint: Path | None) -> None:

@@ -261,7 +261,7 @@ def _compiled(backend: Backend, layout: Layout, parts: int) -> Callable[..., Any
             gradient, losses = of_rows(*part)
             return total + gradient / parts, losses
 
-        keys = key + np.arange(parts, dtype=np.uint32)[:, None] * np.uint32([_ODD_WORD, 0])
+        keys = key + np.outer(range(parts), [_ODD_WORD, 0]).astype(np.uint32)
         cut = (array.reshape(parts, -1, array.shape[-1]) for array in (values, observed))
         total, losses = jax.lax.scan(add, jnp.zeros_like(weights), (*cut, keys))
         return total, losses.ravel()

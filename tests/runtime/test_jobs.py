@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import gc
 import logging
 import sys
 import threading
@@ -188,6 +189,19 @@ async def test_quick_work_waits_neither_for_long_jobs_nor_for_those_that_await()
     finally:
         release.set()
         await everything
+
+
+@on_both_loops
+def test_a_thread_that_waits_for_more_quick_work_goes_with_its_loop(backend):
+    async def main():
+        return {await jobs.run_quick(lambda job: threading.current_thread()) for _ in range(20)}
+
+    used = anyio.run(main, backend=backend)
+    gc.collect()
+    for thread in used:
+        thread.join(30)
+    assert len(used) < 20
+    assert not any(thread.is_alive() for thread in used)
 
 
 async def test_quick_work_passes_one_that_proves_slow():

@@ -8,8 +8,10 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
+from foerster_async.backends.contract import Recipe
 from foerster_async.runtime.jobs import Job
 from foerster_async.training import feed
+from foerster_async.training.schedule import Schedule, Verdict
 from foerster_async.training.updates import Updater
 from tests.models import gaussian
 
@@ -278,3 +280,10 @@ async def test_a_model_that_is_surer_than_its_holdout_allows_is_widened(gaussian
         sds.append((await fa.infer(fitted, {"x": 0, "y": 0}, draws=4000, seed=0))["z"].std())
     assert sds[0] == pytest.approx(0.5, abs=0.04)
     assert 0.58 < sds[1] < 0.8
+
+
+@pytest.mark.parametrize(("best", "rewinds"), [(400, True), (700, False)])
+def test_overfitting_rewinds_unless_that_would_repeat_the_same_steps(best, rewinds):
+    schedule = Schedule(fa.Budget(), Recipe(batch=64, rate=0.01, updates=1000), 5000, 0, None)
+    verdicts = {schedule.judge(step, abs(step - best)) for step in range(20, 1001, 20)}
+    assert (Verdict.REWIND in verdicts) is rewinds

@@ -205,3 +205,20 @@ async def test_costly_rows_outlive_an_interruption_and_go_when_training_ends(tmp
     assert len(calls) == 51
     assert list(tmp_path.iterdir()) == [tmp_path / "model"]
     np.testing.assert_equal(dict(fitted.state), dict((await fa.train(task, **settings)).state))
+
+
+async def test_costly_rows_outlive_a_numerical_failure(tmp_path):
+    calls, path = [], tmp_path / "model"
+
+    def solver(rng):
+        calls.append(z := rng.normal())
+        return {"z": z, "x": rng.normal(z), "y": rng.normal(z)}
+
+    schema = dict.fromkeys("zxy", fa.support.Real())
+    task = fa.boundary(solver, id="solver", schema=schema, targets=["z"])
+    reckless = fa.Budget(stages=[fa.Stage(1, 1e12)])
+    failed = await fa.train(task, simulations=50, budget=reckless, checkpoint=path)
+    assert failed.outcome == "numerical-failure"
+    await fa.resume(failed, budget=fa.Budget(stages=[fa.Stage(2, 1e-3)]), checkpoint=path)
+    assert len(calls) == 50
+    assert list(tmp_path.iterdir()) == [path]

@@ -42,3 +42,16 @@ def test_round_trip_on_a_scale_that_a_network_can_learn(kind, column):
         assert 0.5 < drawn.std(0).min() <= drawn.std(0).max() < 1.5
         wild = np.array([-1e30, -40, 40, 1e30])[:, None] * np.ones(codec.slots.count)
         assert kind.contains(codec.decode(wild, "v")).all()
+
+
+@pytest.mark.parametrize("high", [[3.0, 5.0], [3.0, np.inf]], ids=["all boxed", "one boxed"])
+def test_shares_decode_to_their_place_between_the_bounds(high):
+    kind, column = support.Interval([1.0, 1.0], high), RNG.uniform(1, [3, 5], (ROWS, 2))
+    problem = fa.boundary(None, id="one", schema={"v": kind}).problem
+    codec = Codec.fit(problem, {"v": column}, np.random.default_rng(1))
+    values = codec.encode({"v": column}, ROWS)
+    assert codec.boxed.tolist() == np.isfinite(high).tolist()
+    shares = np.where(codec.boxed, (column - 1) / [2, 4] - 0.5, values)
+    np.testing.assert_allclose(codec.decode_shares(shares, "v"), column)
+    beyond = codec.decode_shares(np.array([[-0.5, 0], [0.6, 0]]), "v")[:, 0]
+    assert 1 < beyond[0] < 1 + 1e-9 and 3 - 1e-9 < beyond[1] < 3

@@ -122,3 +122,17 @@ def test_a_batch_that_overflows_is_reported_and_does_no_harm():
     state, losses = advance(updater, state, (values, observed))
     assert np.flatnonzero(~np.isfinite(losses)).tolist() == [5]
     assert all(np.isfinite(array).all() for array in state.values())
+
+
+def test_a_batch_in_parts_gives_the_updates_of_the_whole():
+    def run(parts, noise):
+        recipe = dataclasses.replace(RECIPE, parts=parts)
+        updater, state, data = problem(recipe, noise, "float64")
+        alike = np.broadcast_to(data[0][0, 0], data[0][0].shape)
+        return advance(updater, state, data, stop=1), updater.losses(state, alike, alike > 0, 0)
+
+    ((whole, loss), _), ((parted, same_loss), _) = run(1, 0.0), run(4, 0.0)
+    assert same_loss == pytest.approx(loss)
+    for name, value in whole.items():
+        np.testing.assert_allclose(parted[name], value, atol=1e-9)
+    assert len(set(run(4, 1.0)[1])) == BATCH  # each part has noise of its own

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from foerster_async.backends.flow.structure import FARTHEST
-from foerster_async.backends.flow.walk import EVERY_ROW, Walk
+from foerster_async.backends.flow.surroundings import EVERY_ROW
+from foerster_async.backends.flow.walk import Walk
 from foerster_async.model.supports import Array
 
 _BUFFER = 512
@@ -81,5 +82,5 @@ def _noise(
     if not asked.all():
         turns = asked.cumsum(0).T - 1
         noise = noise[np.arange(rows)[:, None], :, turns].swapaxes(1, 2)
-    noise = noise.transpose(1, 2, 3, 0, 4).reshape(-1, places, walk.flows * rows, draws)
-    return noise[0], noise[1], noise[-1]
+    kinds = noise.transpose(1, 2, 3, 0, 4).reshape(-1, places, walk.flows * rows, draws)
+    return kinds[0], kinds[1], kinds[-1]

@@ -122,6 +122,7 @@ class Structure:
 
         self.neighbours = self._neighbours(grids)
         """(places, any) the columns that a place reads through tied weights, with -1 for none."""
+        self.has_neighbours = self.neighbours.max(1, initial=-1) >= 0
 
     def columns(self, values: Any) -> Any:
         """(columns, rows) from (places, rows): values kept within reach, and labels one-hot."""

@@ -1,82 +1,75 @@
 """What a walk tells a slot of its neighbours and of its group's earlier members."""
 
-from dataclasses import dataclass, field
-from typing import Self
-
 import numpy as np
 
 from foerster_async.backends.contract import Parameters
-from foerster_async.backends.flow.decoder import Decoder, traces_of
+from foerster_async.backends.flow.arrays import product
+from foerster_async.backends.flow.decoder import TRACES, Decoder, traces_of
 from foerster_async.model.supports import Array
 
+Rows = Array | slice
+EVERY_ROW = slice(None)
 
-@dataclass
+
 class Surroundings:
-    decoder: Decoder
-    parameters: Parameters
-    wanted: Array
-    lines: Array
-    """For each column, its line in `traces`. Only those that are read have one of their own."""
-    traces: Array
-    """(lines, TRACES, rows, draws). The first line stays zero, and the last is never read."""
-    sums: dict[int, tuple[Array, Array]] = field(default_factory=dict)
-    member: tuple[int, int] | None = None
+    """What was observed is the same for all of a row's draws, and so is read once."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         decoder: Decoder,
         parameters: Parameters,
-        places: Array,
         wanted: Array,
         x: Array,
         seen: Array,
         draws: int,
-    ) -> Self | None:
-        """None if these places have no surroundings."""
-        near = decoder.structure.neighbours[places]
-        if not near.size or near.max() < 0:
-            return None
-        read = np.unique(near[near >= 0])
-        lines = np.full(len(x) + 1, -1)
-        lines[read], lines[-1] = np.arange(1, len(read) + 1), 0
-        known = traces_of(seen[read], x[read], np.zeros_like(x[read]))
-        traces = np.pad(known, ((1, 1), (0, 0), (0, 0)))[..., None].repeat(draws, 3)
-        return cls(decoder, parameters, wanted, lines, traces)
+    ) -> None:
+        self._decoder, self._parameters, self._wanted = decoder, parameters, wanted
+        self._shape = x.shape[1], draws
+        self._observed = np.zeros((len(x) + 1, TRACES, x.shape[1]), x.dtype)  # -1 is no column
+        self._observed[:-1] = traces_of(seen, x, np.zeros_like(x))
+        self._drawn: dict[int, Array] = {}
+        self._sums: dict[int, tuple[Array, Array]] = {}
+        self._member: tuple[int, int] | None = None
 
-    def note(self, first: int, rows: Array | slice, traces: Array) -> None:
+    def note(self, first: int, rows: Rows, traces: Array) -> None:
         """The traces of a place just drawn, whose columns begin at `first`."""
         for column, own in enumerate(traces, first):
-            self.traces[self.lines[column]][:, rows] = own
+            self._drawn[column] = np.zeros((TRACES, *self._shape), own.dtype)
+            self._drawn[column][:, rows] = own
 
-    def terms(self, place: int, rows: Array | slice) -> list[Array]:
-        """To be added to the decoder's inputs. Ask for each place in turn."""
-        decoder, structure, terms = self.decoder, self.decoder.structure, []
+    def prompt(self, place: int, rows: Rows) -> Array:
+        """(features, rows, 1): the term for the observed neighbours."""
+        traces = self._observed[self._decoder.structure.neighbours[place]][..., rows]
+        return self._decoder.nearby(self._parameters, traces)[..., None]
+
+    def terms(self, place: int, rows: Rows) -> list[Array]:
+        """For what has been drawn, each (features, rows, draws). Ask for each place in turn."""
+        decoder, structure, terms = self._decoder, self._decoder.structure, []
         if place >= structure.plain:
-            previous, self.member = self.member, structure.member_at(place)
-            if previous is not None and previous != self.member:
+            previous, self._member = self._member, structure.member_at(place)
+            if previous is not None and previous != self._member:
                 self._pass_on(*previous)
-        if (columns := structure.neighbours[place]).max() >= 0:
-            terms.append(decoder.nearby(self.parameters, self._read(columns, rows)))
-        for group, (total, count) in self.sums.items():
+        columns = structure.neighbours[place].tolist()
+        if drawn := [at for at, column in enumerate(columns) if column in self._drawn]:
+            lines = [TRACES * at + trace for at in drawn for trace in range(TRACES)]
+            traces = np.concatenate([self._drawn[columns[at]][:, rows] for at in drawn])
+            terms.append(product(self._parameters["neighbours/w"].take(lines, -2), _flat(traces)))
+        for group, (total, count) in self._sums.items():
             own = (_flat(part[:, rows]) for part in (total, count))
-            terms.append(decoder.members(self.parameters, group, *own))
-        return [term.reshape(len(term), -1, self.traces.shape[-1]) for term in terms]
-
-    def _read(self, columns: Array, rows: Array | slice) -> Array:
-        if isinstance(rows, slice):
-            return _flat(self.traces[self.lines[columns]])
-        return _flat(self.traces[self.lines[columns, None], :, rows].swapaxes(1, 2))
+            terms.append(decoder.members(self._parameters, group, *own))
+        return [term.reshape(len(term), -1, self._shape[1]) for term in terms]
 
     def _pass_on(self, index: int, member: int) -> None:
         """Add a finished member to its group's sum, in the rows that drew any of it."""
-        group, shape = self.decoder.structure.groups[index], self.traces.shape[2:]
-        traces = self._read(group.columns[member], slice(None))
-        features = self.decoder.member(self.parameters, index, traces).reshape(-1, *shape)
-        drawn = np.zeros((1, *shape), features.dtype)
-        drawn[0, self.wanted[group.places[member]].any(0)] = 1
-        total, count = self.sums.get(index, (0, 0))
-        self.sums[index] = (total + features * drawn, count + drawn)
+        group = self._decoder.structure.groups[index]
+        traces = self._observed[group.columns[member], ..., None].repeat(self._shape[1], 3)
+        for own, column in zip(traces, group.columns[member].tolist(), strict=True):
+            own += self._drawn.pop(column, 0)
+        features = self._decoder.member(self._parameters, index, _flat(traces))
+        drew = np.zeros((1, *self._shape), features.dtype)
+        drew[0, self._wanted[group.places[member]].any(0)] = 1
+        total, count = self._sums.get(index, (0, 0))
+        self._sums[index] = (total + features.reshape(-1, *self._shape) * drew, count + drew)
 
 
 def _flat(array: Array) -> Array:

@@ -17,11 +17,9 @@ from foerster_async.backends.flow.decoder import TRACES, tame, traces_of
 from foerster_async.backends.flow.encoder import Encoder
 from foerster_async.backends.flow.law import Walls
 from foerster_async.backends.flow.room import Folded, Room, Rooms
-from foerster_async.backends.flow.surroundings import Surroundings
+from foerster_async.backends.flow.surroundings import EVERY_ROW, Rows, Surroundings
 from foerster_async.model.supports import Array
 
-Rows = Array | slice
-EVERY_ROW = slice(None)
 _PROMPTS_AT_ONCE = 4096
 
 
@@ -69,7 +67,7 @@ class Walk:
         self._x = structure.columns(np.where(observed, values, 0)) * self._seen
         self._encoded = encoder(parameters, self._x, self._seen)
         self._folded = Folded(parameters, flows)
-        self.places = self._wanted.any(1).nonzero()[0]
+        self.places = np.logical_or.reduce(self._wanted, 1).nonzero()[0]
         self._columns = structure.first_column[self.places]
         coupled = self._columns[: self._columns.searchsorted(self._decoder.coupled)]
         slopes = parameters["coupling"].take(coupled, -2).take(coupled, -1)
@@ -82,9 +80,10 @@ class Walk:
         self._history: Array | None = None
         self._residuals = np.zeros((coupled, *whole.shape), self.dtype)
         residuals = self._residuals.reshape(coupled, flows, whole.size // flows).swapaxes(0, 1)
-        self._surroundings = Surroundings.of(
-            self._decoder, self._parameters, self.places, self._wanted, self._x, self._seen, draws
-        )
+        self._surroundings = None
+        if self.structure.has_neighbours[self.places].any():
+            question = self._wanted, self._x, self._seen
+            self._surroundings = Surroundings(self._decoder, self._parameters, *question, draws)
         rows: Rows
         for turn, (place, everyone, boxed, prompt, bias, centre, scale, walls) in enumerate(
             self._plan()
@@ -113,7 +112,10 @@ class Walk:
         rooms.take_back(whole)
 
     def _decode(self, room: Room, place: int, rows: Rows, prompt: Array, bias: Array) -> None:
-        terms = [] if self._surroundings is None else self._surroundings.terms(place, rows)
+        terms = []
+        if self._surroundings is not None:
+            prompt = prompt + self._surroundings.prompt(place, rows)
+            terms = self._surroundings.terms(place, rows)
         if self._history is not None:
             terms.append(self._history if rows is EVERY_ROW else self._history[:, rows])
         if terms:
@@ -190,7 +192,7 @@ class Walk:
             centre, scale = centre[..., None], np.exp(log_scale)[..., None]
             yield from zip(
                 places.tolist(),
-                self._wanted[places].all(1).tolist(),
+                np.logical_and.reduce(self._wanted[places], 1).tolist(),
                 structure.boxed[places].tolist(),
                 prompts[..., None],
                 decoder.head_bias(self._parameters, kinds).swapaxes(0, -2),
