@@ -174,6 +174,10 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
 
     try:
         return await _run(with_bar, on_progress, _Place(start, int, int))
+    except BaseException as error:
+        if not isinstance(error, GeneratorExit) and (lane := _quick_lane.get(None)):
+            lane.tidy()
+        raise
     finally:
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
@@ -187,7 +191,8 @@ async def run_quick(work: Callable[[Job], T]) -> T:
     """
     if (lane := _quick_lane.get(None)) is None:
         _quick_lane.set(lane := _Lane())
-    lane.tidy_when_idle |= lane.callers > 0
+    if lane.callers:
+        lane.tidy()
     lane.callers += 1
     try:
         with contextlib.ExitStack() as everything:
@@ -197,24 +202,22 @@ async def run_quick(work: Callable[[Job], T]) -> T:
                 holder.callback(semaphore.release)
             return await _run(work, None, _Place(lane.start, turn.close, everything.close))
     except BaseException:
-        lane.tidy_when_idle = True
+        lane.tidy()
         raise
     finally:
-        lane.callers -= 1
-        if lane.tidy_when_idle and not lane.callers:
-            lane.end_threads()
+        lane.leave()
 
 
 class _Lane:
     """The threads of one event loop's quick calls. Starting one would add a fifth to a call's cost.
 
-    So one waits for the next call, for as long as the loop exists. After calls that overlapped,
-    failed or were cancelled, all end.
+    So one waits for the next call, for as long as the loop exists. All end after quick calls that
+    overlapped, and after any job that failed or was cancelled.
     """
 
     def __init__(self) -> None:
         self.callers = 0
-        self.tidy_when_idle = False
+        self._untidy = False
         self.turn = anyio.Semaphore(1, fast_acquire=True)
         self.places = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
         self._pool: ThreadPoolExecutor | None = None
@@ -223,9 +226,16 @@ class _Lane:
         self._pool = self._pool or ThreadPoolExecutor(sys.maxsize, "foerster")
         self._pool.submit(body)
 
-    def end_threads(self) -> None:
-        pool, self._pool, self.tidy_when_idle = self._pool, None, False
-        if pool is not None:
+    def leave(self) -> None:
+        self.callers -= 1
+        if self._untidy:
+            self.tidy()
+
+    def tidy(self) -> None:
+        """End the threads, as soon as no call needs them."""
+        self._untidy = self.callers > 0
+        if self._pool is not None and not self.callers:
+            pool, self._pool = self._pool, None
             pool.shutdown()
 
 

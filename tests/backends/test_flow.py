@@ -162,6 +162,15 @@ def test_many_points_of_one_question_have_the_densities_that_each_has_alone(layo
         np.testing.assert_allclose(together[at], alone, atol=1e-9)
 
 
+def test_skipping_traces_whose_weights_are_zero_changes_no_draw():
+    network, parameters = scrambled(MIXED)
+    none, next_to_none = (
+        draw(network, parameters | {"traces": size * parameters["traces"]}, *question(MIXED, 9), 5)
+        for size in (0, 1e-30)
+    )
+    np.testing.assert_allclose(none, next_to_none)
+
+
 def test_a_long_series_has_no_more_decoder_weights_than_a_shorter_one():
     def shapes(length):
         layout = layout_of((TARGET, (), 0), (FREE, (length,), 0))

@@ -10,6 +10,7 @@ from examples.influenza import IN_BED, outbreak
 from foerster_async import deterministic, dist, repeat, sample
 from foerster_async.inference.drawing import _unusual
 from foerster_async.inference.query import Query
+from foerster_async.runtime.frozen import fields_of
 from foerster_async.simulation.tables import Table
 from tests.inference.untrained import untrained
 from tests.models import chain, gaussian
@@ -160,7 +161,7 @@ async def test_each_row_is_judged_under_its_own_mask_among_thousands_of_slots():
     y[8, 900] = x[39, :900] = np.ma.masked
     table = Table(40, {"x": x.data, "y": y.data}, {"x": ~x.mask, "y": ~y.mask})
     assert sorted(_unusual(fitted, Query.of(fitted, table))) == [7, 39]
-    assert sum(part.nbytes for part in vars(fitted.familiar).values()) < 1_000_000
+    assert sum(part.nbytes for part in fields_of(fitted.familiar).values()) < 1_000_000
 
 
 async def test_a_constant_that_moved_is_named():
@@ -176,7 +177,7 @@ async def test_a_constant_that_moved_is_named():
 
 async def test_a_damaged_record_is_refused():
     fitted = await untrained(shapes, rows=8000)
-    for name, part in vars(fitted.familiar).items():
+    for name, part in fields_of(fitted.familiar).items():
         assert part.size
         spoilt = np.full_like(part, np.nan if part.dtype.kind == "f" else 100)
         for damaged in part[None], part.astype(complex), spoilt[1:] if "cells" in name else spoilt:

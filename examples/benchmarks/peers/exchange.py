@@ -14,7 +14,7 @@ def serve(train, version):
     seconds = time.perf_counter() - began
     draws = [draw(observation, int(job["draws"])) for observation in job["observations"]]
     latencies = []
-    for observation in job["observations"][:5]:
+    for observation in [*job["observations"][:10]] * 3:
         began = time.perf_counter()
         draw(observation, 1000)
         latencies.append(time.perf_counter() - began)

@@ -34,6 +34,8 @@ class Folded:
         both[:, :-1, 2 * width :] = head
         table = parameters["traces"]
         self.traces = table.reshape(flows, 1, TRACES * table.shape[-3], 2 * width).mT
+        self.heeds_traces = bool(np.count_nonzero(table))
+        """Training zeroes them where the unknowns depend on one another linearly, or not at all."""
         self.head_bias = both[:, -1, 2 * width :]
         self.inner, self.head = both[:, None, :, : 2 * width].mT, both[:, None, :, 2 * width :].mT
 

@@ -141,7 +141,7 @@ class Walk:
             self._residuals[turn, rows] = room.residual
         if self._surroundings is not None:
             self._surroundings.note(column, rows, room.traces[None])
-        if place < self.structure.plain:
+        if place < self.structure.plain and self._folded.heeds_traces:
             self._remember(rows, room.term(self._table(column, 1)))
 
     def settle_label(self, step: Step, code: Array) -> None:
