@@ -108,26 +108,31 @@ class FlowNetwork(Network):
     def log_prob(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array
     ) -> Array:
-        structure, total = self.structure, np.zeros(len(values))
-        # Rows that ask one question are the draws of one row, and share its encoding.
-        shared = _one_question(values, observed, wanted)
-        size = _CHUNK if shared else self._most_rows
-        for first in range(0, len(values), size):
-            rows = slice(first, first + size)
-            if not (shared and first):
-                own = slice(1) if shared else rows
-                walk, asked = self._walk(parameters, values[own], observed[own], wanted[own])
-            places, boxed = walk.places, structure.boxed[walk.places]
-            given = values[rows].T[structure.slot[places]].astype(float)
-            plain = box.from_probits(given, boxed)
-            points = plain[:, None].repeat(self.flows, 1)
-            each = log_densities(
-                walk,
-                points if shared else points.reshape(len(places), self.flows * given.shape[1], 1),
-            )
-            slopes = np.where(asked[places[boxed]], box.log_slope(given[boxed]), 0)
-            total[rows] = np.logaddexp.reduce(each.reshape(self.flows, -1)) + slopes.sum(0)
-        return total - math.log(self.flows)
+        total = np.zeros(len(values))
+        if len(values) > 1 and _one_question(values, observed, wanted):
+            # Such rows are the draws of one row, and share its encoding.
+            walk, asked = self._walk(parameters, values[:1], observed[:1], wanted[:1])
+            for first in range(0, len(values), _CHUNK):
+                rows = slice(first, first + _CHUNK)
+                total[rows] = self._log_probs(walk, asked, values[None, rows])[0]
+            return total
+        for first in range(0, len(values), self._most_rows):
+            rows = slice(first, first + self._most_rows)
+            walk, asked = self._walk(parameters, values[rows], observed[rows], wanted[rows])
+            total[rows] = self._log_probs(walk, asked, values[rows, None])[:, 0]
+        return total
+
+    def _log_probs(self, walk: Walk, asked: Array, values: Array) -> Array:
+        """(rows, draws) from (rows, draws, slots)."""
+        boxed, (rows, draws, _) = self.structure.boxed[walk.places], values.shape
+        given = np.moveaxis(values[..., self.structure.slot[walk.places]], 2, 0).astype(float)
+        plain = box.from_probits(given.reshape(len(given), rows * draws), boxed).reshape(
+            given.shape
+        )
+        each = log_densities(walk, np.tile(plain, (1, self.flows, 1)))
+        mixed = np.logaddexp.reduce(each.reshape(self.flows, rows, draws)) - math.log(self.flows)
+        slopes = np.where(asked[walk.places[boxed], :, None], box.log_slope(given[boxed]), 0)
+        return mixed + slopes.sum(0)
 
     def _places(self, values: Array) -> Array:
         """(places, rows) in float64, from (rows, slots)."""
@@ -140,12 +145,8 @@ class FlowNetwork(Network):
         order = self.structure.slot
         observed = observed.T[order]
         asked = wanted.T[order] & ~observed & self.structure.drawable[:, None]
-        question = (
-            self._places(values).clip(-1e30, 1e30).astype(self.backend.dtype),
-            observed,
-            asked,
-        )
-        return Walk(self.encoder, self._rooms, parameters, question), asked
+        places = self._places(values).clip(-1e30, 1e30).astype(self.backend.dtype)
+        return Walk(self.encoder, self._rooms, parameters, (places, observed, asked)), asked
 
 
 def _one_question(values: Array, observed: Array, wanted: Array) -> bool:
