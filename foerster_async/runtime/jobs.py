@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -25,13 +25,14 @@ from foerster_async.errors import InvalidTypeError
 from foerster_async.runtime.bars import Show, default_bar
 from foerster_async.runtime.interrupts import Interrupter
 from foerster_async.runtime.interrupts import Stopped as Stopped
+from foerster_async.runtime.lane import Lane
 from foerster_async.runtime.progress import OnProgress, Progress
 
 T = TypeVar("T")
 
 REPORT_INTERVAL = 0.1
 QUICK_SECONDS, QUICK_THREADS = 0.02, 4
-_quick_lane: RunVar["_Lane"] = RunVar("foerster_async quick lane")
+_quick_lane: RunVar[Lane] = RunVar("foerster_async quick lane")
 
 
 class Job:
@@ -190,10 +191,8 @@ async def run_quick(work: Callable[[Job], T]) -> T:
     Work that proves slow passes the turn on, and work that awaits the user's code stands aside.
     """
     if (lane := _quick_lane.get(None)) is None:
-        _quick_lane.set(lane := _Lane())
-    if lane.callers:
-        lane.tidy()
-    lane.callers += 1
+        _quick_lane.set(lane := Lane(QUICK_THREADS))
+    lane.enter()
     try:
         with contextlib.ExitStack() as everything:
             turn = everything.enter_context(contextlib.ExitStack())
@@ -206,37 +205,6 @@ async def run_quick(work: Callable[[Job], T]) -> T:
         raise
     finally:
         lane.leave()
-
-
-class _Lane:
-    """The threads of one event loop's quick calls. Starting one would add a fifth to a call's cost.
-
-    So one waits for the next call, for as long as the loop exists. All end after quick calls that
-    overlapped, and after any job that failed or was cancelled.
-    """
-
-    def __init__(self) -> None:
-        self.callers = 0
-        self._untidy = False
-        self.turn = anyio.Semaphore(1, fast_acquire=True)
-        self.places = anyio.Semaphore(QUICK_THREADS, fast_acquire=True)
-        self._pool: ThreadPoolExecutor | None = None
-
-    def start(self, body: Callable[[], None]) -> None:
-        self._pool = self._pool or ThreadPoolExecutor(sys.maxsize, "foerster")
-        self._pool.submit(body)
-
-    def leave(self) -> None:
-        self.callers -= 1
-        if self._untidy:
-            self.tidy()
-
-    def tidy(self) -> None:
-        """End the threads, as soon as no call needs them."""
-        self._untidy = self.callers > 0
-        if self._pool is not None and not self.callers:
-            pool, self._pool = self._pool, None
-            pool.shutdown()
 
 
 class _Place(NamedTuple):

@@ -30,7 +30,8 @@ from foerster_async.training.fitted import (
 from foerster_async.training.loop import Loop
 from foerster_async.training.masks import MaskSampler
 from foerster_async.training.novelty import Familiar
-from foerster_async.training.updates import State, Updater
+from foerster_async.training.packing import State
+from foerster_async.training.updates import Updater
 
 SOURCE_FLOW = Flow(width=32, depth=1, decoder_width=16, components=8)
 SOURCE_UPDATES, SOURCE_BATCH = 150, 512

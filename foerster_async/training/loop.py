@@ -22,8 +22,9 @@ from foerster_async.training.fitted import (
     MaskLoss,
     Receipt,
 )
+from foerster_async.training.packing import State
 from foerster_async.training.schedule import Schedule, Verdict
-from foerster_async.training.updates import State, Updater
+from foerster_async.training.updates import Updater
 
 CHUNK_SECONDS = 0.08
 RECENT = 20

@@ -18,18 +18,15 @@ import numpy as np
 
 from foerster_async.backends.contract import FIXED, Backend, Network, Parameters, Recipe
 from foerster_async.backends.devices import jitted, on_cpu, placed
-from foerster_async.backends.layers import MATRIX, Shapes, pad_rows
+from foerster_async.backends.layers import Shapes, pad_rows
 from foerster_async.backends.layout import Layout
 from foerster_async.model.supports import Array
-
-State = dict[str, Array]
-"""`weights/NAME`, `average/NAME`, the fixed parameters, and the optimizer's own arrays."""
+from foerster_async.training.packing import TILE, Packing, State
 
 _NEGLIGIBLE = 1e-7
 _ODD_WORD = 0x9E3779B9
 _BLOCK_VALUES = 500_000
 _LONGEST_BLOCK = 50
-_TILE, _LONGEST_SIDE = 32, 1024
 _SQUARE_MOMENTUM = 0.99
 _MOMENTUM_BY_STEP = (300, 1000), (0.9, 0.95)
 """Early updates must turn quickly, and later ones gain from averaging out noise."""
@@ -57,7 +54,7 @@ class Updater:
         self.block = min(
             max(_BLOCK_VALUES // (recipe.batch * network.layout.slots), 1), _LONGEST_BLOCK
         )
-        self._packing = _Packing(network.shapes())
+        self._packing = Packing(network.shapes())
 
     def state_shapes(self) -> Shapes:
         packing = self._packing
@@ -69,7 +66,7 @@ class Updater:
     def start(self, parameters: Parameters) -> State:
         dtype = self.network.backend.dtype
         state = {name: np.zeros(shape, dtype) for name, shape in self._packing.optimizer.items()}
-        state["axes"] += np.eye(_TILE, dtype=dtype)
+        state["axes"] += np.eye(TILE, dtype=dtype)
         for name, value in parameters.items():
             for part in ("",) if name.startswith(FIXED) else ("weights/", "average/"):
                 state[part + name] = np.array(value, dtype)
@@ -146,70 +143,6 @@ class Updater:
         return run
 
 
-class _Packing:
-    """Each trained parameter's place in one vector, matrices first, and in the stack of tiles."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        self.fixed = {name: shape for name, shape in shapes.items() if name.startswith(FIXED)}
-        trained = {name: shape for name, shape in shapes.items() if name not in self.fixed}
-        self.matrices = {
-            name: shape
-            for name, shape in trained.items()
-            if name.endswith(MATRIX) and all(shape) and max(shape[-2:]) <= _longest_side(shape)
-        }
-        self.trained = self.matrices | trained
-        self.ends = np.cumsum([math.prod(shape) for shape in self.trained.values()]).tolist()
-        self.matrix_entries = sum(math.prod(shape) for shape in self.matrices.values())
-        tiles = sum(
-            math.prod(shape[:-2]) * math.ceil(shape[-2] / _TILE) * math.ceil(shape[-1] / _TILE)
-            for shape in self.matrices.values()
-        )
-        rest = (self.ends[-1] - self.matrix_entries,)
-        self.optimizer: Shapes = {
-            "momentum": rest,
-            "square": rest,
-            "tile_momentum": (tiles, _TILE, _TILE),
-            "tile_square": (tiles, _TILE, _TILE),
-            "axes": (2, tiles, _TILE, _TILE),
-            "spread": (2, tiles, _TILE, _TILE),
-        }
-
-    def tiles(self) -> Array:
-        """(tiles, side, side) indices into the vector, with -1 for padding."""
-        tiles = [np.zeros((0, _TILE, _TILE), int)]
-        indices = self.split(np.arange(self.ends[-1]))
-        for name, (*_, rows, columns) in self.matrices.items():
-            padding = ((0, 0), (0, -rows % _TILE), (0, -columns % _TILE))
-            padded = np.pad(indices[name].reshape(-1, rows, columns), padding, constant_values=-1)
-            cut = padded.reshape(-1, _TILE, padded.shape[2] // _TILE, _TILE)
-            tiles.append(cut.swapaxes(1, 2).reshape(-1, _TILE, _TILE))
-        return np.concatenate(tiles)
-
-    def split(self, vector: Any) -> Parameters:
-        pieces = vector.__array_namespace__().split(vector, self.ends[:-1])
-        return {
-            name: piece.reshape(shape)
-            for (name, shape), piece in zip(self.trained.items(), pieces, strict=True)
-        }
-
-    def pack(self, state: State, weights: str) -> State:
-        return {name: state[name] for name in self.optimizer} | {
-            vector: np.concatenate([np.ravel(state[part + name]) for name in self.trained])
-            for vector, part in (("weights", weights), ("average", "average/"))
-        }
-
-    def unpack(self, packed: State) -> State:
-        state = {name: packed[name] for name in self.optimizer}
-        for part in ("weights", "average"):
-            state |= {f"{part}/{name}": value for name, value in self.split(packed[part]).items()}
-        return state
-
-
-def _longest_side(shape: tuple[int, ...]) -> int:
-    """A longer matrix is a table, with a line for each slot. Its tiles would not pay."""
-    return max(_LONGEST_SIDE, 8 * min(shape[-2:]))
-
-
 def _renews(step: int) -> bool:
     return step in _EARLY_RENEWALS or (step > 0 and step % _RENEWAL == 0)
 
@@ -227,7 +160,7 @@ def _with_new_axes(packed: State) -> State:
     axes = packed["axes"] @ turn
     return packed | {
         "axes": 1.5 * axes - 0.5 * axes @ (axes.mT @ axes),  # or rounding errors would pile up
-        "spread": sizes[..., None] * np.eye(_TILE, dtype=turn.dtype),
+        "spread": sizes[..., None] * np.eye(TILE, dtype=turn.dtype),
         "tile_momentum": left.mT @ packed["tile_momentum"] @ right,
         "tile_square": left.mT**2 @ packed["tile_square"] @ right**2,
     }
@@ -243,7 +176,7 @@ def _adam(momentum: Any, square: Any, gradient: Any, inertia: Any) -> tuple[Any,
 @functools.lru_cache(maxsize=32)
 def _compiled(backend: Backend, layout: Layout, parts: int) -> Callable[..., Any]:
     network = backend.build(layout)
-    packing = _Packing(network.shapes())
+    packing = Packing(network.shapes())
     tiles, entries = packing.tiles(), packing.matrix_entries
     untile = np.argsort(tiles, None)[tiles.size - entries :]
 

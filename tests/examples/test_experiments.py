@@ -8,7 +8,7 @@ import pytest
 from matplotlib.image import imread
 
 from examples import gaussian, interventions, state_space
-from examples.benchmarks import comparison, large
+from examples.benchmarks import calls, comparison, large
 from examples.benchmarks.runs import Runs
 
 
@@ -48,3 +48,9 @@ def test_the_score_of_a_normal_against_its_own_draws_is_known():
     rng = np.random.default_rng(0)
     found = large.crps(rng.normal(size=(20_000, 20, 1)), rng.normal(size=(20_000, 1)))
     assert found == pytest.approx(1 / np.sqrt(np.pi), abs=0.01)
+
+
+async def test_the_benchmark_of_every_call_times_each_twice():
+    cells = await calls.measure("Flow", readings=3, times=1, updates=100)
+    assert len(cells) == 14
+    assert all(min(map(float, cell.split(" / ")[:2])) > 0 for cell in cells.values())

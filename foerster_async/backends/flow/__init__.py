@@ -4,7 +4,7 @@ An encoder reads whatever is observed, once for each query. A light decoder then
 slots one after another, so draws cost little and the density is exact, with exact masses for
 labels.
 
-- `structure` reads the layout, and `sizes` holds the defaults.
+- `structure` and `grids` read the layout, and `sizes` holds the defaults.
 - `encoder` and `decoder` are the two halves. `gaussian` is the linear answer that they correct,
   and `law` what they give for a slot.
 - `loss` runs them for training. `walk` runs them for queries, with its arithmetic in `room`, what

@@ -6,26 +6,19 @@ follow, member by member, and embeddings come last. Slots are drawn in that orde
 a position in it.
 """
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from foerster_async.backends.flow.arrays import namespace
+from foerster_async.backends.flow.grids import grids_of, neighbourhoods, patches_of, stretches
 from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
 from foerster_async.model.supports import Array
 
 FARTHEST = 30
-_SHORTEST_AXIS = 12
 _SMALLEST_GRID = 48
-_MOST_CHANNELS = 16
-_PATCHES = {1: (12, 8), 2: (5, 4)}  # size and stride, by the number of axes
 _MOST_UNTIED = 512
-_STRETCHES = {1: 16, 2: 4}  # along each axis
-_REACH = {1: 4, 2: 2}
 _SPAN, _LONGEST_SPAN = 16, 128
 
 
@@ -39,16 +32,6 @@ class Group:
     """(members, columns per member)"""
     span: int
     """How many members are drawn together in training. Later ones are drawn like the last."""
-
-
-@dataclass(frozen=True)
-class Patches:
-    """Overlapping windows on a series or an image, which share weights."""
-
-    columns: Array
-    """(patches, columns per patch), with -1 for none."""
-    positions: Array
-    """(patches, axes), from -1 to 1."""
 
 
 class Structure:
@@ -94,9 +77,9 @@ class Structure:
         )
 
         plain_column = np.where(taken | (layout.role == CONTEXT), -1, self.first_column[place_of])
-        grids = [np.where(grid < 0, -1, plain_column[grid]) for grid in _grids(layout)]
+        grids = [np.where(grid < 0, -1, plain_column[grid]) for grid in grids_of(layout)]
         grids = [grid for grid in grids if (grid >= 0).sum() >= _SMALLEST_GRID]
-        self.patches = [_patches(grid) for grid in grids if grid.max() >= self.target_end]
+        self.patches = [patches_of(grid) for grid in grids if grid.max() >= self.target_end]
 
         leader = self._leaders(grids)
         _, self.line, counts = np.unique(leader, return_inverse=True, return_counts=True)
@@ -143,13 +126,8 @@ class Structure:
                 (grid >= self.target_end) & (grid < self.drawn_end) & (self.column_label[grid] < 0)
             )
             if free.sum() > _MOST_UNTIED:
-                sides = [*[_STRETCHES[grid.ndim - 1]] * (grid.ndim - 1), grid.shape[-1]]
-                cells = [
-                    i * n // size
-                    for i, n, size in zip(free.nonzero(), sides, grid.shape, strict=True)
-                ]
                 _, first, stretch = np.unique(
-                    np.ravel_multi_index(cells, sides), return_index=True, return_inverse=True
+                    stretches(grid)[free], return_index=True, return_inverse=True
                 )
                 leader[grid[free]] = grid[free][first[stretch]]
         return leader
@@ -165,9 +143,7 @@ class Structure:
         for group in self.groups:
             add(group.places, group.columns[:, None])
         for grid in grids:
-            reach = _REACH[grid.ndim - 1]
-            padding = [(reach, reach)] * (grid.ndim - 1) + [(0, 0)]
-            windows = _windows(np.pad(grid, padding, constant_values=-1), 2 * reach + 1, 1)
+            windows = neighbourhoods(grid)
             cells = grid.reshape(len(windows), -1)
             add(self.column_place[cells[cells >= 0]], windows[np.nonzero(cells >= 0)[0]])
         return np.concatenate(blocks, 1)
@@ -184,44 +160,3 @@ class Structure:
             [np.arange(self.plain), *(group.places[: group.span].ravel() for group in self.groups)]
         )
         return places[self.role[places] == role]
-
-
-def _grids(layout: Layout) -> Iterator[Array]:
-    """Series and images as slots, (*axes, channels), with -1 for none.
-
-    Arrays with the same long axes are channels of one grid, and so are variables named by an index.
-    """
-    order = np.argsort(layout.variable, kind="stable")
-    sizes = np.bincount(layout.variable, minlength=len(layout.shapes))
-    arrays: dict[tuple[int, ...], list[Array]] = defaultdict(list)
-    indexed: dict[int, list[int]] = defaultdict(list)
-    for slots, shape, index in zip(
-        np.split(order, np.cumsum(sizes)[:-1]), layout.shapes, layout.indices, strict=True
-    ):
-        axes = [axis for axis, size in enumerate(shape) if size >= _SHORTEST_AXIS][:2]
-        if axes and len(slots):
-            grid = np.moveaxis(slots.reshape(shape), axes, range(len(axes)))
-            arrays[grid.shape[: len(axes)]].append(grid.reshape(*grid.shape[: len(axes)], -1))
-        elif index:
-            indexed[index[-1]].extend(slots)
-    if len(indexed) >= _SHORTEST_AXIS:
-        steps = [indexed[index][:_MOST_CHANNELS] for index in sorted(indexed)]
-        arrays[len(steps),].append(np.array(list(itertools.zip_longest(*steps, fillvalue=-1))).T)
-    for channels in arrays.values():
-        yield np.concatenate(channels, -1)[..., :_MOST_CHANNELS]
-
-
-def _windows(grid: Array, size: int, stride: int) -> Array:
-    axes = tuple(range(grid.ndim - 1))
-    views = np.lib.stride_tricks.sliding_window_view(grid, (size,) * len(axes), axes)
-    views = views[(slice(None, None, stride),) * len(axes)]
-    return views.reshape(np.prod(views.shape[: len(axes)]), -1)
-
-
-def _patches(grid: Array) -> Patches:
-    size, stride = _PATCHES[grid.ndim - 1]
-    padding = [(0, (size - length) % stride) for length in grid.shape[:-1]]
-    padded = np.pad(grid, [*padding, (0, 0)], constant_values=-1)
-    ticks = [np.linspace(-1, 1, (length - size) // stride + 1) for length in padded.shape[:-1]]
-    positions = np.stack(np.meshgrid(*ticks, indexing="ij"), -1)
-    return Patches(_windows(padded, size, stride), positions.reshape(-1, len(ticks)))
