@@ -162,11 +162,15 @@ def test_many_points_of_one_question_have_the_densities_that_each_has_alone(layo
         np.testing.assert_allclose(together[at], alone, atol=1e-9)
 
 
-def test_skipping_traces_whose_weights_are_zero_changes_no_draw():
-    network, parameters = scrambled(MIXED)
+@pytest.mark.parametrize(("layout", "name"), [(MIXED, "traces"), (GROUPED, "member0/of/")])
+def test_skipping_terms_whose_weights_are_zero_changes_no_draw(layout, name):
+    network, parameters = scrambled(layout)
+
+    def scaled(size):
+        return {key: size * p if key.startswith(name) else p for key, p in parameters.items()}
+
     none, next_to_none = (
-        draw(network, parameters | {"traces": size * parameters["traces"]}, *question(MIXED, 9), 5)
-        for size in (0, 1e-30)
+        draw(network, scaled(size), *question(layout, 9), 5) for size in (0, 1e-30)
     )
     np.testing.assert_allclose(none, next_to_none)
 

@@ -97,9 +97,14 @@ class Decoder:
     def members(self, parameters: Parameters, group: int, total: Any, count: Any) -> Any:
         """The term for `count` earlier members, whose features sum to `total`."""
         xp = namespace(total)
-        size = xp.log1p(xp.minimum(count, self.structure.groups[group].span - 1)) + 0 * total[:1]
+        size = self.group_size(group, count) + 0 * total[:1]
         features = xp.concatenate([total / xp.maximum(count, 1), size])
         return product(parameters[f"members{group}/w"], features)
+
+    def group_size(self, group: int, count: Any) -> Any:
+        """The last feature of that term."""
+        xp = namespace(count)
+        return xp.log1p(xp.minimum(count, self.structure.groups[group].span - 1))
 
     def head_bias(self, parameters: Parameters, kinds: Any) -> Any:
         """(queries, outputs)"""

@@ -112,10 +112,10 @@ class Walk:
         rooms.take_back(whole)
 
     def _decode(self, room: Room, place: int, rows: Rows, prompt: Array, bias: Array) -> None:
-        terms = []
+        terms: list[Array] = []
         if self._surroundings is not None:
-            prompt = prompt + self._surroundings.prompt(place, rows)
-            terms = self._surroundings.terms(place, rows)
+            constant, terms = self._surroundings.terms(place, rows)
+            prompt = prompt + constant
         if self._history is not None:
             terms.append(self._history if rows is EVERY_ROW else self._history[:, rows])
         if terms:
