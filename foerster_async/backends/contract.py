@@ -98,6 +98,10 @@ class Network(ABC):
     ) -> "jax.Array":
         """(rows,) losses of complete rows. Traceable; the caller compiles it."""
 
+    def prepared(self, parameters: Parameters) -> Parameters:
+        """Parameters of the same shapes, less what is negligible, arranged for quick draws."""
+        return parameters
+
     @abstractmethod
     def draw(
         self,

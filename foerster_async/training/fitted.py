@@ -210,7 +210,7 @@ class Fitted(Displayed):
     def _averaged(self) -> Parameters:
         from foerster_async.training.updates import averaged
 
-        parameters = averaged(dict(self.state))
+        parameters = self.network.prepared(averaged(dict(self.state)))
         make_read_only(parameters.values())
         return parameters
 

@@ -14,6 +14,7 @@ from scipy import special, stats
 from foerster_async.backends.contract import FIXED
 from foerster_async.backends.devices import placed
 from foerster_async.backends.flow import Flow, loss
+from foerster_async.backends.flow.pruning import used_units
 from foerster_async.backends.flow.structure import Structure
 from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
 from foerster_async.errors import InvalidTypeError, InvalidValueError
@@ -173,6 +174,20 @@ def test_skipping_terms_whose_weights_are_zero_changes_no_draw(layout, name):
         draw(network, scaled(size), *question(layout, 9), 5) for size in (0, 1e-30)
     )
     np.testing.assert_allclose(none, next_to_none)
+
+
+@pytest.mark.parametrize("members", [1, 3])
+@pytest.mark.parametrize("share", [0.5, 1])
+@pytest.mark.parametrize("layout", [MIXED, GROUPED], ids=["mixed", "grouped"])
+def test_leaving_out_unused_units_changes_no_density(layout, share, members):
+    network, parameters = scrambled(layout, members=members)
+    unused = np.random.default_rng(0).random(parameters["inner/of/b"].shape) < share
+    parameters["inner/of/b"] *= np.where(unused, 1e-12, 1)
+    parameters["inner/of/w"] *= np.where(unused, 1e-12, 1)[..., None, :]
+    prepared = network.prepared(parameters)
+    assert used_units(prepared) == np.max((~unused).sum(-1)) < used_units(parameters)
+    densities = [network.log_prob(own, *question(layout, 20)) for own in (parameters, prepared)]
+    np.testing.assert_allclose(*densities, atol=1e-8)
 
 
 def test_a_long_series_has_no_more_decoder_weights_than_a_shorter_one():

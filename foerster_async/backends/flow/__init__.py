@@ -9,7 +9,7 @@ labels.
   and `law` what they give for a slot.
 - `loss` runs them for training. `walk` runs them for queries, with its arithmetic in `room`, what
   slots learn of their neighbours in `surroundings`, and its noise in `sampler`.
-- `network` joins them, and `ensemble` mixes several.
+- `network` joins them, `pruning` finds what draws can skip, and `ensemble` mixes several.
 """
 
 import dataclasses

@@ -24,7 +24,7 @@ def from_probits(values: Any, boxed: Array) -> Any:
     return namespace(values).where(boxed[:, None], EDGE * erf(values * math.sqrt(0.5)), values)
 
 
-def share_units(boxed: Array, dtype: np.dtype) -> Array:
+def share_units(boxed: Array, dtype: str) -> Array:
     """(places, 1, 1) factors that bring the `boxed` places from the plain scale to shares."""
     return np.where(boxed, 0.5 / EDGE, 1).astype(dtype)[:, None, None]
 

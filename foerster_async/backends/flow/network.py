@@ -10,6 +10,7 @@ from foerster_async.backends.contract import Network, Parameters, Recipe
 from foerster_async.backends.flow import box
 from foerster_async.backends.flow.decoder import Decoder
 from foerster_async.backends.flow.encoder import Encoder
+from foerster_async.backends.flow.pruning import used_first
 from foerster_async.backends.flow.room import Rooms
 from foerster_async.backends.flow.sampler import log_densities, sample
 from foerster_async.backends.flow.sizes import default_recipe
@@ -41,6 +42,7 @@ class FlowNetwork(Network):
         self.flows = backend.members or 1
         """The trained parameters of more than one are stacked."""
         self._rooms = Rooms(self.decoder, self.flows, backend.dtype)
+        self._share_units = box.share_units(self.structure.boxed, backend.dtype)
         most = min(_CHUNK_COLUMNS // len(self.structure.column_place), _CHUNK)
         self._most_rows = max(most // self.flows, 1)
 
@@ -62,6 +64,9 @@ class FlowNetwork(Network):
         from foerster_async.backends.flow.loss import loss
 
         return loss(self.encoder, self.decoder, parameters, values, observed, key)
+
+    def prepared(self, parameters: Parameters) -> Parameters:
+        return used_first(parameters)
 
     def draw(
         self,
@@ -101,7 +106,7 @@ class FlowNetwork(Network):
                 count = min(_CHUNK, draws - done)
                 found = sample(walk, asked[places], count, rngs[rows], check)
                 if structure.draws_boxed:
-                    found *= box.share_units(structure.boxed[places], found.dtype)
+                    found *= self._share_units[places]
                 drawn[structure.slot[places], rows, done : done + count] = found
         return drawn.transpose(1, 2, 0)
 

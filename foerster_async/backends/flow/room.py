@@ -15,6 +15,7 @@ from foerster_async.backends.contract import Parameters
 from foerster_async.backends.flow.arrays import blocks
 from foerster_async.backends.flow.decoder import TRACES, Decoder
 from foerster_async.backends.flow.law import LOG_SDS, Law, Walls, within_reach
+from foerster_async.backends.flow.pruning import used_units
 from foerster_async.backends.flow.structure import FARTHEST
 from foerster_async.model.supports import Array
 
@@ -28,16 +29,18 @@ class Folded:
     def __init__(self, parameters: Parameters, flows: int) -> None:
         head = parameters["head/w"]
         width, outputs = head.shape[-2:]
-        both = np.empty((flows, width + 1, 2 * width + outputs), head.dtype)
-        for part, own in ("on", both[..., :width]), ("of", both[..., width : 2 * width]):
-            own[:, :-1], own[:, -1] = parameters[f"inner/{part}/w"], parameters[f"inner/{part}/b"]
-        both[:, :-1, 2 * width :] = head
+        self.used = used = used_units(parameters)
+        both = np.empty((flows, width + 1, 2 * used + outputs), head.dtype)
+        for name, own in ("inner/on", both[..., :used]), ("inner/of", both[..., used : 2 * used]):
+            own[:, :-1] = parameters[name + "/w"][..., :used]
+            own[:, -1] = parameters[name + "/b"][..., :used]
+        both[:, :-1, 2 * used :] = head
         table = parameters["traces"]
         self.traces = table.reshape(flows, 1, TRACES * table.shape[-3], 2 * width).mT
         self.heeds_traces = bool(np.count_nonzero(table))
         """Training zeroes them where the unknowns depend on one another linearly, or not at all."""
-        self.head_bias = both[:, -1, 2 * width :]
-        self.inner, self.head = both[:, None, :, : 2 * width].mT, both[:, None, :, 2 * width :].mT
+        self.head_bias = both[:, -1, 2 * used :]
+        self.inner, self.head = both[:, None, :, : 2 * used].mT, both[:, None, :, 2 * used :].mT
 
 
 class Room:
@@ -86,11 +89,13 @@ class Room:
         switch, signal, hidden = self._gate
         np.maximum(switch, self._zeros, out=switch)
         np.multiply(switch, signal, hidden)
-        for source, target in self._products[1]:
-            np.matmul(folded.inner, source, target)
-        np.maximum(switch, self._zeros, out=switch)
-        switch *= signal
-        hidden += switch
+        if used := folded.used:
+            for source, target in self._products[1]:
+                np.matmul(folded.inner, source, target[:, :, : 2 * used])
+            switch, hidden = switch[:used], hidden[:used]
+            np.maximum(switch, self._zeros[:used], out=switch)
+            switch *= self.inputs[used : 2 * used]
+            hidden += switch
         folded.head_bias[...] = head_bias
         for source, target in self._products[2]:
             np.matmul(folded.head, source, target)
