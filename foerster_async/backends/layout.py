@@ -11,7 +11,7 @@ from foerster_async.model.supports import Array
 
 TARGET, FREE, KNOWN, CONTEXT = range(4)
 """Roles: never observed; either; always observed; observed or absent, but never drawn."""
-LARGEST_SHARE = 0.5 - 1e-12
+_LARGEST_SHARE = 0.5 - 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +67,16 @@ class Layout:
         return isinstance(other, Layout) and self.digest == other.digest
 
 
+def fractions_of(shares: Array) -> Array:
+    """How far each value lies from its lower bound to its upper one, and never on either.
+
+    A boxed slot's *share* is its value less the middle, over the width: from -1/2 to 1/2.
+    """
+    return 0.5 + shares.astype(float).clip(-_LARGEST_SHARE, _LARGEST_SHARE)
+
+
 def probits_of(shares: Array) -> Array:
-    """A boxed slot's *share* is its value less the middle, over the width: from -1/2 to 1/2."""
-    return scipy.special.ndtri(0.5 + shares.astype(float).clip(-LARGEST_SHARE, LARGEST_SHARE))
+    return scipy.special.ndtri(fractions_of(shares))
 
 
 def shares_of(probits: Array) -> Array:

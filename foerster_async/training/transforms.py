@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.layout import LARGEST_SHARE
+from foerster_async.backends.layout import fractions_of
 from foerster_async.model.distributions.namespaces import arrays as special
 from foerster_async.model.supports import Array, Count, Finite, Shape, Simplex, Support, limits
 
@@ -108,8 +108,7 @@ class Bounded(Transform):
 
     def from_shares(self, shares: Array) -> Array:
         """The inverse of the probits of these shares, for elements between two bounds."""
-        shares = 0.5 + shares.astype(float).clip(-LARGEST_SHARE, LARGEST_SHARE)
-        return self._kept_inside(self._low + (self._high - self._low) * shares)
+        return self._kept_inside(self._low + (self._high - self._low) * fractions_of(shares))
 
     def log_slope(self, reals: Array) -> Array:
         def probit() -> Array:

@@ -106,7 +106,7 @@ def _switched(switch: Any, signal: Any) -> Any:
 
 
 def _hinged(switch: Any, signal: Any) -> Any:
-    """relu(switch) * signal. In NumPy that takes a sixth of the time of the smooth form."""
+    """relu(switch) * signal, which `Room.decode` does in a sixth of the smooth form's time."""
     return namespace(switch).where(switch > 0, switch, 0) * signal
 
 
