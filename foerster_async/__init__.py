@@ -9,6 +9,8 @@ from foerster_async.causal.worlds import Worlds, worlds
 from foerster_async.compiler.boundary import boundary
 from foerster_async.compiler.compile import compile
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.failures import Failures
 from foerster_async.errors import (
     FoersterError,
     SimulationError,
@@ -16,6 +18,7 @@ from foerster_async.errors import (
     StorageError,
     UnsupportedError,
 )
+from foerster_async.fitted.model import Assessment, Fitted, Receipt
 from foerster_async.inference.density import log_prob
 from foerster_async.inference.infer import infer, infer_many, refine
 from foerster_async.inference.posterior import Posterior
@@ -35,13 +38,10 @@ from foerster_async.model.effects import (
 from foerster_async.model.supports import Encoder
 from foerster_async.results import freeze, load, resume, save, thaw
 from foerster_async.runtime.progress import Progress
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import Failures
 from foerster_async.simulation.simulate import simulate
 from foerster_async.source.estimate import estimate_source
 from foerster_async.source.result import Source
 from foerster_async.training.budget import Budget, Holdout, Stage
-from foerster_async.training.fitted import Assessment, Fitted, Receipt
 from foerster_async.training.train import train, validate
 
 __all__ = [

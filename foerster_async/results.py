@@ -3,24 +3,25 @@
 from typing import Any, overload
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
 from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.fitted import files
+from foerster_async.fitted.model import Fitted
 from foerster_async.runtime import jobs, records
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.files import PathLike, as_path, write_atomically
 from foerster_async.runtime.progress import OnProgress
-from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.executors import ExecutorLike
 from foerster_async.source import storage
 from foerster_async.source.estimate import resume_source
 from foerster_async.source.result import Source
-from foerster_async.training import artifacts, train
+from foerster_async.training import train
 from foerster_async.training.budget import Budget, Holdout
-from foerster_async.training.fitted import Fitted
 
 
 def freeze(fitted: Fitted | Source) -> bytes:
     """A model or a source as bytes that hold data only: no pickle, no code, no device handle."""
-    return storage.freeze(fitted.state) if isinstance(fitted, Source) else artifacts.freeze(fitted)
+    return storage.freeze(fitted.state) if isinstance(fitted, Source) else files.freeze(fitted)
 
 
 def thaw(data: bytes, task: Task | None = None, *, device: str | None = None) -> Any:
@@ -49,7 +50,7 @@ async def load(path: PathLike, task: Task | None = None, *, device: str | None =
     """
     target = as_path("path", path)
     return await jobs.run(
-        lambda job: _thaw(artifacts.read_file(target), task, device, str(target), job)
+        lambda job: _thaw(files.read_file(target), task, device, str(target), job)
     )
 
 
@@ -100,7 +101,7 @@ def _thaw(
     if task is not None:
         instance("task", task, Task, "fa.compile or fa.boundary")
     if not records.holds(data, storage.KIND):
-        return artifacts.thaw(data, task, device, where, job)
+        return files.thaw(data, task, device, where, job)
     if device is not None:
         raise InvalidValueError(f"{where} is a source, which draws on the host. Leave device= out.")
     return Source(storage.thaw(data, task, where))

@@ -13,13 +13,13 @@ from foerster_async.causal.facts import Facts, abduct_sites
 from foerster_async.causal.lineage import observed_trials
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.seeds import resolve_seed
-from foerster_async.training.fitted import Fitted
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from foerster_async.causal.careful import by_row
+from foerster_async.data.bank import lookup
+from foerster_async.data.frames import json_ready, to_pandas
 from foerster_async.errors import InvalidValueError, UnknownNameError, UnsupportedError
 from foerster_async.inference.summary import Statistics, Summary, describe
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.model.supports import Array
 from foerster_async.runtime.display import Card, Displayed
-from foerster_async.simulation.bank import lookup
-from foerster_async.simulation.frames import json_ready, to_pandas
 
 MAX_VALUES = 2**32
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.data.containers import holds_containers, is_container
+from foerster_async.data.labels import by_site
+from foerster_async.data.values import as_array, is_gap
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.handlers import concrete
 from foerster_async.model.names import Name, NameIndex, as_name
 from foerster_async.model.supports import Array, Finite, Real, Shape
-from foerster_async.simulation.containers import holds_containers, is_container
-from foerster_async.simulation.labels import by_site
 from foerster_async.simulation.replay import as_column
-from foerster_async.simulation.values import as_array, is_gap
 
 DO, POLICY, SHIFT, REPLACE = "do", "policy", "shift", "replace"
 

@@ -8,8 +8,8 @@ from foerster_async.causal.interventions import REPLACE, Change
 from foerster_async.compiler import graph
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
+from foerster_async.data.tables import Table
 from foerster_async.model.names import Name
-from foerster_async.simulation.tables import Table
 
 T = TypeVar("T")
 

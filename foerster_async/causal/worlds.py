@@ -12,6 +12,7 @@ from foerster_async.causal.interventions import Intervention, read_world
 from foerster_async.causal.replaying import Replayer
 from foerster_async.compiler.interpreter import CHANGING_SITES
 from foerster_async.compiler.task import Task
+from foerster_async.data.frames import json_ready, stacked_frames
 from foerster_async.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -19,14 +20,13 @@ from foerster_async.errors import (
     UnknownNameError,
     UnsupportedError,
 )
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.display import SHOWN_ROWS, Card, Displayed
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
-from foerster_async.simulation.frames import json_ready, stacked_frames
-from foerster_async.training.fitted import Fitted
 
 
 class Worlds(Mapping[Hashable, Draws], Displayed):

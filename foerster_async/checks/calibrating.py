@@ -20,13 +20,13 @@ from foerster_async.checks.ranks import Ranks
 from foerster_async.checks.sharpness import Sharpness
 from foerster_async.checks.verdict import FEWEST_ROWS, Evidence, Finding, Standard
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.codec import Columns
 from foerster_async.errors import InvalidValueError
+from foerster_async.fitted.model import Assessment, Fitted
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
-from foerster_async.simulation.bank import Bank
-from foerster_async.training.codec import Columns
-from foerster_async.training.fitted import Assessment, Fitted
 
 
 def calibration(

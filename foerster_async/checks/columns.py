@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.data.bank import Bank
+from foerster_async.data.containers import Frame, columns_of, opened, without_labels
+from foerster_async.data.frames import element_label
+from foerster_async.data.labels import Orders, by_heading
+from foerster_async.data.values import is_gap
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import Name, as_name, label, suggest
 from foerster_async.model.supports import Array
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.containers import Frame, columns_of, opened, without_labels
-from foerster_async.simulation.frames import element_label
-from foerster_async.simulation.labels import Orders, by_heading
-from foerster_async.simulation.values import is_gap
 
 MAX_LABELS = 1000
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from foerster_async.checks.points import Points
+from foerster_async.data.frames import element_label
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.simulation.frames import element_label
 
 MOST_DRAWS, LARGEST = 31, 1e100
 AGREEMENT = 4.0

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.checks.questions import Examinee
+from foerster_async.data.codec import Columns
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.training.codec import Columns
 
 
 @dataclass(frozen=True)

@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.layout import FREE
 from foerster_async.checks import answers
 from foerster_async.checks.calibrating import examine
 from foerster_async.checks.questions import REPLICATES, Examinee, Mask, checked_draws, checked_rows
 from foerster_async.checks.ranks import Ranks
 from foerster_async.checks.verdict import FEWEST_ROWS, Evidence, Finding, Standard
+from foerster_async.data.bank import Bank
+from foerster_async.data.codec import Columns
+from foerster_async.data.failures import Failures
+from foerster_async.data.layout import FREE
 from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import Assessment, Fitted
 from foerster_async.inference.query import read_observations
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import Failures
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
-from foerster_async.training.codec import Columns
-from foerster_async.training.fitted import Assessment, Fitted
 
 BATCHED_REPLICATES, ROW_BY_ROW_REPLICATES = 15, 3
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.checks.questions import Examinee, family
+from foerster_async.data.codec import Columns
+from foerster_async.data.frames import element_label
+from foerster_async.data.transforms import Transform
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Finite
-from foerster_async.simulation.frames import element_label
-from foerster_async.training.codec import Columns
-from foerster_async.training.transforms import Transform
 
 MOST_LABELS, MOST_AVERAGES, LARGEST = 16, 128, 1e100
 OWN_UNITS, REAL_LINE = -1, -2

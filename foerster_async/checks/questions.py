@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.layout import CONTEXT, KNOWN, TARGET
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.codec import Slots
+from foerster_async.data.failures import Failures
+from foerster_async.data.frames import element_label
+from foerster_async.data.layout import CONTEXT, KNOWN, TARGET
+from foerster_async.data.tables import Table
+from foerster_async.data.transforms import transform_for
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.query import usable
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Simplex
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import Failures
-from foerster_async.simulation.frames import element_label
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
-from foerster_async.simulation.tables import Table
-from foerster_async.training.codec import Slots
 from foerster_async.training.feed import mask_sampler
-from foerster_async.training.fitted import Fitted
-from foerster_async.training.transforms import transform_for
 
 MAX_ROWS = 1_000_000
 USUAL_ROWS, FEWEST_USUAL_ROWS, USUAL_VALUES = 1000, 200, 25_000

@@ -8,10 +8,10 @@ from foerster_async.checks.questions import CELLS, Examinee
 from foerster_async.checks.regression import Regression
 from foerster_async.checks.verdict import Finding, Standard
 from foerster_async.checks.weighing import Weighing
+from foerster_async.data.codec import Columns
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.training.codec import Columns
 
 
 class Sharpness:

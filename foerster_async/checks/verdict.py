@@ -12,9 +12,9 @@ import numpy as np
 import scipy  # its submodules load on first use
 
 from foerster_async.errors import InvalidValueError
+from foerster_async.fitted.model import Assessment
 from foerster_async.model.supports import Array
 from foerster_async.runtime.arguments import positive_number
-from foerster_async.training.fitted import Assessment
 
 FEWEST_ROWS = 100
 """Fewer can fail a model, but would miss too much to pass one."""

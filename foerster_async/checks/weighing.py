@@ -13,6 +13,8 @@ from foerster_async.checks.losses import chance_of_less, excess_variance
 from foerster_async.checks.points import Points, flat
 from foerster_async.checks.questions import Examinee, family
 from foerster_async.checks.verdict import Finding
+from foerster_async.data.codec import Columns
+from foerster_async.data.transforms import Counting
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.pointwise import scorable, site_terms
 from foerster_async.density.runs import Runner
@@ -22,8 +24,6 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
 from foerster_async.simulation.seeding import Seeding
-from foerster_async.training.codec import Columns
-from foerster_async.training.transforms import Counting
 
 SCORED_DRAWS, WEIGHED_DRAWS = 7, 3
 FARTHEST = 10.0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from foerster_async.data.tables import Table
 from foerster_async.density.evaluation import Evaluation
 from foerster_async.density.interpreters import Completer, Locator, Run, Scorer, Surveyor
 from foerster_async.density.runs import Runner
@@ -18,7 +19,6 @@ from foerster_async.model.supports import Array
 from foerster_async.samplers.modes import peaks_from
 from foerster_async.samplers.starts import candidates, spread_of
 from foerster_async.samplers.target import Section, Target, Traceable
-from foerster_async.simulation.tables import Table
 
 if TYPE_CHECKING:
     from foerster_async.density.compiled import CompiledDensity, Data

@@ -10,8 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.tables import Table
 from foerster_async.density.unknowns import NoDensity
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import FROM_SOURCE, Fitted
 from foerster_async.inference.drawing import Drawn, draw, unusual
 from foerster_async.inference.exact import Correction, Corrector
 from foerster_async.inference.guesses import Guesses
@@ -22,8 +24,6 @@ from foerster_async.model.names import Name, Names
 from foerster_async.runtime.arguments import positive_number, whole_number
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
-from foerster_async.simulation.tables import Table
-from foerster_async.training.fitted import FROM_SOURCE, Fitted
 
 MAX_VALUES = 2**32
 CHUNK_VALUES, CHUNK_ROWS = 2**20, 2048

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem, evaluate_formula
+from foerster_async.data.tables import Table, TableReader
+from foerster_async.data.transforms import Counting
+from foerster_async.data.values import as_labels, typed
 from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.query import Query, read_observations, usable
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding, Finite, Shape, Simplex, Support, limits
 from foerster_async.runtime import jobs
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.simulation.tables import Table, TableReader
-from foerster_async.simulation.values import as_labels, typed
-from foerster_async.training.fitted import Fitted
-from foerster_async.training.transforms import Counting
 
 CHUNK_VALUES, CHUNK_ROWS = 2**17, 4096
 CELL_NODES = {1: 48, 2: 16}

@@ -9,14 +9,14 @@ import numpy as np
 from foerster_async.compiler.interpreter import Interpreter
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
+from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.query import Query
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.replay import Replay, replay
-from foerster_async.simulation.tables import Table
-from foerster_async.training.fitted import Fitted
 
 REDRAWS, FEWEST_REDRAWN = 8, 256
 Possible = Callable[[Mapping[Name, Array]], Any]

@@ -11,6 +11,8 @@ import anyio.lowlevel
 import numpy as np
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.tables import Table
+from foerster_async.data.values import typed
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.joint import Guess, Joint, unknowns_of
 from foerster_async.density.runs import Runner
@@ -28,8 +30,6 @@ from foerster_async.samplers.ladder import samples
 from foerster_async.samplers.smc import DISAGREE
 from foerster_async.samplers.target import Sample
 from foerster_async.simulation.seeding import Seeding
-from foerster_async.simulation.tables import Table
-from foerster_async.simulation.values import typed
 
 MOST_VALUES = 2**26
 """Draws times unknowns. The samplers hold a few times as many numbers."""

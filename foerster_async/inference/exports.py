@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
+from foerster_async.data.bank import by_stem, stems_of
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, label, parts, suggest
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime.extras import require
-from foerster_async.simulation.bank import by_stem, stems_of
 
 
 def to_arviz(

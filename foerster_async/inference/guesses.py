@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.query import Query
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.training.fitted import Fitted
 
 FEW = 64
 

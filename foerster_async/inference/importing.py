@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.frames import element_label
+from foerster_async.data.tables import Table, TableReader
 from foerster_async.errors import InvalidValueError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.drawing import joined, with_derived
 from foerster_async.inference.query import read_observations
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.frames import element_label
-from foerster_async.simulation.tables import Table, TableReader
-from foerster_async.training.fitted import Fitted
 
 
 def read_draws(

@@ -5,6 +5,7 @@ from typing import Any
 
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.answering import Request
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.posteriors import Posteriors
@@ -13,7 +14,6 @@ from foerster_async.model.names import Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.progress import OnProgress
-from foerster_async.training.fitted import Fitted
 
 DEFAULT_SECONDS = 60.0
 

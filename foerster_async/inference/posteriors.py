@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from foerster_async.data.frames import stacked_frames
 from foerster_async.inference.posterior import Posterior
-from foerster_async.simulation.frames import stacked_frames
 
 
 class Posteriors(Sequence[Posterior]):

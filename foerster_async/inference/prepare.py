@@ -4,23 +4,23 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from foerster_async.backends.contract import Backend
 from foerster_async.compiler.interpreter import Interpreter
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.tables import Table
+from foerster_async.data.values import typed
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.answering import Request
 from foerster_async.inference.drawing import draw
 from foerster_async.inference.query import usable
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Embedding, Simplex
+from foerster_async.networks.contract import Backend
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.replay import Replay
-from foerster_async.simulation.tables import Table
-from foerster_async.simulation.values import typed
 from foerster_async.training.budget import Budget
-from foerster_async.training.fitted import Fitted
 from foerster_async.training.train import train
 
 SIMULATED, SECONDS = 4, 10.0

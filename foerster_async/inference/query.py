@@ -7,14 +7,14 @@ import numpy as np
 
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.roles import cannot_observe_derived
+from foerster_async.data.frames import element_label
+from foerster_async.data.tables import Table, TableReader, for_known_input, row_words
 from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import FAILURE, Fitted
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.frames import element_label
-from foerster_async.simulation.tables import Table, TableReader, for_known_input, row_words
-from foerster_async.training.fitted import FAILURE, Fitted
 
 
 def usable(fitted: Any) -> Fitted:

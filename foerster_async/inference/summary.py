@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.data.frames import element_label, json_ready
 from foerster_async.model.names import Name, label
 from foerster_async.model.supports import Array
 from foerster_async.runtime.display import Card, Displayed
 from foerster_async.runtime.extras import require
-from foerster_async.simulation.frames import element_label, json_ready
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from foerster_async.errors import InvalidValueError
+from foerster_async.fitted.model import Assessment, Fitted
 from foerster_async.plots.canvas import FAINT, TRUTH, grid, plain
-from foerster_async.training.fitted import Assessment, Fitted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

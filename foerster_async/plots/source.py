@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from foerster_async.data.frames import by_element
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Names
 from foerster_async.plots import columns
 from foerster_async.plots.canvas import FAINT, MAIN, OTHER, grid, plain
 from foerster_async.runtime.arguments import instance
-from foerster_async.simulation.frames import by_element
 from foerster_async.source.result import Source
 
 if TYPE_CHECKING:

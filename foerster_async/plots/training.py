@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from foerster_async.fitted.model import Fitted
 from foerster_async.plots.canvas import FAINT, MAIN, OTHER, grid, plain
 from foerster_async.runtime.arguments import instance
-from foerster_async.training.fitted import Fitted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from foerster_async.data.bank import Bank
+from foerster_async.data.failures import KEPT_EXAMPLES, Dropped, FailedRow
+from foerster_async.data.values import embed, typed
 from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped, FailedRow
 from foerster_async.simulation.pieces import Piece, Recipe
 from foerster_async.simulation.store import Store
-from foerster_async.simulation.values import embed, typed
 
 MAX_BYTES = 2**36
 ENCODED_AT_ONCE = 64

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.failures import KEPT_EXAMPLES, FailedRow, Failures
+from foerster_async.data.values import outside
 from foerster_async.errors import SimulationError, SimulatorError, UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
-from foerster_async.simulation.failures import KEPT_EXAMPLES, FailedRow, Failures
 from foerster_async.simulation.rows import Batch, Row
 from foerster_async.simulation.seeding import Seeding
-from foerster_async.simulation.values import outside
 
 KEPT_VALUES = 32
 BOUNDARY_BATCH = 1024

@@ -5,17 +5,17 @@ import math
 from dataclasses import dataclass, field
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.failures import Failures
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
 from foerster_async.runtime.files import PathLike, as_path
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation import local
-from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.collection import Collection
 from foerster_async.simulation.dispatch import run_on_executor
 from foerster_async.simulation.executors import ExecutorLike, checked_executor
-from foerster_async.simulation.failures import Failures
 from foerster_async.simulation.pace import Pace
 from foerster_async.simulation.pieces import Recipe
 from foerster_async.simulation.rows import no_simulator

@@ -16,6 +16,7 @@ import numpy as np
 
 from foerster_async.compiler.identity.record import Identity
 from foerster_async.compiler.task import Task, running_simulator
+from foerster_async.data.failures import FailedRow, Failures
 from foerster_async.errors import StorageError, UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
@@ -25,7 +26,6 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.records import VERSION
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation import store_replay
-from foerster_async.simulation.failures import FailedRow, Failures
 from foerster_async.simulation.pieces import Piece, spans_of
 
 MARK = bytes.fromhex("f0e257e29c41d3a86b0d7f15c8b3a964")

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from foerster_async.data.codec import Columns
+from foerster_async.data.tables import Table
+from foerster_async.fitted.model import Fitted
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.tables import Table
 from foerster_async.source import flows, learning, population
 from foerster_async.source.acceleration import Features, Score, tilt
 from foerster_async.source.randomness import new_seed, resample
 from foerster_async.source.state import State
-from foerster_async.training.codec import Columns
-from foerster_async.training.fitted import Fitted
 
 POOL_ROWS, POOL_VALUES = 2**16, 2**22
 MOST_DRAWS = 300

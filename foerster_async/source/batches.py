@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.codec import Columns
+from foerster_async.data.failures import Dropped
+from foerster_async.fitted.model import Fitted
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import Dropped
 from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.source import exploration, flows, population
 from foerster_async.source.randomness import Use, new_seed, stream
 from foerster_async.source.state import State
-from foerster_async.training.codec import Columns
 from foerster_async.training.data import streams
-from foerster_async.training.fitted import Fitted
 
 
 class Ledger:

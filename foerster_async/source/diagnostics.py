@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
+from foerster_async.data.codec import Codec, Columns
+from foerster_async.data.tables import Table
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Interval, Positive, Simplex, limits
-from foerster_async.simulation.tables import Table
 from foerster_async.source import flows, population
-from foerster_async.training.codec import Codec, Columns
 
 FEWEST_COMPARED = 8
 NEIGHBOURS, MOST_AXES = 15, 48

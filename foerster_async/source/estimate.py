@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from foerster_async.backends.contract import Backend
 from foerster_async.compiler.task import Task
+from foerster_async.data.codec import Slots
+from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from foerster_async.fitted.files import require_storable
+from foerster_async.networks.contract import Backend
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, whole_number
 from foerster_async.runtime.files import PathLike, as_path, require_writable
@@ -15,7 +18,6 @@ from foerster_async.runtime.forks import require_jax
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
 from foerster_async.simulation.executors import ExecutorLike
-from foerster_async.simulation.failures import Failures
 from foerster_async.simulation.simulate import Options
 from foerster_async.source import population, start
 from foerster_async.source.randomness import Use, stream
@@ -31,9 +33,7 @@ from foerster_async.source.state import (
     State,
     free_rows,
 )
-from foerster_async.training.artifacts import require_storable
 from foerster_async.training.budget import Budget
-from foerster_async.training.codec import Slots
 from foerster_async.training.data import streams
 
 FEWEST_SIMULATIONS = 32

@@ -8,11 +8,11 @@ along the way that the source has come, and the posteriors of the observations p
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
+from foerster_async.data.codec import Columns, Slots
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.source import flows, population
 from foerster_async.source.state import AVERAGING, State
-from foerster_async.training.codec import Columns, Slots
 
 MOST_TRIES, ROUNDS_TO_RECOVER = 2, 2
 MISMATCH, SLOW = 0.6, 0.3

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.layout import TARGET
 from foerster_async.compiler.problem import Problem, Structure, Variable
+from foerster_async.data.codec import Codec, Columns, Slots
+from foerster_async.data.layout import TARGET
+from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference import density
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.tables import Table
 from foerster_async.source import population
-from foerster_async.training.codec import Codec, Columns, Slots
-from foerster_async.training.fitted import Fitted
 
 CHUNK_VALUES, CHUNK_ROWS = 2**20, 512
 REDRAWS = 64

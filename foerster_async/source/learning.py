@@ -7,20 +7,13 @@ from typing import Any
 import numpy as np
 
 from foerster_async.backends import Flow
-from foerster_async.backends.contract import Backend, Network, Recipe
 from foerster_async.compiler.problem import Problem
+from foerster_async.data.codec import Codec, Columns, Slots
+from foerster_async.data.failures import Dropped, Failures
+from foerster_async.data.masks import MaskSampler
+from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
-from foerster_async.model.supports import Array
-from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.failures import Dropped, Failures
-from foerster_async.simulation.tables import Table
-from foerster_async.source import flows, population
-from foerster_async.source.randomness import new_seed
-from foerster_async.source.state import Plan
-from foerster_async.training.budget import Budget
-from foerster_async.training.codec import Codec, Columns, Slots
-from foerster_async.training.feed import Cases, Encoded, Feed
-from foerster_async.training.fitted import (
+from foerster_async.fitted.model import (
     EXHAUSTED,
     FAILURE,
     FROM_SOURCE,
@@ -28,9 +21,16 @@ from foerster_async.training.fitted import (
     Provenance,
     Receipt,
 )
+from foerster_async.fitted.novelty import Familiar
+from foerster_async.model.supports import Array
+from foerster_async.networks.contract import Backend, Network, Recipe
+from foerster_async.runtime.jobs import Job
+from foerster_async.source import flows, population
+from foerster_async.source.randomness import new_seed
+from foerster_async.source.state import Plan
+from foerster_async.training.budget import Budget
+from foerster_async.training.feed import Cases, Encoded, Feed
 from foerster_async.training.loop import Loop
-from foerster_async.training.masks import MaskSampler
-from foerster_async.training.novelty import Familiar
 from foerster_async.training.packing import State
 from foerster_async.training.updates import Updater
 

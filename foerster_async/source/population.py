@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
+from foerster_async.data.codec import Codec, Columns
+from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError
 from foerster_async.inference.query import read_observations
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.tables import Table
-from foerster_async.training.codec import Codec, Columns
 
 _HASHED_ROWS = 2**14
 

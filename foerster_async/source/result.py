@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 from foerster_async.causal.draws import Draws, require_room
+from foerster_async.data.bank import Bank
+from foerster_async.data.frames import by_element, json_ready
 from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.fitted.model import EXHAUSTED, Fitted
 from foerster_async.inference.density import read_values
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
@@ -14,13 +17,10 @@ from foerster_async.runtime.display import Card, Displayed
 from foerster_async.runtime.extras import require
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
-from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.executors import ExecutorLike
-from foerster_async.simulation.frames import by_element, json_ready
 from foerster_async.simulation.simulate import Options
 from foerster_async.source import batches, flows
 from foerster_async.source.state import AVERAGING, SINGLE_ROUND, Round, State
-from foerster_async.training.fitted import EXHAUSTED, Fitted
 
 
 @dataclass(frozen=True, eq=False, repr=False)

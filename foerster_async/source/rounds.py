@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from foerster_async.data.codec import Columns, Slots
+from foerster_async.data.failures import KEPT_EXAMPLES, Dropped
+from foerster_async.data.tables import Table
 from foerster_async.errors import StorageError
+from foerster_async.fitted.model import Fitted
 from foerster_async.model.supports import Finite
 from foerster_async.runtime.files import write_atomically
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped
 from foerster_async.simulation.simulate import Options
-from foerster_async.simulation.tables import Table
 from foerster_async.source import (
     batches,
     diagnostics,
@@ -24,10 +26,8 @@ from foerster_async.source import (
 from foerster_async.source.averaging import MASKS, Step, average
 from foerster_async.source.randomness import Use, effective_size, resample, stream
 from foerster_async.source.state import AVERAGING, MOVED, Round, State, free_rows
-from foerster_async.training.codec import Columns, Slots
 from foerster_async.training.data import streams
 from foerster_async.training.feed import mask_sampler
-from foerster_async.training.fitted import Fitted
 from foerster_async.training.session import CHECKPOINT_SECONDS
 
 SUMMARY_DRAWS = 4096

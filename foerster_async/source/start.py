@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.contract import Network
-from foerster_async.backends.devices import find_device
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
+from foerster_async.data.codec import Slots
+from foerster_async.data.values import outside, typed
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.model.handlers import concrete
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite, Support
+from foerster_async.networks.contract import Network
+from foerster_async.networks.devices import find_device
 from foerster_async.simulation.rows import no_simulator, require_parameters
-from foerster_async.simulation.values import outside, typed
 from foerster_async.source import flows
 from foerster_async.source.state import AVERAGING, MOST_POOLED_VALUES, Plan
-from foerster_async.training.codec import Slots
 
 MOST_PARAMETERS = 1024
 MOST_BASELINE_SLOTS = 128

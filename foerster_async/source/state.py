@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from foerster_async.backends.contract import Backend
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
+from foerster_async.data.codec import Columns, Slots
+from foerster_async.data.failures import Dropped, Failures
+from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
+from foerster_async.fitted.model import Fitted
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.simulation.failures import Dropped, Failures
+from foerster_async.networks.contract import Backend
 from foerster_async.simulation.pieces import Piece
-from foerster_async.simulation.tables import Table
 from foerster_async.training.budget import Budget
-from foerster_async.training.codec import Columns, Slots
-from foerster_async.training.fitted import Fitted
 
 AVERAGING = ("pa", "pa-shared")
 SINGLE_ROUND = ("neb", "sourcerer")

@@ -1,4 +1,4 @@
-"""A source as a file, in the envelope of all artifacts. See docs/source.md for what it holds."""
+"""A source as a file, in the envelope of all files. See docs/source.md for what it holds."""
 
 import dataclasses
 import math
@@ -10,19 +10,19 @@ import numpy as np
 from foerster_async.compiler.probe import MAX_ELEMENTS
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
+from foerster_async.data.codec import Columns, Slots
+from foerster_async.data.failures import Dropped, FailedRow
+from foerster_async.data.tables import Table
+from foerster_async.fitted import files
+from foerster_async.fitted.files import Model
+from foerster_async.fitted.model import Fitted
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime import records
 from foerster_async.runtime.records import VERSION, require
-from foerster_async.simulation.failures import Dropped, FailedRow
 from foerster_async.simulation.pieces import Piece
-from foerster_async.simulation.tables import Table
 from foerster_async.source import flows, population
 from foerster_async.source.state import AVERAGING, METHODS, MOST_POOLED_VALUES, Plan, Round, State
-from foerster_async.training import artifacts
-from foerster_async.training.artifacts import Model
-from foerster_async.training.codec import Columns, Slots
-from foerster_async.training.fitted import Fitted
 
 KIND = "source"
 MOST_OBSERVED_VALUES = 2**21
@@ -78,7 +78,7 @@ _AS_THEY_ARE = (
 def freeze(state: State) -> bytes:
     problem, table, pieces = state.problem, state.observations, state.pieces
     plan = state.plan
-    artifacts.require_storable(problem, plan.backend)
+    files.require_storable(problem, plan.backend)
     if plan.backend and plan.backend.device != "cpu":  # as for a model: the reader may lack it
         plan = dataclasses.replace(plan, backend=dataclasses.replace(plan.backend, device=None))
     if table is None or sum(column.size for column in table.values.values()) > MOST_OBSERVED_VALUES:
@@ -98,7 +98,7 @@ def freeze(state: State) -> bytes:
     )
     record = Estimation(
         plan=plan,
-        problem=artifacts.with_plain_labels(problem),
+        problem=files.with_plain_labels(problem),
         values=coded(table.values),
         present=table.present,
         start=coded(state.start),
@@ -114,8 +114,8 @@ def freeze(state: State) -> bytes:
 
 def thaw(data: bytes, task: Task | None, where: str) -> State:
     unsealed = records.unseal(data, KIND, VERSION, where)
-    stored = records.read(unsealed, Estimation, where, artifacts.VARIANTS)
-    problem = stored.problem if task is None else artifacts.joined(stored.problem, task, where)
+    stored = records.read(unsealed, Estimation, where, files.VARIANTS)
+    problem = stored.problem if task is None else files.joined(stored.problem, task, where)
     with records.checking(where):
         _check(stored, problem)
     whole = flows.under_any_source(problem)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foerster_async.data.bank import Bank
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
-from foerster_async.simulation.bank import Bank
 
 MAX_UPDATES = 2**31 - 1
 MAX_CASES = 1_000_000

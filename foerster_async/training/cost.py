@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import jaxprs_in_params
 
-from foerster_async.backends.devices import on_cpu
+from foerster_async.networks.devices import on_cpu
 from foerster_async.training.loop import CHUNK_SECONDS
 from foerster_async.training.packing import State
 from foerster_async.training.schedule import longest_gap

@@ -10,20 +10,20 @@ import numpy as np
 
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.codec import Columns
+from foerster_async.data.failures import Dropped, Failures
 from foerster_async.errors import InvalidValueError, SimulationError
+from foerster_async.fitted.model import Fitted, Provenance
 from foerster_async.model.supports import Finite, Real
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
-from foerster_async.simulation.bank import Bank
-from foerster_async.simulation.failures import Dropped, Failures
 from foerster_async.simulation.rows import no_simulator
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.simulation.store import Store
 from foerster_async.training.budget import Holdout
-from foerster_async.training.codec import Columns
-from foerster_async.training.fitted import Fitted, Provenance
 
 ROW_BY_ROW_SIMULATIONS, ROW_BY_ROW_VALUES = 10_000, 50_000_000
 FEWEST_ROWS = 2

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from foerster_async.data.codec import Codec, Columns, Slots
+from foerster_async.data.masks import MaskSampler
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.training.codec import Codec, Columns, Slots
-from foerster_async.training.masks import MaskSampler
 
 SCALING, WEIGHTS, MASKS, ORDER, SPREAD, HOLDOUT = range(6)
 """Paths within the network's random stream."""

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from foerster_async.compiler.task import Task
 from foerster_async.errors import StorageError
+from foerster_async.fitted.model import FAILURE, Fitted, Provenance
 from foerster_async.simulation.store import Store
 from foerster_async.training.data import streams
-from foerster_async.training.fitted import FAILURE, Fitted, Provenance
 
 
 def with_kept_rows(

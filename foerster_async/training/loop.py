@@ -8,12 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from foerster_async.backends.contract import WIDENING
-from foerster_async.model.supports import Array
-from foerster_async.runtime.jobs import Job
-from foerster_async.training.budget import Budget
-from foerster_async.training.feed import Cases, Feed
-from foerster_async.training.fitted import (
+from foerster_async.fitted.model import (
     EXHAUSTED,
     FAILURE,
     PLATEAU,
@@ -22,6 +17,11 @@ from foerster_async.training.fitted import (
     MaskLoss,
     Receipt,
 )
+from foerster_async.model.supports import Array
+from foerster_async.networks.contract import WIDENING
+from foerster_async.runtime.jobs import Job
+from foerster_async.training.budget import Budget
+from foerster_async.training.feed import Cases, Feed
 from foerster_async.training.packing import State
 from foerster_async.training.schedule import Schedule, Verdict
 from foerster_async.training.updates import Updater

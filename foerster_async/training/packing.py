@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends.contract import FIXED, Parameters
-from foerster_async.backends.layers import MATRIX, Shapes
 from foerster_async.model.supports import Array
+from foerster_async.networks.contract import FIXED, Parameters
+from foerster_async.networks.layers import MATRIX, Shapes
 
 State = dict[str, Array]
 """`weights/NAME`, `average/NAME`, the fixed parameters, and the optimizer's own arrays."""

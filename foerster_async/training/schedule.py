@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from foerster_async.backends.contract import Recipe
 from foerster_async.model.supports import Array
+from foerster_async.networks.contract import Recipe
 from foerster_async.training.budget import Budget
 
 WARM_UP = 50

@@ -6,22 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from foerster_async.backends.choice import default_backend
-from foerster_async.backends.contract import Backend
 from foerster_async.compiler.task import Task
+from foerster_async.data.codec import Codec, Columns
+from foerster_async.data.failures import KEPT_EXAMPLES, Dropped
 from foerster_async.errors import InvalidValueError, StorageError
-from foerster_async.runtime.files import write_atomically
-from foerster_async.runtime.jobs import Job
-from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.simulation.failures import KEPT_EXAMPLES, Dropped
-from foerster_async.training import feed
-from foerster_async.training.artifacts import freeze
-from foerster_async.training.budget import Budget
-from foerster_async.training.codec import Codec, Columns
-from foerster_async.training.cost import affordable_updates
-from foerster_async.training.data import Data, pool_passes, row_seconds, stream_pool, variables
-from foerster_async.training.feed import Cases, Encoded, Feed
-from foerster_async.training.fitted import (
+from foerster_async.fitted.files import freeze
+from foerster_async.fitted.model import (
     FAILURE,
     NO_PATIENCE,
     PLATEAU,
@@ -30,8 +20,18 @@ from foerster_async.training.fitted import (
     Provenance,
     Receipt,
 )
+from foerster_async.fitted.novelty import Familiar
+from foerster_async.networks.choice import default_backend
+from foerster_async.networks.contract import Backend
+from foerster_async.runtime.files import write_atomically
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream, generator
+from foerster_async.training import feed
+from foerster_async.training.budget import Budget
+from foerster_async.training.cost import affordable_updates
+from foerster_async.training.data import Data, pool_passes, row_seconds, stream_pool, variables
+from foerster_async.training.feed import Cases, Encoded, Feed
 from foerster_async.training.loop import Loop
-from foerster_async.training.novelty import Familiar
 from foerster_async.training.updates import Updater
 
 CHECKPOINT_SECONDS = 2.0

@@ -7,11 +7,16 @@ import math
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from foerster_async.backends.contract import SHORTEN_ROWS, Backend
-from foerster_async.backends.devices import find_device
 from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.codec import Slots
+from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
+from foerster_async.fitted.files import freeze, require_architecture, require_storable
+from foerster_async.fitted.model import FAILURE, Assessment, Fitted, Provenance
 from foerster_async.model.supports import Finite
+from foerster_async.networks.contract import SHORTEN_ROWS, Backend
+from foerster_async.networks.devices import find_device
 from foerster_async.runtime import jobs, records
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.files import PathLike, as_path, require_writable, write_atomically
@@ -19,14 +24,10 @@ from foerster_async.runtime.forks import require_jax
 from foerster_async.runtime.heap import release_free_memory
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import resolve_seed
-from foerster_async.simulation.bank import Bank
 from foerster_async.simulation.executors import ExecutorLike
-from foerster_async.simulation.failures import Failures
 from foerster_async.simulation.simulate import Options
 from foerster_async.simulation.store import Store
-from foerster_async.training.artifacts import freeze, require_architecture, require_storable
 from foerster_async.training.budget import Budget, Holdout
-from foerster_async.training.codec import Slots
 from foerster_async.training.data import (
     Data,
     gather,
@@ -35,7 +36,6 @@ from foerster_async.training.data import (
     same_data,
     seed_of_store,
 )
-from foerster_async.training.fitted import FAILURE, Assessment, Fitted, Provenance
 from foerster_async.training.kept_rows import with_kept_rows
 
 Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]

@@ -16,7 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.backends.contract import (
+from foerster_async.data.layout import Layout
+from foerster_async.model.supports import Array
+from foerster_async.networks.contract import (
     FIXED,
     KEPT_NETWORKS,
     Backend,
@@ -24,10 +26,8 @@ from foerster_async.backends.contract import (
     Parameters,
     Recipe,
 )
-from foerster_async.backends.devices import jitted, on_cpu, placed
-from foerster_async.backends.layers import Shapes, pad_rows
-from foerster_async.backends.layout import Layout
-from foerster_async.model.supports import Array
+from foerster_async.networks.devices import jitted, on_cpu, placed
+from foerster_async.networks.layers import Shapes, pad_rows
 from foerster_async.training.packing import TILE, Packing, State
 
 _NEGLIGIBLE = 1e-7

@@ -3,7 +3,7 @@
 import numpy as np
 
 import foerster_async as fa
-from foerster_async.simulation.tables import Table
+from foerster_async.data.tables import Table
 
 
 def holding(task, columns, observed=()):

@@ -9,7 +9,7 @@ from scipy import stats
 
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
-from foerster_async.simulation.tables import Table
+from foerster_async.data.tables import Table
 from tests.causal.exact import given_nothing, holding, identical, world
 from tests.models import chain, gaussian
 

@@ -12,8 +12,8 @@ from scipy import special
 import foerster_async as fa
 from foerster_async import deterministic, dist, repeat, sample
 from foerster_async.compiler.stored import Unstorable, restored, stored, writing
+from foerster_async.fitted.files import KIND, Model
 from foerster_async.runtime import records
-from foerster_async.training.artifacts import KIND, Model
 from tests.compiler import idioms
 from tests.density import harness
 from tests.density.test_operations import program_of
@@ -159,7 +159,7 @@ async def fate(model, program):
 
 async def test_mutated_programs_are_refused_or_harmless(fitted, monkeypatch):
     # The network is not under test, and to check or compile it each time would be most of the work.
-    monkeypatch.setattr("foerster_async.training.artifacts.require_architecture", lambda _: None)
+    monkeypatch.setattr("foerster_async.fitted.files.require_architecture", lambda _: None)
     monkeypatch.setattr(type(fitted), "network", fitted.network)
     model, fates = Model.of(fitted), Counter()
     for seed in range(MUTANTS):

@@ -8,10 +8,10 @@ import pytest
 import foerster_async as fa
 from examples.influenza import IN_BED, outbreak
 from foerster_async import deterministic, dist, repeat, sample
+from foerster_async.data.tables import Table
 from foerster_async.inference.drawing import unusual
 from foerster_async.inference.query import Query
 from foerster_async.runtime.frozen import fields_of
-from foerster_async.simulation.tables import Table
 from tests.inference.untrained import untrained
 from tests.models import chain, gaussian
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
-from foerster_async.training.codec import Slots
+from foerster_async.data.codec import Slots
 from tests.models import gaussian, regimes
 
 DRAWS = 20_000

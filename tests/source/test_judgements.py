@@ -7,7 +7,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import support
-from foerster_async.simulation.tables import Table
+from foerster_async.data.tables import Table
 from foerster_async.source import diagnostics, flows
 from foerster_async.source.acceleration import Features, Score, tilt
 

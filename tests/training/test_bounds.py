@@ -9,7 +9,7 @@ import foerster_async as fa
 from examples import influenza
 from examples.benchmarks import tasks
 from foerster_async import dist, sample
-from foerster_async.backends.contract import Recipe
+from foerster_async.networks.contract import Recipe
 from foerster_async.training.loop import Loop
 from foerster_async.training.schedule import Schedule
 

@@ -8,7 +8,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
-from foerster_async.backends.contract import Recipe
+from foerster_async.networks.contract import Recipe
 from foerster_async.runtime.jobs import Job
 from foerster_async.training import feed
 from foerster_async.training.schedule import Schedule, Verdict

@@ -3,7 +3,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import support
-from foerster_async.training.codec import Codec
+from foerster_async.data.codec import Codec
 
 RNG = np.random.default_rng(0)
 ROWS = 2000

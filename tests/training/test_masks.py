@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from foerster_async.backends.layout import CONTEXT, FREE, KNOWN, TARGET
-from foerster_async.training.masks import MaskSampler
-from tests.backends.test_flow import layout_of
+from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET
+from foerster_async.data.masks import MaskSampler
+from tests.networks.test_flow import layout_of
 
 SERIES = layout_of((TARGET, (2,), 0), (FREE, (14,), 0))
 

@@ -11,9 +11,9 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
-from foerster_async.backends.contract import KEPT_NETWORKS
-from foerster_async.backends.devices import jitted
 from foerster_async.density.compiled import CompiledDensity
+from foerster_async.networks.contract import KEPT_NETWORKS
+from foerster_async.networks.devices import jitted
 from foerster_async.runtime import jax_settings
 from foerster_async.training import updates
 

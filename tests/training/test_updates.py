@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pytest
 
-from foerster_async.backends.contract import FIXED, Backend, Network, Recipe
-from foerster_async.backends.layout import FREE
+from foerster_async.data.layout import FREE
+from foerster_async.networks.contract import FIXED, Backend, Network, Recipe
 from foerster_async.training.updates import Updater, averaged
-from tests.backends.test_flow import layout_of
+from tests.networks.test_flow import layout_of
 
 INPUTS, OUTPUTS, BATCH = 40, 3, 64
 LAYOUT = layout_of((FREE, (INPUTS + OUTPUTS,), 0))

@@ -7,10 +7,11 @@ pooled draws of posterior averaging, which gives these sources a density too. Im
 
 import numpy as np
 
-from foerster_async.backends.contract import FIXED, Parameters
+from foerster_async.data.codec import Codec, Columns
+from foerster_async.data.tables import Table
 from foerster_async.model.supports import Array
+from foerster_async.networks.contract import FIXED, Parameters
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.tables import Table
 from foerster_async.source import flows, learning, population
 from foerster_async.source.averaging import MASKS, POOL_ROWS, Step
 from foerster_async.source.baselines.neb import MarginalLikelihood
@@ -19,7 +20,6 @@ from foerster_async.source.baselines.sourcerer import Sourcerer
 from foerster_async.source.baselines.surrogate import Surrogate
 from foerster_async.source.randomness import new_seed
 from foerster_async.source.state import SINGLE_ROUND, Plan, State
-from foerster_async.training.codec import Codec, Columns
 from foerster_async.training.feed import Cases, Encoded, Feed
 from foerster_async.training.updates import Updater, averaged
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import jax
 
-from foerster_async.backends.contract import FIXED, Parameters
-from foerster_async.backends.layers import Shapes
+from foerster_async.networks.contract import FIXED, Parameters
+from foerster_async.networks.layers import Shapes
 from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
 from foerster_async.source.baselines.surrogate import Surrogate
 

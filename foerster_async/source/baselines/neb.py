@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from foerster_async.backends.contract import Parameters
+from foerster_async.networks.contract import Parameters
 from foerster_async.source.baselines.generator import Generator
 
 _OBSERVATIONS = 48

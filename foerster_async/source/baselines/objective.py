@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
-from foerster_async.backends.contract import FIXED, Network, Parameters, Recipe
-from foerster_async.backends.layers import Shapes, dense, dense_shapes, initial, silu
-from foerster_async.backends.layout import TARGET, Layout
+from foerster_async.data.layout import TARGET, Layout
 from foerster_async.model.supports import Array
+from foerster_async.networks.contract import FIXED, Network, Parameters, Recipe
+from foerster_async.networks.layers import Shapes, dense, dense_shapes, initial, silu
 
 WIDTH = 64
 _PRIOR_PRECISION = 10

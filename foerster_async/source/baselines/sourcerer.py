@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from foerster_async.backends.contract import Parameters
+from foerster_async.networks.contract import Parameters
 from foerster_async.source.baselines.generator import Generator
 
 _SLICES = 16

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.backends.contract import Parameters
-from foerster_async.backends.layers import Shapes
+from foerster_async.networks.contract import Parameters
+from foerster_async.networks.layers import Shapes
 from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
 
 

@@ -1,0 +1,7 @@
+"""The networks that `fa.train` can fit. See docs/backends.md."""
+
+from foerster_async.networks.contract import Backend
+from foerster_async.networks.diffusion import GSDM
+from foerster_async.networks.flow import Flow
+
+__all__ = ["GSDM", "Backend", "Flow"]

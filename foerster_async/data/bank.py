@@ -1,0 +1,151 @@
+"""Simulated rows."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.task import Task
+from foerster_async.data.failures import Dropped, Failures
+from foerster_async.data.frames import json_ready, to_pandas
+from foerster_async.data.tables import TableReader, row_words
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name, NameIndex, as_name, label, parts
+from foerster_async.model.supports import Array, Finite
+from foerster_async.runtime.arguments import instance
+from foerster_async.runtime.display import Card, Displayed
+
+
+def lookup(columns: Mapping[Name, Array], names: NameIndex, name: Name, where: str) -> Array:
+    """A site's column, or those of a stem's sites stacked after the rows."""
+    members = names.members(name, where)
+    if not names.is_stem(as_name(name)):
+        return columns[members[0]]
+    shapes = {columns[member].shape for member in members}
+    if len(shapes) > 1:
+        raise InvalidValueError(
+            f"The sites of {name!r} have different shapes. Ask for one, such as {members[0]!r}."
+        )
+    rows, *shape = shapes.pop()
+    some = [columns[member] for member in members]
+    # NumPy would make texts of the numbers beside a text.
+    mixed = len({column.dtype.kind == "U" for column in some}) > 1
+    stacked = np.stack(some, 1, dtype=object if mixed else None)
+    return stacked.reshape(rows, *names.stacked_shape(as_name(name)), *shape)
+
+
+def stems_of(names: Iterable[Name]) -> dict[Name, list[Name]]:
+    """Names grouped by all that comes before their first index."""
+    stems: dict[Name, list[Name]] = {}
+    for name in names:
+        words = tuple(itertools.takewhile(lambda part: isinstance(part, str), parts(name)))
+        stems.setdefault(as_name(words or name), []).append(name)
+    return stems
+
+
+def by_stem(
+    columns: Mapping[Name, Array], shown: Iterable[Name], names: NameIndex
+) -> dict[Name, Array]:
+    """The `shown` columns, with indexed sites stacked wherever all of them are there and alike."""
+    stacked: dict[Name, Array] = {}
+    for stem, some in stems_of(shown).items():
+        members = [columns.get(member) for member in names.members(stem, "")]
+        shapes = {None if c is None else (c.shape, c.dtype.kind in "biuf") for c in members}
+        whole = len(shapes) == 1 and None not in shapes and names.is_stem(stem)
+        stacked |= (
+            {stem: lookup(columns, names, stem, "")} if whole else {n: columns[n] for n in some}
+        )
+    return stacked
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bank(Displayed):
+    """Simulated rows. `bank[name]` is a read-only array, rows first. A stem stacks its sites."""
+
+    problem: Problem
+    columns: Mapping[Name, Array]
+    seed: int | None = None
+    """The seed that made the rows, or None for rows made elsewhere."""
+    failures: Failures = field(default_factory=Failures)
+    dropped: Dropped = field(default_factory=Dropped)
+    outcome: str = "complete"
+    """`"complete"`, or `"time-limit"` where `seconds=` ran out first."""
+
+    def __post_init__(self) -> None:
+        for column in self.columns.values():
+            column.flags.writeable = False
+
+    @classmethod
+    def from_columns(cls, task: Task, columns: Any) -> "Bank":
+        """Rows made elsewhere: a mapping of columns, a DataFrame or a list of mappings."""
+        problem = instance("task", task, Task, "fa.compile or fa.boundary").problem
+        table = TableReader(problem, "missing", None, "The table", complete=True).many(columns)
+        if not table.rows:
+            raise InvalidValueError("The table has no rows. Give it one for each simulation.")
+        for name in problem.schema:
+            if name not in table.values:
+                raise InvalidValueError(
+                    f"The table has no values for {name!r}. Give a column for every variable."
+                )
+            if not table.present[name].all():
+                row = row_words(np.argwhere(~table.present[name])[0][0], table.index)
+                trials = problem.repeat_of.get(name)
+                whole = f"all {trials.most} trials in every row" if trials else "complete rows"
+                raise InvalidValueError(
+                    f"{name!r} is empty or NaN in {row}. Training needs {whole}: fill it in or "
+                    "remove that row."
+                )
+        return cls(problem, {name: table.values[name].copy() for name in problem.schema})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: Name) -> Array:
+        return lookup(self.columns, self._names, name, "The bank")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[Name]:
+        return iter(self.columns)
+
+    @functools.cached_property
+    def _names(self) -> NameIndex:
+        return NameIndex(self.columns)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Whether rows were dropped, or time ran out."""
+        cut_short = f"Time ran out after {len(self):,} rows."
+        return (*self.dropped.warnings, *([cut_short] if self.outcome == "time-limit" else []))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the task and of every variable's values."""
+        digest = hashlib.sha256(self.problem.fingerprint.encode())
+        for name, variable in self.problem.schema.items():
+            column, support = self.columns[name], variable.support
+            numbers = support.codes(column) if isinstance(support, Finite) else column
+            digest.update(np.ascontiguousarray(numbers).data)
+        return digest.hexdigest()
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each simulation, which `from_columns` reads back."""
+        return to_pandas(self.columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: `columns` by name, which `from_columns` reads back, and `warnings`."""
+        return json_ready({"columns": self.columns, "warnings": self.warnings})
+
+    def _card(self) -> Card:
+        rows = ((label(name), c.shape[1:], c.dtype) for name, c in self.columns.items())
+        title = f"Bank of {len(self):,} rows"
+        return Card(title, ("site", "shape", "type"), rows, len(self.columns), self.warnings)
+
+    def __repr__(self) -> str:
+        return f"<Bank of {len(self):,} rows and {len(self.columns):,} sites>"

@@ -1,0 +1,89 @@
+"""Settings of the graph-structured diffusion model. Importing them does not import JAX."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from foerster_async.data.layout import CONTEXT, FREE, TARGET, Layout
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.networks.contract import KEPT_NETWORKS, SHORTEN_ROWS, Backend, Network
+from foerster_async.runtime.arguments import positive_number, whole_number
+
+MOST_CHANNELS = 32_768
+_WIDTH = 32
+_LARGEST = {"width": 1024, "layers": 32, "heads": 1024, "steps": 10_000}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GSDM(Backend):
+    """A diffusion transformer whose attention and weight sharing follow the compiled graph.
+
+    `attention="multiscale"` adds far neighbours and a global path to the graph's edges, and starts
+    from a Gaussian fitted along them. `"masked"` uses the edges alone, as Weilbach, Harvey and
+    Wood (2023) do, so that a layer sees one hop. `discrete_targets="relax"` draws finite variables
+    as one-hot vectors and takes the largest entry; `"reject"` refuses them. Attention is linear,
+    unless `heads` asks for softmax attention with so many heads, as in that paper. `tolerance` is
+    the error allowed in one step of the sampler, in standard deviations. `steps` replaces that
+    control with a fixed number of steps, each one pass of the network.
+    """
+
+    width: int | None = None
+    layers: int | None = None
+    attention: str = "multiscale"
+    discrete_targets: str = "relax"
+    tolerance: float = 0.05
+    heads: int | None = None
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, high in _LARGEST.items():
+            if (size := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(name, size, low=1, high=high))
+        if self.width and self.heads and self.width % self.heads:
+            raise InvalidValueError(
+                f"`width` must be a multiple of `heads`, and {self.width} is not a multiple of "
+                f"{self.heads}. Change one, or leave `width` out."
+            )
+        object.__setattr__(self, "tolerance", positive_number("tolerance", self.tolerance))
+        for name, choices in (
+            ("attention", ("multiscale", "masked")),
+            ("discrete_targets", ("relax", "reject")),
+        ):
+            if not isinstance(choice := getattr(self, name), str) or choice not in choices:
+                raise InvalidValueError(
+                    f'`{name}` must be "{choices[0]}" or "{choices[1]}", not {choice!r}.'
+                )
+
+    def sized(self, layout: Layout, rows: int | None, seconds: float | None = None) -> Self:
+        finite = (layout.classes > 0) & np.isin(layout.role, (TARGET, FREE))
+        if self.discrete_targets == "reject" and finite.any():
+            raise UnsupportedError(
+                f"Variable {layout.variable[finite][0] + 1} of the task's schema is finite and may "
+                'have to be drawn, which discrete_targets="reject" forbids. Use Flow, whose masses '
+                'are exact, or discrete_targets="relax", or list it in `known_inputs`.'
+            )
+        if (channels := channels_of(layout)) > MOST_CHANNELS:
+            raise UnsupportedError(
+                f"The task has {channels:,} numbers and labels in a row, and GSDM takes at most "
+                f"{MOST_CHANNELS:,}. {SHORTEN_ROWS}"
+            )
+        width = self.width or _WIDTH + -_WIDTH % (self.heads or 1)
+        return dataclasses.replace(self, width=width, layers=self.layers or 4)
+
+    def build(self, layout: Layout) -> Network:
+        return _network(self, layout)
+
+
+def channels_of(layout: Layout) -> int:
+    return int(np.maximum(layout.classes, 1)[layout.role != CONTEXT].sum())
+
+
+@functools.lru_cache(maxsize=KEPT_NETWORKS)
+def _network(backend: GSDM, layout: Layout) -> Network:
+    from foerster_async.networks.diffusion.network import Diffusion
+
+    return Diffusion(backend, layout)

@@ -1,0 +1,138 @@
+"""The best linear answer, fitted in closed form, which the network then only has to correct.
+
+Gaps are filled with their means under a normal fitted to the inputs, by a few conjugate-gradient
+steps, and the targets are regressed on the filled inputs. That gives the encoder whitened inputs
+that change little with the mask, and makes nearly Gaussian posteriors cheap in rows and updates.
+
+Inputs too many for that, such as a long series, are given as their leading principal components.
+A weight for each would mostly fit the noise.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+from foerster_async.networks.contract import FIXED, Parameters
+from foerster_async.networks.flow.arrays import iterate, namespace
+from foerster_async.networks.layers import Shapes
+
+_MOST_FILLED, _MOST_REGRESSED = 256, 1200  # the cost of each is quadratic
+_COMPONENTS, _STRETCHES = 96, 32
+_STEPS = 6
+_RIDGE = 0.01
+_LEAST_VARIANCE = 1e-4
+
+
+class Gaussian:
+    """For `targets` columns and `inputs` columns, the first `free` of which can be drawn too."""
+
+    def __init__(self, name: str, targets: int, free: int, inputs: int) -> None:
+        self._prefix = f"{FIXED}{name}/"
+        self.targets, self.free, self.inputs = targets, free, inputs
+        self.regresses = 0 < inputs <= _MOST_REGRESSED and targets <= _MOST_REGRESSED
+        self.fills = self.regresses and inputs <= _MOST_FILLED
+        self.compresses = inputs > _MOST_FILLED
+        self.gap_features = _STRETCHES if self.compresses else inputs
+        own = self.gap_features + (_COMPONENTS if self.compresses else 2 * inputs)
+        self.features = own + (targets if self.regresses else 0)
+        self._names = {name.removeprefix(self._prefix): name for name in self.shapes()}
+
+    def shapes(self) -> Shapes:
+        drawn = self.targets + self.free
+        shapes: Shapes = {"mean": (self.targets + self.inputs,), "variance": (drawn,)}
+        if self.regresses:
+            shapes["slopes"] = (self.targets, self.inputs)
+        if self.fills:
+            square = (self.inputs, self.inputs)
+            shapes |= {"precision": square, "whitening": square, "doubt": (drawn, self.inputs)}
+        if self.compresses:
+            shapes["components"] = (_COMPONENTS, self.inputs)
+        return {self._prefix + name: shape for name, shape in shapes.items()}
+
+    def fit(self, targets: Array, inputs: Array) -> Parameters:
+        """Both are (columns, rows), and complete."""
+        rows = inputs.shape[1]
+        columns = np.concatenate([targets, inputs]).astype(float)
+        fitted = {"mean": columns.mean(1), "variance": np.ones(self.targets + self.free)}
+        y, x = np.split(columns - fitted["mean"][:, None], [self.targets])
+        if self.regresses:
+            spectrum, axes = np.linalg.eigh(x @ x.T / rows)
+            spectrum = np.maximum(spectrum, 0)
+            slopes, unexplained = _ridge(spectrum, y @ x.T @ axes / rows, y.var(1), rows)
+            fitted["slopes"] = slopes @ axes.T
+            fitted["variance"][: self.targets] = unexplained
+        if self.fills:
+            ridged = spectrum + _RIDGE + self.inputs / rows
+            precision = axes / ridged @ axes.T
+            alone = 1 / np.diag(precision)
+            among = (precision * alone[:, None] - np.eye(self.inputs))[: self.free]
+            fitted["variance"][self.targets :] = alone[: self.free]
+            fitted["doubt"] = np.concatenate([fitted["slopes"], among]) ** 2 * alone
+            fitted["precision"], fitted["whitening"] = precision, axes / np.sqrt(ridged) @ axes.T
+        if self.compresses:
+            fitted["components"] = _components(x)
+        return {self._prefix + name: value for name, value in fitted.items()}
+
+    def __call__(self, parameters: Parameters, inputs: Any, seen: Any) -> tuple[Any, Any, Any]:
+        """Features of values and gaps, and a rough mean and log sd of each column to be drawn."""
+        xp = namespace(inputs)
+        fitted = {short: parameters[name] for short, name in self._names.items()}
+        mean = fitted["mean"][:, None]
+        missing = 1 - seen
+        x = (inputs - mean[self.targets :]) * seen
+        # Exact when nothing is missing, to first order for a few gaps, and one when all is missing.
+        variance = fitted["variance"][:, None] + _LEAST_VARIANCE
+        variance = variance + (missing.sum(0) / max(self.inputs, 1)) ** 4
+        features, gaps = [x], missing
+        if self.compresses:
+            # Scattered gaps would shrink every component alike.
+            features = [fitted["components"] @ x / xp.maximum(seen.mean(0), 0.1)]
+            stretch = np.arange(self.inputs) * _STRETCHES // self.inputs
+            shares = (stretch == np.arange(_STRETCHES)[:, None]) * (_STRETCHES / self.inputs)
+            gaps = shares.astype(x.dtype) @ missing
+        if self.fills:
+            if self.inputs > 1 and (xp is not np or missing.any()):
+                x = _filled(fitted["precision"], x, missing, min(_STEPS, self.inputs - 1))
+            features = [x, fitted["whitening"] @ x]
+            variance = variance + fitted["doubt"] @ missing
+        guess = xp.zeros((self.targets, x.shape[1]), x.dtype)
+        if self.regresses:
+            guess = fitted["slopes"] @ x
+            features.append(guess)
+        centre = xp.concatenate([guess, x[: self.free]]) + mean[: self.targets + self.free]
+        return xp.concatenate([*features, gaps]), centre, 0.5 * xp.log(xp.minimum(variance, 1))
+
+
+def _components(x: Array) -> Array:
+    """A projection on the leading principal axes, by subspace iteration. Weak axes stay small."""
+    axes = np.random.default_rng(0).standard_normal((len(x), _COMPONENTS))
+    for _ in range(4):
+        axes = np.linalg.qr(x @ (x.T @ axes) + 1e-9 * axes)[0]
+    scores = axes.T @ x
+    spectrum, turn = np.linalg.eigh(scores @ scores.T / x.shape[1])
+    return (axes @ turn / np.sqrt(np.abs(spectrum) + 2 * spectrum.mean() + 1e-9)).T
+
+
+def _ridge(spectrum: Array, covariances: Array, variances: Array, rows: int) -> tuple[Array, Array]:
+    """Slopes along the principal axes, and the variance left, by generalised cross-validation."""
+    shrunk = 1 / (spectrum + np.logspace(-5, 3, 17)[:, None])
+    left = variances[:, None] - covariances**2 @ (2 * shrunk - spectrum * shrunk**2).T
+    freedom = np.maximum(1 - (1.4 * (spectrum * shrunk).sum(1) + 1) / rows, 1e-6)
+    errors = (np.maximum(left, 0) + 1e-9) / freedom**2
+    return covariances * shrunk[errors.argmin(1)], errors.min(1)
+
+
+def _filled(precision: Any, x: Any, missing: Any, steps: int) -> Any:
+    """`x` with its missing entries moved towards where the normal's density is highest."""
+    scale = missing / namespace(x).diagonal(precision)[:, None]
+
+    def step(state: Any) -> Any:
+        x, residual, direction, size = state
+        new_size = (scale * residual**2).sum(0) + 1e-12
+        direction = scale * residual + new_size / size * direction
+        pull = precision @ direction
+        length = new_size / ((direction * pull).sum(0) + 1e-10)
+        return x + length * direction, residual - length * pull, direction, new_size
+
+    return iterate(steps, step, (x, -(precision @ x), 0 * x, 1 + 0 * x[0]))[0]
