@@ -9,12 +9,12 @@ import numpy as np
 from foerster_async.checks.questions import DRAWS, Examinee
 from foerster_async.data.bank import lookup
 from foerster_async.data.codec import Columns
-from foerster_async.data.containers import is_container, opened
 from foerster_async.data.tables import Table, TableReader
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.drawing import draw
 from foerster_async.model.names import Name, as_name, parts
 from foerster_async.model.supports import Array
+from foerster_async.parsing.containers import is_container, opened
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 

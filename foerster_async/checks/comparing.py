@@ -14,15 +14,15 @@ from foerster_async.checks.questions import Examinee, checked_rows
 from foerster_async.checks.ranks import INTERVALS, QUANTILES, pairs_among
 from foerster_async.checks.verdict import Evidence, Finding, Standard, beyond
 from foerster_async.data.bank import Bank
-from foerster_async.data.containers import is_container
 from foerster_async.data.frames import element_label, json_ready
-from foerster_async.data.labels import by_site
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.fitted.model import Assessment, Fitted
 from foerster_async.inference.infer import infer
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import NameIndex, as_name
 from foerster_async.model.supports import Array
+from foerster_async.parsing.containers import is_container
+from foerster_async.parsing.labels import by_site
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed

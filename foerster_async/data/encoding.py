@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.data.containers import is_listed
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
+from foerster_async.parsing.containers import is_listed
 from foerster_async.runtime.jobs import Job
 
 REMEMBERED_BYTES = 2**27

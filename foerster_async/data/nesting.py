@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
-from foerster_async.data.containers import (
+from foerster_async.data.headings import Headings, Place
+from foerster_async.data.values import is_gap, is_nan
+from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.model.names import MOST_AXES, Name, as_key, label, parts
+from foerster_async.model.supports import Embedding
+from foerster_async.parsing.containers import (
     Frame,
     Index,
     Series,
@@ -17,12 +22,7 @@ from foerster_async.data.containers import (
     is_listed,
     opened,
 )
-from foerster_async.data.headings import Headings, Place
-from foerster_async.data.labels import Orders, Row, aligned, by_heading, by_label, given_twice
-from foerster_async.data.values import is_gap, is_nan
-from foerster_async.errors import InvalidTypeError, InvalidValueError
-from foerster_async.model.names import MOST_AXES, Name, as_key, label, parts
-from foerster_async.model.supports import Embedding
+from foerster_async.parsing.labels import Orders, Row, aligned, by_heading, by_label, given_twice
 
 Entries = Iterator[tuple[Place, Any]]
 _PLAIN = frozenset([int, float, bool, str, list, tuple, np.ndarray, np.float64, type(None)])

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem, Trials
-from foerster_async.data.containers import Index, Series, cells
 from foerster_async.data.encoding import Memo, are_features, embed
 from foerster_async.data.headings import Place
-from foerster_async.data.labels import Orders, aligned, given_twice
 from foerster_async.data.nesting import Columns, Flattener
 from foerster_async.data.values import (
     WRITE_NONE,
@@ -23,6 +21,8 @@ from foerster_async.data.values import (
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, label, parts
 from foerster_async.model.supports import Array, Embedding, Finite, Simplex, Support
+from foerster_async.parsing.containers import Index, Series, cells
+from foerster_async.parsing.labels import Orders, aligned, given_twice
 from foerster_async.runtime.jobs import Job
 
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.data.containers import is_container, opened
 from foerster_async.data.encoding import embed as embed
-from foerster_async.data.labels import Orders
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import MOST_AXES, Name
 from foerster_async.model.supports import Array, Finite, Support
+from foerster_async.parsing.containers import is_container, opened
+from foerster_async.parsing.labels import Orders
 
 _NUMBERS = int, float, np.integer, np.floating, np.bool_
 WRITE_NONE = "Write None for each missing value."

@@ -10,7 +10,6 @@ import numpy as np
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import by_stem, lookup
-from foerster_async.data.containers import without_labels
 from foerster_async.data.frames import json_ready, to_pandas
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnknownNameError
@@ -20,6 +19,7 @@ from foerster_async.inference.importing import read_draws
 from foerster_async.inference.summary import Statistics, Summary, describe
 from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array, Finite
+from foerster_async.parsing.containers import without_labels
 from foerster_async.runtime import jobs
 from foerster_async.runtime.display import Card, Displayed
 

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.data.bank import Bank
-from foerster_async.data.containers import Frame, Series, columns_of, opened, without_labels
 from foerster_async.data.frames import by_element
-from foerster_async.data.labels import Orders, by_heading, by_site, is_default
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import (
@@ -23,6 +21,8 @@ from foerster_async.model.names import (
     suggest,
 )
 from foerster_async.model.supports import Array
+from foerster_async.parsing.containers import Frame, Series, columns_of, opened, without_labels
+from foerster_async.parsing.labels import Orders, by_heading, by_site, is_default
 
 
 def elements(

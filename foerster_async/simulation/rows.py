@@ -11,15 +11,6 @@ import numpy as np
 from foerster_async.compiler.interpreter import Enough, Interpreter, RowHandler, invalid_parameters
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
-from foerster_async.data.containers import (
-    Frame,
-    columns_of,
-    holds_containers,
-    is_container,
-    opened,
-    without_labels,
-)
-from foerster_async.data.labels import aligned, by_heading, by_site
 from foerster_async.errors import SimulatorError, UnsupportedError
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.driver import drive, start
@@ -27,6 +18,15 @@ from foerster_async.model.effects import Observe, Sample
 from foerster_async.model.handlers import Handler, concrete, draw_shape, resolved
 from foerster_async.model.names import Name, NameIndex, as_name
 from foerster_async.model.supports import Array
+from foerster_async.parsing.containers import (
+    Frame,
+    columns_of,
+    holds_containers,
+    is_container,
+    opened,
+    without_labels,
+)
+from foerster_async.parsing.labels import aligned, by_heading, by_site
 from foerster_async.simulation.seeding import Seeding
 
 DEFAULT_CONCURRENCY = 16

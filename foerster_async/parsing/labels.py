@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.data.containers import Frame, Index, Series, cells, is_listed, opened
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, NameIndex, as_name, label, parts
+from foerster_async.parsing.containers import Frame, Index, Series, cells, is_listed, opened
 
 _IN_ORDER = "To read the values in the order that they have, give .to_numpy()."
 # A number as text, or the heading of an element, such as x[2].

@@ -1,0 +1,1 @@
+"""Takes apart what users give as data: mappings, lists, series and frames."""
