@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.causal.boundaries import Traces, abduct_boundary
-from foerster_async.causal.careful import by_row
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.facts import Facts, abduct_sites
+from foerster_async.causal.finite_check import by_row
 from foerster_async.causal.lineage import observed_trials
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError, UnsupportedError

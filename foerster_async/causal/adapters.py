@@ -12,7 +12,7 @@ from foerster_async.model.handlers import resolved
 from foerster_async.model.names import Name, as_name, parts
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.simulation.replay import each_row
+from foerster_async.simulation.row_loop import each_row
 
 
 def adapt(

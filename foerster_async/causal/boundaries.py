@@ -8,8 +8,8 @@ import numpy as np
 
 from foerster_async.causal import couplings
 from foerster_async.causal.adapters import adapt, find
-from foerster_async.causal.careful import invalid
 from foerster_async.causal.draws import Columns, Draw, Draws, SoFar
+from foerster_async.causal.finite_check import invalid
 from foerster_async.causal.interventions import POLICY, REPLACE, Change, Kind
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.task import Task
@@ -22,7 +22,8 @@ from foerster_async.model.names import Name, NameIndex, parts
 from foerster_async.model.supports import Array, Shape
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.simulation.replay import as_column, each_row
+from foerster_async.simulation.replay import as_column
+from foerster_async.simulation.row_loop import each_row
 
 REPEATED_DRAWS = 8
 ADAPTERS = "Give fa.boundary reconstruct= for its value, or abduct= for its noise."

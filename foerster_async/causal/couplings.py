@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.causal.careful import by_row
+from foerster_async.causal.finite_check import by_row
 from foerster_async.compiler.expressions import static_key
 from foerster_async.compiler.program import Either
 from foerster_async.errors import UnsupportedError

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.causal.careful import by_row
+from foerster_async.causal.finite_check import by_row
 from foerster_async.data.bank import lookup
 from foerster_async.data.frames import json_ready, to_pandas
 from foerster_async.errors import InvalidValueError, UnknownNameError, UnsupportedError

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.causal import couplings
-from foerster_async.causal.careful import Careful, by_row
+from foerster_async.causal.finite_check import FiniteCheck, by_row
 from foerster_async.causal.lineage import Lineage
 from foerster_async.compiler.interpreter import Rows, Site
 from foerster_async.compiler.task import Task
@@ -136,7 +136,7 @@ def _write(facts: Facts, site: Site, rows: slice | Array, noise: Array) -> None:
     facts.noise[rows, site.noise_start : site.noise_stop] = noise.reshape(len(noise), -1)
 
 
-class _Abducting(Careful):
+class _Abducting(FiniteCheck):
     """Follows the known values, and tells `visit` the distribution behind each."""
 
     def __init__(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.causal.careful import Careful
 from foerster_async.causal.draws import Columns, Draws, require_room
+from foerster_async.causal.finite_check import FiniteCheck
 from foerster_async.causal.lifting import lift
 from foerster_async.causal.lineage import observed_trials
 from foerster_async.errors import InvalidTypeError
@@ -49,7 +49,7 @@ async def predictive(
         skipped = task.sites[lifted.outputs[0]].noise_start
         noise = np.pad(seeding.noise(task.noise_width - skipped, 0, count), ((0, 0), (skipped, 0)))
         run = Replay(task, noise, job, lifted.outputs, None, seeding)
-        made = run.everything(task.plan(None, list(given)), lambda rows: Careful(rows, given))
+        made = run.everything(task.plan(None, list(given)), lambda rows: FiniteCheck(rows, given))
         return Draws(made, "The prediction", warnings=posterior.warnings)
 
     return await jobs.run(work)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.causal.careful import Careful
 from foerster_async.causal.draws import Columns, Draw, SoFar
 from foerster_async.causal.facts import Facts
+from foerster_async.causal.finite_check import FiniteCheck
 from foerster_async.causal.interventions import POLICY, REPLACE, Change, Kind
 from foerster_async.causal.lifting import OUTPUT, Lifted, lift
 from foerster_async.causal.lineage import Scope
@@ -180,7 +180,9 @@ class World:
         if lifted:
             given, task = lifted.given(columns, count), lifted.task
             run = Replay(task, np.broadcast_to(0.0, (count, task.noise_width)), job, [OUTPUT])
-            pieces, left = run.batches(task.plan(None, list(given)), lambda r: Careful(r, given))
+            pieces, left = run.batches(
+                task.plan(None, list(given)), lambda r: FiniteCheck(r, given)
+            )
             if not left.any():
                 return join(count, pieces)[OUTPUT]
         with job.interruptible():
@@ -214,7 +216,7 @@ class _Echoing(Interpreter):
         return self.select(self.given[site.name])
 
 
-class _Intervening(Careful):
+class _Intervening(FiniteCheck):
     def __init__(self, rows: Rows, world: World, echoes: Mapping[Name, Array]) -> None:
         super().__init__(rows, world.kept)
         self.values: dict[Name, Any] = {}

@@ -15,7 +15,8 @@ from foerster_async.errors import FoersterError, SimulationError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.replay import Part, as_column, each_row, join
+from foerster_async.simulation.replay import Part, as_column, join
+from foerster_async.simulation.row_loop import each_row
 from foerster_async.simulation.rows import Row
 from foerster_async.simulation.seeding import Seeding
 

@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import anyio
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 NAME = "foerster"
 """The names of the library's own threads begin with it."""
 LAST_SECONDS = 10.0
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _waiting: dict["Caller", Callable[[], None]] = {}
 """The callers of the jobs that are running, and what stops each job."""
 _finalizing = threading.Event()
@@ -44,7 +44,7 @@ class JobThread(threading.Thread):
 class Caller:
     """The loop and thread that await a job."""
 
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: object) -> None:
         self.dropped = False
         """Whether the job was stopped without being cancelled."""
         self._thread = threading.current_thread()
@@ -108,7 +108,7 @@ def _drop_when_gone(callers: set[Caller]) -> None:
     while callers := {caller for caller in callers if caller in _waiting}:
         for caller in filter(Caller.is_gone, callers):
             caller.drop()
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def _drop_all() -> None:
@@ -117,7 +117,7 @@ def _drop_all() -> None:
     while threads := [thread for thread in threads if thread.is_alive()]:
         for caller in _waiting.copy():
             caller.drop()
-        threads[0].join(_LOOK_SECONDS)
+        threads[0].join(_POLL_SECONDS)
 
 
 @atexit.register

@@ -15,13 +15,13 @@ V = TypeVar("V")
 class FrozenDict(dict[K, V]):
     """Unlike a mapping proxy, it can be pickled, copied and written as JSON."""
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise InvalidTypeError("This mapping cannot be changed. Change a copy: dict(mapping).")
 
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (dict(self),)
 
 

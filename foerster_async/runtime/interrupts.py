@@ -10,10 +10,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 GRACE_SECONDS = 1.0
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _ENTERS_HANDLER = opcode.opmap["PUSH_EXC_INFO"]
 
 
@@ -46,7 +49,7 @@ class Interrupter:
 
 
 class _Region:
-    """One thread's stay in users' code.
+    """A block of users' code in one thread, which `Stopped` may interrupt.
 
     An exception sent to a thread may land where it is lost: in a finalizer, or under a bare
     `except`. Sending another need not help, as it tends to land in the same place. So the exception
@@ -81,7 +84,7 @@ class _Region:
     def interrupt(self) -> None:
         now, frames = time.monotonic(), list(_stack(sys._current_frames().get(self._thread)))
         # The owner is gone if an interrupt cut `__exit__` short.
-        if now < self._sent + _LOOK_SECONDS or self._owner not in frames:
+        if now < self._sent + _POLL_SECONDS or self._owner not in frames:
             return
         if any(map(_imports, frames)) or _unwinding(self._thread):
             return
@@ -99,7 +102,7 @@ class _Region:
             frame.f_trace = self._trace
             sys.settrace(self._trace)
 
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _trace(self, frame: FrameType, event: str, _: object) -> "TraceFunction | None":
         if (inside := self._frames_inside(frame)) is None:
             sys.settrace(self._tracer)
             return None
@@ -164,12 +167,12 @@ class UserThread(threading.Thread):
         except BaseException as error:
             self.error = error
 
-    def outlasts(self, seconds: float, look: Callable[[], object]) -> bool:
-        """Wait that long at most, not counting imports, and call `look` meanwhile."""
+    def still_runs_after(self, seconds: float, poll: Callable[[], object]) -> bool:
+        """Wait that long at most, not counting imports, and call `poll` meanwhile."""
         deadline = time.monotonic() + seconds
         while self.is_alive() and (now := time.monotonic()) < deadline:
-            look()
-            self.join(min(deadline - now, _LOOK_SECONDS))
+            poll()
+            self.join(min(deadline - now, _POLL_SECONDS))
             if importing(self.ident):
                 deadline += time.monotonic() - now
         return self.is_alive()
@@ -177,7 +180,7 @@ class UserThread(threading.Thread):
     def end(self, seconds: float) -> bool:
         """Interrupt it. Whether it ended within `seconds`."""
         self._interrupter.interrupt()
-        return not self.outlasts(seconds, self._interrupter.interrupt)
+        return not self.still_runs_after(seconds, self._interrupter.interrupt)
 
 
 def end_all(threads: list[UserThread]) -> None:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Together they make a density up to twice as quick. YNNPACK's kernels suit only larger arrays.
 _FOR_DENSITIES = ("xla_cpu_prefer_vector_width", 512), ("xla_cpu_experimental_ynn_fusion_type", "")
@@ -54,13 +56,11 @@ def double_jax() -> Iterator[None]:
             _thread.is_double = False
 
 
-def jit_for_densities(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit_for_densities(function: Callable[..., T]) -> Callable[..., T]:
     return jit_with(_FOR_DENSITIES, function)
 
 
-def jit_with(
-    options: Iterable[tuple[str, Any]], function: Callable[..., Any]
-) -> Callable[..., Any]:
+def jit_with(options: Iterable[tuple[str, object]], function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit`, with those of the compiler's options that it knows."""
     import jax
 
@@ -81,7 +81,7 @@ def _forget_old_traces() -> None:
 
 
 @functools.cache
-def _is_known(option: tuple[str, Any]) -> bool:
+def _is_known(option: tuple[str, object]) -> bool:
     """XLA's options come and go between releases."""
     import jax
 

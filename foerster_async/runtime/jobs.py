@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -29,33 +29,33 @@ from foerster_async.runtime import exits
 from foerster_async.runtime.bars import Show, default_bar
 from foerster_async.runtime.interrupts import Interrupter
 from foerster_async.runtime.interrupts import Stopped as Stopped
-from foerster_async.runtime.lane import Lane
 from foerster_async.runtime.progress import OnProgress, Progress
+from foerster_async.runtime.thread_pool import QuickPool
 from foerster_async.runtime.user_settings import UserSettings
 
 T = TypeVar("T")
 
 REPORT_INTERVAL = 0.1
 QUICK_SECONDS, QUICK_THREADS = 0.02, 4
-_quick_lane: RunVar[Lane] = RunVar("foerster_async quick lane")
+_quick_pool: RunVar[QuickPool] = RunVar("foerster_async quick pool")
 
 
 class Job:
     """What blocking work knows of its caller."""
 
-    def __init__(self, on_progress: OnProgress | None, bell: "_Bell") -> None:
-        self.backend = bell.backend
+    def __init__(self, on_progress: OnProgress | None, waker: "_Waker") -> None:
+        self.backend = waker.backend
         """The caller's event loop: `"asyncio"` or `"trio"`."""
         self.settings = UserSettings.current()
         """The caller's settings, under which simulators run."""
         self._on_progress = on_progress
         self._bar: Show | None = None
-        self._wake = bell.ring
+        self._wake = waker.wake
         self._lock = threading.Lock()
-        self._request: _Request | None = None
-        self._side: _Side | None = None
+        self._request: _Request[Any] | None = None
+        self._background: _BackgroundTask | None = None
         self._interrupter = Interrupter()
-        self._caller = exits.Caller(bell.loop)
+        self._caller = exits.Caller(waker.loop)
         self._started = time.monotonic()
         self._reported = -REPORT_INTERVAL
         self._last = Progress("done", 0, None, 0.0)
@@ -96,20 +96,20 @@ class Job:
         Gives `ended(seconds)`, which waits that long at most. Leaving cancels the task, waits for
         it, and raises its error.
         """
-        side = _Side(function)
+        background = _BackgroundTask(function)
         with self._lock:
             self.check()
-            self._side = side
+            self._background = background
         self._wake()
         try:
-            yield functools.partial(self._wait, side.ended)
+            yield functools.partial(self._wait, background.ended)
         finally:
-            side.unwanted = True
+            background.unwanted = True
             self._wake()
-            self._wait(side.ended)
+            self._wait(background.ended)
         self.check()
-        if side.error:
-            raise side.error
+        if background.error:
+            raise background.error
 
     def report(
         self,
@@ -125,7 +125,7 @@ class Job:
         self._last = Progress(phase, done, total, self.seconds, loss, holdout_loss=holdout_loss)
         if always or self._last.seconds - self._reported >= REPORT_INTERVAL:
             if self._on_progress:
-                self.on_loop(self._tell_last)
+                self.on_loop(self._report_last)
             elif self._bar:
                 self._bar(self._last)
             self._reported = self.seconds
@@ -142,17 +142,17 @@ class Job:
                 return False
         return True
 
-    async def _tell_last(self) -> None:
+    async def _report_last(self) -> None:
         if self._on_progress and inspect.isawaitable(told := self._on_progress(self._last)):
             await told
 
-    async def _tell_end(self) -> None:
+    async def _report_end(self) -> None:
         self._last = dataclasses.replace(self._last, seconds=self.seconds, final=True)
-        await self._tell_last()
+        await self._report_last()
 
     async def _serve(self, group: TaskGroup, before_request: Callable[[], object]) -> None:
-        if (side := self._side) is not None:
-            side.tend(group)
+        if (background := self._background) is not None:
+            background.start_or_cancel(group)
         if (request := self._request) is None:
             return
         before_request()
@@ -171,8 +171,8 @@ class Job:
                 self._interrupter.stopped = True
                 self._request = None
                 request.ended.set()
-            if self._side is not None:
-                self._side.ended.set()
+            if self._background is not None:
+                self._background.ended.set()
 
 
 async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -> T:
@@ -194,10 +194,10 @@ async def run(work: Callable[[Job], T], on_progress: OnProgress | None = None) -
             return work(job)
 
     try:
-        return await _run(with_bar, on_progress, _Place(start, int, int))
+        return await _run(with_bar, on_progress, _Launcher(start, lambda: None, lambda: None))
     except BaseException as error:
-        if not isinstance(error, GeneratorExit) and (lane := _quick_lane.get(None)):
-            lane.tidy()
+        if not isinstance(error, GeneratorExit) and (pool := _quick_pool.get(None)):
+            pool.shut_down_when_idle()
         raise
     finally:
         for thread in filter(threading.Thread.is_alive, threads):
@@ -208,54 +208,56 @@ async def run_quick(work: Callable[[Job], T]) -> T:
     """`run` for work of milliseconds that may come by the thousand. Long jobs never delay it.
 
     Such work takes turns, since more threads would only fight the loop for the interpreter lock.
-    Work that proves slow passes the turn on, and work that awaits the user's code stands aside.
+    Work that proves slow passes the turn on, and work that awaits the user's code frees its slot.
     """
-    if (lane := _quick_lane.get(None)) is None:
-        _quick_lane.set(lane := Lane(QUICK_THREADS))
+    if (pool := _quick_pool.get(None)) is None:
+        _quick_pool.set(pool := QuickPool(QUICK_THREADS))
 
     def start(body: Callable[[], None]) -> None:
         try:
-            lane.start(body)
+            pool.start(body)
         except RuntimeError:
             if not exits.exiting():
                 raise
             exits.JobThread(body).start()  # pools take no work once the main thread has ended
 
-    lane.enter()
+    pool.enter()
     try:
         with contextlib.ExitStack() as everything:
             turn = everything.enter_context(contextlib.ExitStack())
-            for semaphore, holder in (lane.turn, turn), (lane.places, everything):
+            for semaphore, holder in (pool.turn, turn), (pool.slots, everything):
                 await semaphore.acquire()
                 holder.callback(semaphore.release)
-            return await _run(work, None, _Place(start, turn.close, everything.close))
+            return await _run(work, None, _Launcher(start, turn.close, everything.close))
     except BaseException:
-        lane.tidy()
+        pool.shut_down_when_idle()
         raise
     finally:
-        lane.leave()
+        pool.leave()
 
 
-def _forget_lanes() -> None:
-    """A forked child may go on with its parent's loop, but has none of the lane's threads."""
-    global _quick_lane
-    _quick_lane = RunVar(f"foerster_async quick lane of process {os.getpid()}")
+def _forget_pools() -> None:
+    """A forked child may go on with its parent's loop, but has none of the pool's threads."""
+    global _quick_pool
+    _quick_pool = RunVar(f"foerster_async quick pool of process {os.getpid()}")
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lanes)
+    os.register_at_fork(after_in_child=_forget_pools)
 
 
-class _Place(NamedTuple):
+class _Launcher(NamedTuple):
+    """How a job gets its thread, and what it gives up when it proves slow or awaits the user."""
+
     start: Callable[[Callable[[], None]], object]
     when_slow: Callable[[], object]
     before_request: Callable[[], object]
 
 
-async def _run(work: Callable[[Job], T], on_progress: OnProgress | None, place: _Place) -> T:
+async def _run(work: Callable[[Job], T], on_progress: OnProgress | None, launcher: _Launcher) -> T:
     await checkpoint_if_cancelled()
-    bell = _Bell()
-    job = Job(on_progress, bell)
+    waker = _Waker()
+    job = Job(on_progress, waker)
     outcome: Future[T] = Future()
 
     def body() -> None:
@@ -267,65 +269,76 @@ async def _run(work: Callable[[Job], T], on_progress: OnProgress | None, place: 
             outcome.set_result(job._caller.waits_for(lambda: work(job), job._stop))
         except BaseException as error:
             outcome.set_exception(error)
-        bell.ring()
+        waker.wake()
 
     try:  # under trio, Ctrl-C can arrive even while the thread starts
-        place.start(functools.partial(contextvars.copy_context().run, body))
-        await _attend(job, outcome, bell, place)
+        launcher.start(functools.partial(contextvars.copy_context().run, body))
+        await _serve_requests(job, outcome, waker, launcher)
     except GeneratorExit:
         job._stop()
         raise
     except BaseException:
         job._stop()
         if not outcome.cancel():
-            await _outlast(job, outcome, bell)
+            await _join(job, outcome, waker)
         raise
     if job._caller.dropped:
         await exits.wait_for_the_end()
     value = outcome.result()
-    await job._tell_end()
+    await job._report_end()
     return value
 
 
-async def _attend(job: Job, outcome: Future[Any], bell: "_Bell", place: _Place) -> None:
+async def _serve_requests(
+    job: Job, outcome: Future[T], waker: "_Waker", launcher: _Launcher
+) -> None:
+    """Serve the job's requests until it ends."""
     with anyio.move_on_after(QUICK_SECONDS):
-        await bell.wait()
+        await waker.wait()
     if outcome.done():
         return
-    place.when_slow()
-    try:
+    launcher.when_slow()
+    with first_error():  # such as Ctrl-C under trio
         async with anyio.create_task_group() as group:
             while not outcome.done():
-                await job._serve(group, place.before_request)
-                await bell.wait()
-    except BaseExceptionGroup as errors:  # such as Ctrl-C under trio
+                await job._serve(group, launcher.before_request)
+                await waker.wait()
+
+
+@contextlib.contextmanager
+def first_error() -> Iterator[None]:
+    """Around a task group: raise its first error as itself, and not inside an exception group."""
+    try:
+        yield
+    except BaseExceptionGroup as errors:
         error: BaseException = errors.split(anyio.get_cancelled_exc_class())[1] or errors
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         raise error from error.__cause__
 
 
-async def _outlast(job: Job, outcome: Future[Any], bell: "_Bell") -> None:
+async def _join(job: Job, outcome: Future[T], waker: "_Waker") -> None:
+    """Wait for a stopped job's thread, through any further cancellation."""
     with anyio.CancelScope(shield=True):
         while not outcome.done():
             # A second `task.cancel()` goes through the shield.
             with contextlib.suppress(asyncio.CancelledError), anyio.move_on_after(REPORT_INTERVAL):
-                await bell.wait()
+                await waker.wait()
             job._stop()
     if isinstance(error := outcome.exception(), Exception):
         logging.getLogger("foerster_async").error("Error during cancellation", exc_info=error)
 
 
-class _Request:
+class _Request(Generic[T]):
     """A coroutine function for which a job's thread waits."""
 
-    def __init__(self, function: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, function: Callable[[], Awaitable[T]]) -> None:
         self.function = function
-        self.reply: Future[Any] = Future()
+        self.reply: Future[T] = Future()
         self.ended = threading.Event()
 
 
-class _Side:
+class _BackgroundTask:
     """A task that a job runs on the loop beside its own thread."""
 
     def __init__(self, function: Callable[[], Awaitable[None]]) -> None:
@@ -335,7 +348,7 @@ class _Side:
         self._function = function
         self._scope: anyio.CancelScope | None = None
 
-    def tend(self, group: TaskGroup) -> None:
+    def start_or_cancel(self, group: TaskGroup) -> None:
         if self._scope is None:
             self._scope = anyio.CancelScope()
             group.start_soon(self._run, self._scope)
@@ -352,21 +365,21 @@ class _Side:
             self.ended.set()
 
 
-class _Bell:
+class _Waker:
     """Wakes one task from any thread, without making the thread wait for the loop."""
 
     def __init__(self) -> None:
-        self._rung = anyio.Event()
+        self._woken = anyio.Event()
         self._schedule: Callable[[Callable[[], None]], object]
         loop: Any = anyio.lowlevel.current_token().native_token
         self.loop = loop
         self.backend = "trio" if hasattr(loop, "run_sync_soon") else "asyncio"
         self._schedule = loop.run_sync_soon if self.backend == "trio" else loop.call_soon_threadsafe
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            self._schedule(lambda: self._rung.set())
+            self._schedule(lambda: self._woken.set())
 
     async def wait(self) -> None:
-        await self._rung.wait()
-        self._rung = anyio.Event()
+        await self._woken.wait()
+        self._woken = anyio.Event()

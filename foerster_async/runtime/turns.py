@@ -13,68 +13,76 @@ import time
 from collections.abc import Callable, Iterator
 
 QUANTUM = 0.004
-"""Seconds. A computation's rank rises each time that it has had twice as long."""
+"""Seconds. A computation's priority drops each time that its running time doubles."""
 
 
-class _Turns:
+class _Scheduler:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.takers: list[_Taker] = []
+        self.computations: list[_Computation] = []
         self.arrivals = itertools.count()
 
 
-class _Taker:
-    def __init__(self, turns: _Turns, check: Callable[[], None]) -> None:
-        self._turns = turns
+class _Computation:
+    def __init__(self, scheduler: _Scheduler, check: Callable[[], None]) -> None:
+        self._scheduler = scheduler
         self._check = check
-        self._arrival = next(turns.arrivals)
-        self._had = 0.0
-        self._since: float | None = time.monotonic()
+        self._arrival = next(scheduler.arrivals)
+        self._seconds_run = 0.0
+        self._running_since: float | None = time.monotonic()
 
-    def rank(self, now: float) -> tuple[int, int]:
-        had = self._had + (0 if self._since is None else now - self._since)
-        return int(math.log2(1 + had / QUANTUM)), self._arrival
+    def priority(self, now: float) -> tuple[int, int]:
+        seconds_run = self._seconds_run + (
+            0 if self._running_since is None else now - self._running_since
+        )
+        return int(math.log2(1 + seconds_run / QUANTUM)), self._arrival
 
     def _is_first(self) -> bool:
         now = time.monotonic()
-        return min(self._turns.takers, key=lambda taker: taker.rank(now)) is self
+        return (
+            min(self._scheduler.computations, key=lambda computation: computation.priority(now))
+            is self
+        )
 
     def wait(self) -> None:
         self._check()
-        if len(self._turns.takers) == 1 or self._is_first():
+        if len(self._scheduler.computations) == 1 or self._is_first():
             return
-        assert self._since is not None
-        self._had, self._since = self._had + time.monotonic() - self._since, None
-        with self._turns.changed:
-            self._turns.changed.notify_all()
+        assert self._running_since is not None
+        self._seconds_run += time.monotonic() - self._running_since
+        self._running_since = None
+        with self._scheduler.changed:
+            self._scheduler.changed.notify_all()
             # The first may be inside a compilation, where it cannot pass its turn on.
             while not self._is_first():
-                self._turns.changed.wait(10 * QUANTUM)
+                self._scheduler.changed.wait(10 * QUANTUM)
                 self._check()
-        self._since = time.monotonic()
+        self._running_since = time.monotonic()
 
 
-_turns = _Turns()
+_scheduler = _Scheduler()
 
 
 @contextlib.contextmanager
 def taking_turns(check: Callable[[], None]) -> Iterator[Callable[[], None]]:
     """Gives a function to call every few milliseconds. It calls `check`, and waits for the turn."""
-    turns = _turns
-    taker = _Taker(turns, check)
-    with turns.changed:
-        turns.takers = [*turns.takers, taker]
+    scheduler = _scheduler
+    computation = _Computation(scheduler, check)
+    with scheduler.changed:
+        scheduler.computations = [*scheduler.computations, computation]
     try:
-        yield taker.wait
+        yield computation.wait
     finally:
-        with turns.changed:
-            turns.takers = [other for other in turns.takers if other is not taker]
-            turns.changed.notify_all()
+        with scheduler.changed:
+            scheduler.computations = [
+                other for other in scheduler.computations if other is not computation
+            ]
+            scheduler.changed.notify_all()
 
 
 def _forget() -> None:
-    global _turns
-    _turns = _Turns()
+    global _scheduler
+    _scheduler = _Scheduler()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,7 +5,6 @@ import importlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 JAX_DEFAULTS = {
     "enable_x64": False,
@@ -20,7 +19,7 @@ JAX_DEFAULTS = {
 class UserSettings:
     """JAX's settings as one thread saw them; none if JAX was not loaded."""
 
-    jax: tuple[tuple[str, Any], ...] = ()
+    jax: tuple[tuple[str, object], ...] = ()
 
     @classmethod
     def current(cls) -> "UserSettings":
@@ -29,7 +28,7 @@ class UserSettings:
         names = JAX_DEFAULTS if hasattr(config, "jax_enable_x64") else ()
         return cls(tuple((name, getattr(config, f"jax_{name}", None)) for name in names))
 
-    def changed(self) -> dict[str, Any]:
+    def changed(self) -> dict[str, object]:
         """Those that are not JAX's defaults."""
         return {name: value for name, value in self.jax if value != JAX_DEFAULTS[name]}
 

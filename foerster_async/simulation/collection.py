@@ -13,7 +13,7 @@ from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.pieces import Piece, Recipe
+from foerster_async.simulation.pieces import Piece, RowSpec
 from foerster_async.simulation.store import Store
 
 MAX_BYTES = 2**36
@@ -22,17 +22,19 @@ MISSING, KEPT, DROPPED = range(3)
 
 
 class Collection:
-    """The rows `indices` of one recipe, in any order of arrival. For one thread at a time."""
+    """The rows `indices` of one spec, in any order of arrival. For one thread at a time."""
 
-    def __init__(self, recipe: Recipe, indices: range, job: Job, store: Store | None) -> None:
-        self.recipe = recipe
+    def __init__(self, spec: RowSpec, indices: range, job: Job, store: Store | None) -> None:
+        self.spec = spec
         self.indices = indices
         self.done = 0
         self.stored = store is not None
+        self.resumed = False
+        """Whether an earlier run may have used up the first draws of the user's own generators."""
         self._job = job
         self._store = store
-        schema = recipe.task.schema
-        size = len(indices) * sum(8 * math.prod(recipe.task.sites[n].shape) for n in recipe.names)
+        schema = spec.task.schema
+        size = len(indices) * sum(8 * math.prod(spec.task.sites[n].shape) for n in spec.names)
         if size > MAX_BYTES:
             raise UnsupportedError(
                 f"{len(indices):,} rows would take {size / 2**30:,.0f} GiB, and the limit is "
@@ -55,11 +57,11 @@ class Collection:
 
     def keep(self, pieces: Iterable[Piece]) -> None:
         """`add`, for when the collection is ending anyway."""
-        task = self.recipe.task
+        task = self.spec.task
         raw = any(task.sites[name].raw for name in task.schema)
         for piece in pieces:
             # Encoding may be slow, and cancellation should lose little of it.
-            whole = self.recipe.batched or not raw
+            whole = self.spec.batched or not raw
             step = max(len(piece.indices), 1) if whole else ENCODED_AT_ONCE
             for start in range(0, max(len(piece.indices), 1), step):
                 part = slice(start, start + step)
@@ -85,7 +87,7 @@ class Collection:
         new, lost = wanted(piece.indices), dropped[wanted(dropped)].tolist()
         # Two writers may have cut batches differently, and parts of both would share random draws.
         rows = np.r_[piece.indices, dropped]
-        if self.recipe.batched and not wanted(rows[rows < self.indices.stop]).all():
+        if self.spec.batched and not wanted(rows[rows < self.indices.stop]).all():
             return
         columns = {name: column[new] for name, column in piece.columns.items()}
         listed = set(lost)
@@ -107,15 +109,11 @@ class Collection:
             raise SimulationError(f"Every row failed. The first: {self._examples[0].reason}")
         rows = slice(count) if kept[:count].all() else kept
         return Bank(
-            self.recipe.task.problem,
-            {
-                name: self._columns[name][rows]
-                for name in self.recipe.names
-                if name in self._columns
-            },
-            self.recipe.seeding.seed,
-            self.recipe.failures,
-            self._with_overtaken(Dropped(self.done - count, self.done, tuple(self._examples))),
+            self.spec.task.problem,
+            {name: self._columns[name][rows] for name in self.spec.names if name in self._columns},
+            self.spec.seeding.seed,
+            self.spec.failures,
+            self._with_unfinished(Dropped(self.done - count, self.done, tuple(self._examples))),
             "complete" if self.done == len(self.indices) else "time-limit",
         )
 
@@ -123,7 +121,7 @@ class Collection:
         """The index of each row of the bank."""
         return np.flatnonzero(self._state == KEPT) + self.indices.start
 
-    def _with_overtaken(self, dropped: Dropped) -> Dropped:
+    def _with_unfinished(self, dropped: Dropped) -> Dropped:
         """Rows that later ones overtook are the slow ones, so their absence biases the bank too."""
         if self.done == len(self.indices):
             return dropped
@@ -138,7 +136,7 @@ class Collection:
         )
 
     def _typed(self, columns: Mapping[Name, Array], part: slice) -> dict[Name, Array]:
-        task, ready = self.recipe.task, {name: column[part] for name, column in columns.items()}
+        task, ready = self.spec.task, {name: column[part] for name, column in columns.items()}
         for name, variable in task.schema.items() if ready else ():
             if isinstance(variable.support, Embedding) and task.sites[name].raw:
                 ready[name] = embed(name, ready[name].tolist(), variable.support, self._job)
@@ -151,7 +149,7 @@ class Collection:
         for name, values in piece.columns.items() if len(places) else ():
             if name not in self._columns:
                 self._columns[name] = np.zeros((len(self.indices), *values.shape[1:]), values.dtype)
-            elif name not in self.recipe.task.schema:  # derived: of whatever type the values need
+            elif name not in self.spec.task.schema:  # derived: of whatever type the values need
                 old = self._columns[name]
                 self._columns[name] = old.astype(np.result_type(old, values), copy=False)
             self._columns[name][places] = values

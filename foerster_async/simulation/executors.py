@@ -4,13 +4,13 @@ import contextlib
 import os
 import sys
 import time
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import BrokenExecutor, Executor
 from typing import Any
 
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.runtime.extras import require
 from foerster_async.simulation import worker
-from foerster_async.simulation.worker import Chunk, Parcel
+from foerster_async.simulation.worker import Chunk, Payload, ReplyFuture
 
 MAX_PROCESSES = 256
 RECOUNT_SECONDS = 1.0
@@ -42,29 +42,29 @@ class Workers:
     """Chunks for each worker, so that it never waits for its next."""
     killable = False
 
-    def __init__(self, executor: Executor, parcel: Parcel) -> None:
+    def __init__(self, executor: Executor, payload: Payload) -> None:
         self._executor = executor
-        self._parcel = parcel
+        self._payload = payload
 
     def count(self) -> int:
         return getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
 
-    def submit(self, chunk: Chunk) -> Future[Any]:
-        return self._executor.submit(worker.run_chunk, self._parcel, chunk)
+    def submit(self, chunk: Chunk) -> ReplyFuture:
+        return self._executor.submit(worker.run_chunk, self._payload, chunk)
 
     def died(self, error: BaseException) -> bool:
         """Whether `error` says that a chunk took down its worker, and that others can go on."""
         return False
 
-    def release(self, future: Future[Any], spoiled: bool) -> None:
-        """Its chunk has ended. A `spoiled` worker is dead, or has a thread that is stuck."""
+    def release(self, future: ReplyFuture, broken: bool) -> None:
+        """Its chunk has ended. A `broken` worker is dead, or has a thread that is stuck."""
 
-    def withdraw(self, future: Future[Any]) -> None:
+    def withdraw(self, future: ReplyFuture) -> None:
         """Keep its chunk from starting."""
         future.cancel()
 
     def interrupt(self) -> None:
-        self._parcel.interrupter.interrupt()
+        self._payload.interrupter.interrupt()
 
     def close(self) -> None:
         pass
@@ -76,33 +76,33 @@ class _Processes(Workers):
     queued = 1
     killable = True
 
-    def __init__(self, parcel: Parcel, count: int | None) -> None:
+    def __init__(self, payload: Payload, count: int | None) -> None:
         self._loky = require("loky", "processes")
-        self._parcel = parcel
-        self._packed = parcel.packed()
+        self._payload = payload
+        self._packed = payload.packed()
         self._count = min(count or self._loky.cpu_count(), MAX_PROCESSES)
         # With more threads than cores, each small matrix product waits for milliseconds.
         share = str(max(self._loky.cpu_count() // self._count, 1))
         chosen = any(name in os.environ for name in THREAD_LIMITS)
         self._environment = {} if chosen else dict.fromkeys(THREAD_LIMITS, share)
         self._idle: list[Any] = []
-        self._busy: dict[Future[Any], Any] = {}
+        self._busy: dict[ReplyFuture, Any] = {}
 
     def count(self) -> int:
         return self._count
 
-    def submit(self, chunk: Chunk) -> Future[Any]:
+    def submit(self, chunk: Chunk) -> ReplyFuture:
         while self._idle:
             pool = self._idle.pop()
             with contextlib.suppress(BrokenExecutor):  # it was killed between two chunks
                 return self._start(pool, chunk)
             pool.shutdown(kill_workers=True)
         pool = self._loky.ProcessPoolExecutor(
-            1, initializer=worker.become_expendable, initargs=(os.getpid(),), env=self._environment
+            1, initializer=worker.start_own_worker, initargs=(os.getpid(),), env=self._environment
         )
         return self._start(pool, chunk)
 
-    def _start(self, pool: Any, chunk: Chunk) -> Future[Any]:
+    def _start(self, pool: Any, chunk: Chunk) -> ReplyFuture:
         future = pool.submit(worker.run_chunk, self._packed, chunk)
         self._busy[future] = pool
         return future
@@ -110,14 +110,14 @@ class _Processes(Workers):
     def died(self, error: BaseException) -> bool:
         return isinstance(error, BrokenExecutor)
 
-    def release(self, future: Future[Any], spoiled: bool) -> None:
+    def release(self, future: ReplyFuture, broken: bool) -> None:
         pool = self._busy.pop(future)
-        if spoiled:
+        if broken:
             pool.shutdown(kill_workers=True)
         else:
             self._idle.append(pool)
 
-    def withdraw(self, future: Future[Any]) -> None:
+    def withdraw(self, future: ReplyFuture) -> None:
         """Nothing is queued here, and loky cannot kill a pool that has a cancelled future."""
 
     def close(self) -> None:
@@ -128,13 +128,13 @@ class _Processes(Workers):
 class _Dask(Workers):
     """Dask itself runs a chunk again when its worker is lost."""
 
-    def __init__(self, client: Any, parcel: Parcel) -> None:
+    def __init__(self, client: Any, payload: Payload) -> None:
         self._client = client
-        self._parcel = parcel
+        self._payload = payload
         self._executor = client.get_executor(pure=False)
         # A task's result travels once to each worker and, unlike scattered data, is never lost.
-        self._packed = client.submit(tuple, parcel.packed(), key=f"foerster-{parcel.key}")
-        self._unwanted: list[Future[Any]] = []
+        self._packed = client.submit(tuple, payload.packed(), key=f"foerster-{payload.key}")
+        self._unwanted: list[ReplyFuture] = []
         self._count, self._counted = 1, -RECOUNT_SECONDS
 
     def count(self) -> int:
@@ -143,19 +143,21 @@ class _Dask(Workers):
             self._counted = time.monotonic()
         return self._count
 
-    def submit(self, chunk: Chunk) -> Future[Any]:
+    def submit(self, chunk: Chunk) -> ReplyFuture:
         return self._executor.submit(worker.run_chunk, self._packed, chunk)
 
     def died(self, error: BaseException) -> bool:
         return isinstance(error, require("distributed", "dask").KilledWorker)
 
-    def withdraw(self, future: Future[Any]) -> None:
+    def withdraw(self, future: ReplyFuture) -> None:
         """Cancelling would also discard a chunk that has started, so it waits for `close`."""
         self._unwanted.append(future)
 
     def interrupt(self) -> None:
         with contextlib.suppress(Exception):  # the cluster may be what failed
-            self._client.run(worker.forget, self._parcel.key, on_error="ignore", callback_timeout=1)
+            self._client.run(
+                worker.forget, self._payload.key, on_error="ignore", callback_timeout=1
+            )
 
     def close(self) -> None:
         for future in self._unwanted:
@@ -163,7 +165,7 @@ class _Dask(Workers):
         self._packed.release()
 
 
-def open_workers(executor: ExecutorLike, parcel: Parcel, processes: int | None) -> Workers:
+def open_workers(executor: ExecutorLike, payload: Payload, processes: int | None) -> Workers:
     if isinstance(executor, str):
-        return _Processes(parcel, processes)
-    return _Dask(executor, parcel) if _is_dask(executor) else Workers(executor, parcel)
+        return _Processes(payload, processes)
+    return _Dask(executor, payload) if _is_dask(executor) else Workers(executor, payload)

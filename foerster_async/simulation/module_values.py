@@ -146,7 +146,7 @@ def _awaits_setup(namespace: dict[str, Any], name: str) -> bool:
 
 def _imported_afresh(name: str) -> bool:
     """The functions of any other module are sent with their globals."""
-    return name != "__main__" and name in sys.modules and shipping.findable(name)
+    return name != "__main__" and name in sys.modules and shipping.is_importable(name)
 
 
 def _importable(name: str) -> bool:

@@ -84,7 +84,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RowSpec:
     """All that decides what row i is."""
 
     task: Task
@@ -104,17 +104,17 @@ class Recipe:
         """The rows at the start of `span` that one call of the simulator makes."""
         return span[: BOUNDARY_BATCH - span.start % BOUNDARY_BATCH if self.batched else 1]
 
-    def ends_all(self, error: Exception) -> bool:
+    def is_fatal(self, error: Exception) -> bool:
         """A broken rule of the library is never dropped: it is no accident of one row."""
         return not self.failures.drop or isinstance(error, SimulatorError | UnsupportedError)
 
     def valid(self, row: Row | Batch) -> bool:
         return not invalid_rows(self.task, self._columns([row]))
 
-    def sift(self, outcomes: Sequence[Outcome]) -> list[Piece]:
+    def to_pieces(self, outcomes: Sequence[Outcome]) -> list[Piece]:
         """One piece for all rows, or one for each batch."""
         groups = [[one] for one in outcomes] if self.batched or not outcomes else [list(outcomes)]
-        return [self._sift(group) for group in groups]
+        return [self._to_piece(group) for group in groups]
 
     def failed(self, rows: range, error: Exception) -> Piece:
         piece = Piece()
@@ -126,7 +126,7 @@ class Recipe:
             return rows[0].values
         return stack(self.task, [row.values for row in rows], self.names)
 
-    def _sift(self, outcomes: list[Outcome]) -> Piece:
+    def _to_piece(self, outcomes: list[Outcome]) -> Piece:
         done = [row for row, error in outcomes if error is None]
         failed: list[tuple[int, Exception, Callable[[], Mapping[Name, Any]]]] = [
             (index, error, row.values.copy)
@@ -157,7 +157,7 @@ class Recipe:
         self, piece: Piece, failed: Sequence[tuple[int, Exception, Callable[[], Any]]]
     ) -> None:
         for index, error, values in failed:
-            if self.ends_all(error):
+            if self.is_fatal(error):
                 piece.error = piece.error or error
                 continue
             piece.dropped.append(index)

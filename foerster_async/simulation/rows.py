@@ -29,9 +29,6 @@ from foerster_async.parsing.containers import (
 from foerster_async.parsing.labels import aligned, by_heading, by_site
 from foerster_async.simulation.seeding import Seeding
 
-DEFAULT_CONCURRENCY = 16
-"""How many rows that await are in flight on one loop."""
-
 
 class Row:
     """One attempt at one row. `values` keeps what was drawn, also after an error."""

@@ -55,13 +55,18 @@ def _by_value_unless_importable(simulator: Any) -> Iterator[None]:
     name = getattr(getattr(simulator, "func", simulator), "__module__", None) or "__main__"
     with _registry_lock, contextlib.ExitStack() as undo:
         registered = name in cloudpickle.list_registry_pickle_by_value()
-        if name in sys.modules and name != "__main__" and not registered and not findable(name):
+        if (
+            name in sys.modules
+            and name != "__main__"
+            and not registered
+            and not is_importable(name)
+        ):
             cloudpickle.register_pickle_by_value(sys.modules[name])
             undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         yield
 
 
-def findable(name: str) -> bool:
+def is_importable(name: str) -> bool:
     top, *inner = name.split(".")
     spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
     for part in inner:

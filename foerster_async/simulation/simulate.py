@@ -11,16 +11,17 @@ from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
 from foerster_async.runtime.files import PathLike, as_path
 from foerster_async.runtime.progress import OnProgress
-from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.runtime.seeds import Stream, resolve_seed
 from foerster_async.simulation import local
 from foerster_async.simulation.collection import Collection
+from foerster_async.simulation.deadline import Deadline
 from foerster_async.simulation.dispatch import run_on_executor
 from foerster_async.simulation.executors import ExecutorLike, checked_executor
-from foerster_async.simulation.pace import Pace
-from foerster_async.simulation.pieces import Recipe
+from foerster_async.simulation.pieces import RowSpec
 from foerster_async.simulation.rows import no_simulator
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.store import Store
+from foerster_async.simulation.user_generators import reseeded
 
 MAX_CONCURRENCY = 10_000
 
@@ -58,14 +59,22 @@ async def simulate(
 ) -> Bank:
     """Draw `count` rows from the simulator's priors.
 
-    A traced simulator runs batched. Any other runs on `executor`, which is `"processes"`, a
-    `concurrent.futures.Executor` or a Dask client; without one it runs in a thread, or on this loop
-    if it awaits. At most `concurrency` rows are in flight. Row i is the same however it is run.
+    Row i is the same however it is run. Cancellation stops the rows in flight, stores the finished
+    ones, and propagates.
 
-    `store` is a folder that keeps finished rows, so that the same call again runs only the missing
-    ones; it supplies the seed if none is given. When `seconds` run out, the bank has the rows
-    finished so far and says so. Cancellation stops the rows in flight, stores the finished ones,
-    and propagates.
+    Args:
+        task: What `compile` or `boundary` gave.
+        count: The number of rows to attempt.
+        seed: Fixes every row. Left out, it is the store's seed, or else a fresh one.
+        executor: Where a simulator that is not batched runs: `"processes"`, a
+            `concurrent.futures.Executor` or a Dask client. Without one it runs in a thread, or on
+            this event loop if it awaits.
+        concurrency: The most rows in flight, over all workers.
+        store: A folder that keeps finished rows, so that the same call again runs only the
+            missing ones.
+        failures: What to do about rows that fail. By default the first failure is raised.
+        seconds: A time budget. When it runs out, the bank has the rows finished so far and says so.
+        on_progress: A plain or async function that is given each `Progress`.
     """
     instance("task", task, Task, "fa.compile or fa.boundary")
     rows = range(whole_number("count", count, low=1))
@@ -96,20 +105,28 @@ def collect(
     job: jobs.Job,
     store: Store | None = None,
 ) -> Collection:
+    """Make the `rows` that the store lacks, and give them together with those that it has."""
     if task.simulator is None:
         raise no_simulator()
-    collection = Collection(Recipe(task, seeding, options.failures), rows, job, store)
-    pace = Pace(collection, job, options.seconds, options.phase)
+    collection = Collection(RowSpec(task, seeding, options.failures), rows, job, store)
+    deadline = Deadline(collection, job, options.seconds, options.phase)
     for piece in store.read() if store else ():
         collection.restore(piece)
         job.check()
-    pace.keep_going()
+    # Training's other streams and rounds may follow rows that came from another store.
+    is_first = seeding.stream == Stream.SIMULATE and not seeding.path
+    collection.resumed = store is not None and (collection.done > 0 or not is_first)
+    deadline.keep_going()
     if plan := task.plan():
         with job.settings.applied():
-            local.run_program(collection, plan, pace)
-    elif options.executor is None:
-        local.run_rows(collection, collection.missing(), pace, options.concurrency)
+            local.run_program(collection, plan, deadline)
     else:
-        run_on_executor(collection, pace, options.executor, options.concurrency)
-    pace.keep_going()
+        missing = collection.missing()
+        key = repr((seeding.seed, int(seeding.stream), seeding.path, missing)).encode()
+        with reseeded(task, key) if collection.resumed else contextlib.nullcontext():
+            if options.executor is None:
+                local.run_rows(collection, missing, deadline, options.concurrency)
+            else:
+                run_on_executor(collection, deadline, options.executor, options.concurrency)
+    deadline.keep_going()
     return collection

@@ -11,6 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,19 +20,20 @@ import anyio
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.interrupts import Interrupter, Stopped
+from foerster_async.runtime.jobs import first_error
 from foerster_async.runtime.user_settings import UserSettings
 from foerster_async.simulation import shipping
-from foerster_async.simulation.clones import Generators, require_same
 from foerster_async.simulation.module_values import ModuleValues, Place, adopt
-from foerster_async.simulation.pieces import Piece, Recipe
-from foerster_async.simulation.runner import Runner
+from foerster_async.simulation.pieces import Piece, RowSpec
+from foerster_async.simulation.producer import RowProducer
+from foerster_async.simulation.user_generators import Generators, require_same, reseed
 
 CHUNK_SECONDS, LAST_START = 0.2, 0.3
 """A chunk is sized to take the first, and starts no row after the second."""
 WATCH_SECONDS = 0.05
 AUDITS = 20
 HANG_SECONDS = 5.0
-KEPT_PARCELS = 4
+KEPT_PAYLOADS = 4
 _PROCESS = secrets.token_hex(8)
 
 
@@ -54,14 +56,18 @@ class Reply:
     seconds: float
     needs_loop: bool
     stuck: bool
-    drew: tuple[str, list[bytes]] = ("", [])
+    moved_generators: tuple[str, list[bytes]] = ("", [])
     """Which copy of the simulator this is, and the prior states of the generators that it moved."""
     wants: Sequence[Place] = ()
     """The globals that it needs before it can run any row."""
 
 
+ReplyFuture = Future[Reply | bytes]
+"""A reply that crosses to another process comes pickled."""
+
+
 @dataclass(frozen=True)
-class _Surroundings:
+class _Environment:
     """What a simulator may read in the collector, beyond what is pickled with it."""
 
     process: tuple[str, int]
@@ -73,21 +79,23 @@ class _Surroundings:
         decimal.setcontext(self.decimals)
 
 
-class Parcel:
-    """A recipe for workers. Threads share it, and it is pickled only if an executor does that."""
+class Payload:
+    """A spec for workers. Threads share it, and it is pickled only if an executor does that."""
 
-    def __init__(self, recipe: Recipe, backend: str, settings: UserSettings) -> None:
+    def __init__(self, spec: RowSpec, backend: str, settings: UserSettings, reseed: bool) -> None:
         self.key = secrets.token_hex(8)
         self.copy = secrets.token_hex(8)
-        self.recipe = recipe
+        self.spec = spec
         self.backend = backend
         self.settings = settings
+        self.reseed = reseed
+        """Whether a copy must move the user's generators off the streams that they start on."""
         self.context = contextvars.copy_context()
         self.wants: Sequence[Place] = ()
-        self.shipped: list[Any] = []
+        self.shipped: list[object] = []
         self.interrupter = Interrupter()
-        self.running: dict[Runner, bool] = {}
-        """Each runner in a thread of this process, and whether it has ended."""
+        self.running: dict[RowProducer, bool] = {}
+        """Each producer in a thread of this process, and whether it has ended."""
         self.generators: Generators | None = None
         """Set in a copy only."""
         self.packed_states: list[bytes] = []
@@ -101,12 +109,18 @@ class Parcel:
 
     def _pack(self) -> tuple[str, bytes]:
         if self._packed is None:
-            task = self.recipe.task
+            task = self.spec.task
             try:
-                around = _Surroundings(
+                environment = _Environment(
                     (_PROCESS, os.getpid()), ModuleValues(task), decimal.getcontext()
                 )
-                sent = _light(self.recipe), self.backend, self.settings, around
+                sent = (
+                    _for_workers(self.spec),
+                    self.backend,
+                    self.settings,
+                    self.reseed,
+                    environment,
+                )
                 data, shipped = shipping.pack(sent, task.simulator)
             except Exception as error:
                 self.refusal = error
@@ -115,56 +129,56 @@ class Parcel:
             self._packed = self.key, data
         return self._packed
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return tuple, (self.packed(),)
 
 
-def _light(recipe: Recipe) -> Recipe:
+def _for_workers(spec: RowSpec) -> RowSpec:
     """Without what only the collector needs. Encoders run there, and may hold whole models."""
-    task, schema = recipe.task, dict(recipe.task.schema)
+    task, schema = spec.task, dict(spec.task.schema)
     for name, variable in schema.items():
         if isinstance(variable.support, Embedding):
             schema[name] = dataclasses.replace(variable, support=Embedding(variable.support.size))
     problem = dataclasses.replace(task.problem, schema=schema)
     task = dataclasses.replace(task, problem=problem, parents={}, observed={})
-    return Recipe(task, dataclasses.replace(recipe.seeding, given={}), recipe.failures)
+    return RowSpec(task, dataclasses.replace(spec.seeding, given={}), spec.failures)
 
 
-_copies: collections.OrderedDict[str, Parcel] = collections.OrderedDict()
+_copies: collections.OrderedDict[str, Payload] = collections.OrderedDict()
 _copies_lock = threading.Lock()
 _forgotten: collections.deque[str] = collections.deque(maxlen=64)
-_expendable = threading.Event()
+_is_own_worker = threading.Event()
 
 
-def _copy_of(key: str, data: bytes, values: Mapping[Place, bytes]) -> Parcel:
+def _copy_of(key: str, data: bytes, values: Mapping[Place, bytes]) -> Payload:
     """Unpickled once a process, so that what the simulator caches or compiles is kept."""
     with _copies_lock:
         if key not in _copies:
-            (recipe, backend, settings, around), shipped = shipping.unpack(data)
-            parcel = Parcel(recipe, backend, settings)
-            parcel.context.run(around.enter)
-            if around.process != (_PROCESS, os.getpid()):  # Dask's workers may be threads
-                parcel.wants = around.modules.differing()
-            parcel.shipped, parcel.generators = shipped, Generators(recipe.task, shipped)
-            _copies[key] = parcel
+            (*arguments, environment), shipped = shipping.unpack(data)
+            payload = Payload(*arguments)
+            payload.context.run(environment.enter)
+            if environment.process != (_PROCESS, os.getpid()):  # Dask's workers may be threads
+                payload.wants = environment.modules.differing()
+            payload.shipped, payload.generators = shipped, Generators(payload.spec.task, shipped)
+            _copies[key] = payload
         _copies.move_to_end(key)
-        if len(_copies) > KEPT_PARCELS:
+        if len(_copies) > KEPT_PAYLOADS:
             _copies.popitem(last=False)
-        parcel = _copies[key]
-        if parcel.wants and values.keys() >= set(parcel.wants):
-            parcel.shipped += adopt({place: values[place] for place in parcel.wants})
-            parcel.wants, parcel.generators = (), Generators(parcel.recipe.task, parcel.shipped)
-        return parcel
+        payload = _copies[key]
+        if payload.wants and values.keys() >= set(payload.wants):
+            payload.shipped += adopt({place: values[place] for place in payload.wants})
+            payload.wants, payload.generators = (), Generators(payload.spec.task, payload.shipped)
+        return payload
 
 
 def forget(key: str) -> None:
     """Stop this process's rows of one collection, and those that are still queued."""
     _forgotten.append(key)
-    if parcel := _copies.pop(key, None):
-        parcel.interrupter.interrupt()
+    if payload := _copies.pop(key, None):
+        payload.interrupter.interrupt()
 
 
-def become_expendable(parent: int) -> None:
+def start_own_worker(parent: int) -> None:
     """Start one of the library's own processes, which must never outlive its collector."""
 
     def watch() -> None:
@@ -177,27 +191,32 @@ def become_expendable(parent: int) -> None:
     if hasattr(os, "setpgid"):
         os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the collector
-    _expendable.set()
+    _is_own_worker.set()
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_chunk(sent: Parcel | tuple[str, bytes], chunk: Chunk) -> Reply | bytes:
-    """A thread that shares the parcel leaves its rows in `running`, for the collector to take."""
-    if isinstance(sent, Parcel):
+def run_chunk(sent: Payload | tuple[str, bytes], chunk: Chunk) -> Reply | bytes:
+    """A thread that shares the payload leaves its rows in `running`, for the collector to take."""
+    if isinstance(sent, Payload):
         return _run(sent, chunk)
     if sent[0] in _forgotten:
         return Reply([], chunk.rows, 0.0, False, False)
-    parcel = _copy_of(*sent, chunk.values)
-    if parcel.wants:
-        return Reply([], chunk.rows, 0.0, False, False, wants=parcel.wants)
-    assert parcel.generators is not None
-    before = parcel.generators.states()
-    reply = _run(parcel, chunk)
-    moved = [old for old, new in zip(before, parcel.generators.states(), strict=True) if old != new]
-    reply.drew = parcel.copy, moved
+    payload = _copy_of(*sent, chunk.values)
+    if payload.wants:
+        return Reply([], chunk.rows, 0.0, False, False, wants=payload.wants)
+    assert payload.generators is not None
+    if payload.reseed:
+        reseed(payload.spec.task, secrets.token_bytes(16))
+        payload.reseed = False
+    before = payload.generators.states()
+    reply = _run(payload, chunk)
+    moved = [
+        old for old, new in zip(before, payload.generators.states(), strict=True) if old != new
+    ]
+    reply.moved_generators = payload.copy, moved
     until = time.monotonic() + CHUNK_SECONDS
     for _ in range(AUDITS if chunk.audit else 0):  # a discrete row may repeat by chance
-        require_same(reply.pieces, _run(parcel, chunk).pieces)
+        require_same(reply.pieces, _run(payload, chunk).pieces)
         if time.monotonic() > until:
             break
     for piece in reply.pieces:
@@ -205,62 +224,57 @@ def run_chunk(sent: Parcel | tuple[str, bytes], chunk: Chunk) -> Reply | bytes:
     return shipping.dumps(reply)
 
 
-def _run(parcel: Parcel, chunk: Chunk) -> Reply:
-    with parcel.settings.applied():
-        return parcel.context.copy().run(_run_rows, parcel, chunk)
+def _run(payload: Payload, chunk: Chunk) -> Reply:
+    with payload.settings.applied():
+        return payload.context.copy().run(_run_rows, payload, chunk)
 
 
-def _run_rows(parcel: Parcel, chunk: Chunk) -> Reply:
-    recipe, rows, shared = parcel.recipe, chunk.rows, parcel.generators is None
+def _run_rows(payload: Payload, chunk: Chunk) -> Reply:
+    spec, rows, shared = payload.spec, chunk.rows, payload.generators is None
     if chunk.given and not shared:
         given: Any = {name: _Window(column, rows.start) for name, column in chunk.given.items()}
-        recipe = dataclasses.replace(
-            recipe, seeding=dataclasses.replace(recipe.seeding, given=given)
-        )
-    runner = Runner(recipe, [rows], parcel.interrupter, parcel.settings, attended=False)
+        spec = dataclasses.replace(spec, seeding=dataclasses.replace(spec.seeding, given=given))
+    producer = RowProducer(spec, [rows], payload.interrupter, payload.settings, collected=False)
     began = time.monotonic()
-    runner.closes = began + LAST_START
-    guarded = _expendable.is_set() and recipe.failures.timeout is not None
+    producer.last_start = began + LAST_START
+    guarded = _is_own_worker.is_set() and spec.failures.timeout is not None
     if guarded:
         # Native code that holds the interpreter lock, or blocks the loop, has no other cure.
-        limit = (recipe.failures.retries + 1) * (recipe.failures.timeout or 0) + HANG_SECONDS
+        limit = (spec.failures.retries + 1) * (spec.failures.timeout or 0) + HANG_SECONDS
         faulthandler.dump_traceback_later(limit, exit=True)
     if shared:
-        parcel.running[runner] = False
+        payload.running[producer] = False
     try:
-        if not runner.needs_loop:
-            runner.run_here()
-        if runner.needs_loop:
+        if not producer.needs_loop:
+            producer.run_in_thread()
+        if producer.needs_loop:
             at_once = min(chunk.concurrency, len(rows))
-            anyio.run(_until_stopped, runner, at_once, parcel.interrupter, backend=parcel.backend)
+            anyio.run(
+                _until_stopped, producer, at_once, payload.interrupter, backend=payload.backend
+            )
     except Stopped:
         pass
     finally:
         if shared:
-            parcel.running[runner] = True
+            payload.running[producer] = True
         if guarded:
             faulthandler.cancel_dump_traceback_later()
-    left, seconds = range(runner.reached, rows.stop), time.monotonic() - began
-    pieces = [] if shared else runner.take()
-    return Reply(pieces, left, seconds, runner.needs_loop, bool(runner.stuck))
+    left, seconds = range(producer.reached, rows.stop), time.monotonic() - began
+    pieces = [] if shared else producer.take()
+    return Reply(pieces, left, seconds, producer.needs_loop, bool(producer.stuck))
 
 
-async def _until_stopped(runner: Runner, concurrency: int, interrupter: Interrupter) -> None:
+async def _until_stopped(producer: RowProducer, concurrency: int, interrupter: Interrupter) -> None:
     async def watch() -> None:
         while not interrupter.stopped:
             await anyio.sleep(WATCH_SECONDS)
         group.cancel_scope.cancel()
 
-    try:
+    with first_error():
         async with anyio.create_task_group() as group:
             group.start_soon(watch)
-            await runner.run_on_loop(concurrency)
+            await producer.run_on_loop(concurrency)
             group.cancel_scope.cancel()
-    except BaseExceptionGroup as errors:
-        error: BaseException = errors
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
 
 
 class _Window:
@@ -270,5 +284,5 @@ class _Window:
         self._part = part
         self._start = start
 
-    def __getitem__(self, rows: Any) -> Any:
+    def __getitem__(self, rows: int | Array) -> Array:
         return self._part[rows - self._start]

@@ -1,6 +1,7 @@
 import asyncio
 import enum
 import math
+import random
 import resource
 import shutil
 import subprocess
@@ -252,3 +253,59 @@ async def test_the_kept_sample_is_still_read(tmp_path, version):
     assert 0 < bank.dropped.count == fresh.dropped.count
     for name in fresh:
         assert bank[name].ravel().tolist() == pytest.approx(fresh[name].ravel().tolist())
+
+
+def seeded_at_the_top(kind):
+    """What a script makes each time that it starts: a generator, and a simulator that uses it."""
+    np.random.seed(0)
+    random.seed(0)
+    modern, legacy, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+    draw = {
+        "Generator": modern.normal,
+        "spawned": lambda: modern.spawn(1)[0].normal(),
+        "RandomState": legacy.normal,
+        "Random": plain.random,
+        "np.random": lambda: np.random.normal(),
+        "random": lambda: random.random(),
+    }[kind]
+    return fa.boundary(lambda rng: {"z": rng.normal(), "x": draw()}, id=kind, schema=SCHEMA)
+
+
+@pytest.mark.parametrize(
+    "kind", ["Generator", "spawned", "RandomState", "Random", "np.random", "random"]
+)
+async def test_a_seeded_generator_does_not_repeat_its_draws_after_a_restart(kind, tmp_path):
+    async def three_runs(store):
+        return [await fa.simulate(seeded_at_the_top(kind), n, seed=0, store=store) for n in counts]
+
+    counts = 20, 40, 60
+    first, _, last = await three_runs(tmp_path / "one")
+    assert len(set(last["x"])) == 60
+    assert first.fingerprint == (await fa.simulate(seeded_at_the_top(kind), 20, seed=0)).fingerprint
+    assert last.fingerprint == (await three_runs(tmp_path / "other"))[-1].fingerprint
+
+
+async def test_nor_does_that_of_a_compiled_simulator(tmp_path):
+    async def model(generator):
+        z = yield sample("z", dist.Normal(0, 1))
+        yield deterministic("x", 0 * z + generator.normal())
+
+    for count in 20, 40:
+        task = await fa.compile(model, args=(np.random.default_rng(0),))
+        bank = await fa.simulate(task, count, store=tmp_path)
+    assert len(set(bank["x"])) == 40
+
+
+async def test_nor_does_one_that_a_lone_worker_makes_on_import(tmp_path):
+    simulators.MODULE_GENERATOR.normal()  # so that the worker's copy is unlike this one
+    task = fa.boundary(simulators.module_noise, id="module", schema=SCHEMA)
+    for count in 5, 10:
+        bank = await fa.simulate(task, count, store=tmp_path, executor="processes", concurrency=1)
+    assert len(set(bank["x"])) == 10
+
+
+async def test_a_restart_leaves_alone_the_global_generators_that_it_does_not_use(tmp_path):
+    for count in 5, 10:
+        await fa.simulate(seeded_at_the_top("Generator"), count, store=tmp_path)
+    assert np.random.random() == np.random.RandomState(0).random()
+    assert random.random() == random.Random(0).random()

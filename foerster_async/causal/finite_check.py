@@ -12,7 +12,7 @@ from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 
 
-class Careful(Interpreter):
+class FiniteCheck(Interpreter):
     """Leaves a batch's non-finite values to the plain generator, which may raise there."""
 
     def deterministic(self, site: Site, value: Any) -> Any:
