@@ -16,8 +16,8 @@ from foerster_async.model.distributions import (
     MultivariateNormal,
 )
 from foerster_async.model.names import Name
+from foerster_async.model.plates import Stacked
 from foerster_async.model.supports import Array
-from foerster_async.model.trials import Stacked
 
 NO_COUPLING = (
     "the distribution of {!r} has no coupling, so its noise cannot be recovered. Use a built-in "

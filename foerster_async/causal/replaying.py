@@ -22,8 +22,8 @@ from foerster_async.compiler.interpreter import Interpreter, Rows, Site
 from foerster_async.errors import UnsupportedError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, NameIndex
+from foerster_async.model.plates import Stacked, split
 from foerster_async.model.supports import Array, Count, Finite, Shape
-from foerster_async.model.trials import Stacked, split
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.replay import Replay, as_column, join
 

@@ -139,7 +139,7 @@ def _observations(examinee: Examinee, table: Table) -> list[dict[Name, Any]]:
     observations: list[dict[Name, Any]] = [{} for _ in range(table.rows)]
     for key in keys:
         values, present = (lookup(part, names, key, "") for part in (table.values, table.present))
-        trials = problem.repeat_of.get(key)
+        trials = next(iter(problem.plates_of[key]), None)
         for row, observation in enumerate(observations):
             at = (row, slice(table.counts[trials.name][row])) if trials else row
             if (seen := present[at]).any():

@@ -95,7 +95,7 @@ def predictive(
 
 def _masks(examinee: Examinee, present: Array, seed: int) -> list[Mask]:
     masks = examinee.usual_masks(len(present), seed)
-    if examinee.problem.conditionings is None or examinee.problem.repeats:
+    if examinee.problem.conditionings is None or examinee.problem.plates:
         return [Mask(mask.name, mask.observed & present) for mask in masks]
     usable = [mask for mask in masks if (present >= mask.observed).all()]
     if not usable:

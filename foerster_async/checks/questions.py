@@ -130,7 +130,7 @@ class Examinee:
                 seen, column = self.elements(observed, name), columns[name]
                 filler = self.slots.transforms[name].inverse(np.zeros((1, *self._shape(name))))
                 values[name], present[name] = np.where(seen, column, filler), seen
-        repeats = zip(self.problem.repeats, self._trials(observed), strict=True)
+        repeats = zip(self.problem.plates, self._trials(observed), strict=True)
         return Table(len(observed), values, present, {t.name: n for t, (_, n) in repeats})
 
     def elements(self, mask: Array, name: Name) -> Array:

@@ -9,11 +9,12 @@ from foerster_async.compiler import graph, symmetry
 from foerster_async.compiler.identity import format_1
 from foerster_async.compiler.identity.making import Observer, option_digests
 from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.problem import Problem, Structure, Trials, Variable
+from foerster_async.compiler.problem import Plate, Problem, Structure, Variable
 from foerster_async.compiler.roles import Roles, resolve_roles
 from foerster_async.compiler.schema import SchemaReader
 from foerster_async.compiler.task import Task
 from foerster_async.errors import SimulatorError
+from foerster_async.model.axes import Axis
 from foerster_async.model.names import Name, NameIndex
 from foerster_async.model.supports import Embedding, Real, Support
 
@@ -63,9 +64,8 @@ def assemble(request: Request, found: "Analysis", observer: Observer) -> Task:
     dense = request.structure == "dense"
     direct = [range(i) for i in range(len(names))] if dense else needs.direct
     visible = graph.visible_graph(direct, variables, unseen)
-    repeats = _repeats(sites.values(), schema, set(hidden))
-    groups = symmetry.of_trials(repeats, schema)
-    structure = Structure(visible.cliques, None, tuple(range(len(variables))), groups)
+    plates = _plates(sites.values(), schema, set(hidden))
+    structure = Structure(visible.cliques, None, tuple(range(len(variables))))
     if not dense:
         ordered, kinds = list(sites.values()), _kinds(roles, schema)
         by_index = {i: kinds.get(names[i]) for i in (*variables, *unseen)}
@@ -74,14 +74,12 @@ def assemble(request: Request, found: "Analysis", observer: Observer) -> Task:
             visible.cliques,
             tuple(tuple(sorted(p)) for p in visible.parents) if visible.factorizes else None,
             symmetry.mechanisms(found.program, ordered, variables),
-            groups
-            if in_trials
-            else symmetry.exchangeable(found.program, ordered, variables, by_index),
+            () if in_trials else symmetry.exchangeable(found.program, ordered, variables, by_index),
         )
     derived = tuple(names[i] for i in sorted(needs.derived))
     options = {
         "the derived values": derived,
-        "a repeat": repeats,
+        "a repeat or a scan": tuple(tuple(plate.axis) for plate in plates),
         "hidden=": set(hidden),
         "causal=": request.causal,
         "structure=": request.structure,
@@ -103,7 +101,7 @@ def assemble(request: Request, found: "Analysis", observer: Observer) -> Task:
         roles.conditionings,
         derived,
         hidden,
-        repeats,
+        plates,
         identity,
     )
     return Task(
@@ -156,16 +154,16 @@ def _named_sites(found: "Analysis", causal: bool) -> dict[Name, Site]:
     return sites
 
 
-def _repeats(
+def _plates(
     sites: Iterable[Site], schema: Mapping[Name, Variable], hidden: Collection[Name]
-) -> tuple[Trials, ...]:
-    members: dict[tuple[Name, range], list[Name]] = {}
+) -> tuple[Plate, ...]:
+    members: dict[Axis, list[Name]] = {}
     for site in sites:
-        if site.trials and site.name not in hidden:
-            members.setdefault(site.trials, []).append(site.name)
+        if site.plates and site.name not in hidden:
+            members.setdefault(site.plates[0], []).append(site.name)
     return tuple(
-        Trials(name, tuple(names), counts[0], counts[-1])
-        for (name, counts), names in members.items()
+        Plate(axis.name, tuple(names), axis.fewest, axis.most, independent=not hidden)
+        for axis, names in members.items()
         if not schema.keys().isdisjoint(names)
     )
 

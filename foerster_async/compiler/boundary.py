@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from foerster_async.compiler import graph
 from foerster_async.compiler.bytecode import waits
 from foerster_async.compiler.identity import format_1
@@ -16,7 +18,9 @@ from foerster_async.compiler.roles import resolve_roles
 from foerster_async.compiler.schema import checked_supports
 from foerster_async.compiler.task import Boundary, Task
 from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.model.distributions import Distribution
 from foerster_async.model.effects import Location
+from foerster_async.model.handlers import concrete
 from foerster_async.model.names import Name, NameIndex, Names, as_name
 from foerster_async.model.supports import Embedding, Support
 
@@ -38,21 +42,32 @@ def boundary(
     model: Callable[..., Any] | None = None,
     abduct: Callable[..., Any] | None = None,
     reconstruct: Callable[..., Any] | None = None,
+    priors: Mapping[Any, Any] | None = None,
 ) -> Task:
     """A task for anything with outputs of fixed shape. Nothing is run until rows are needed.
 
-    `simulator` is a plain or async function `(rng) -> mapping`, or `(rng, count) -> columns` if
-    `batched`; a generator of effects, whose sites may vary; or None where there is only a bank.
-    `schema` gives each output's support, and `targets`, `known_inputs` and `conditionings` are as
-    for `compile`.
-
-    `project` turns the outputs into the mapping. `edges` are (parent, child) pairs; without
-    them the graph is dense. An `observe` inside is refused unless `simulate_observed` says to draw
-    it afresh. `id` and `version` stand for the code, so change one when the simulator changes.
-
-    With `causal`, `fa.worlds` replays `model`, a generator of effects, which by default is the
-    simulator. For the model's sites that a posterior draw lacks, `reconstruct(draw)` gives values
-    and `abduct(draw)` gives standard normal noise. Either may be async, and may also take `rng`.
+    Args:
+        simulator: A plain or async function `(rng) -> mapping`, or `(rng, count) -> columns` if
+            `batched`; a generator of effects, whose sites may vary; or None where there is only a
+            bank.
+        id: A name that stands for the simulator's code in stores and saved models.
+        schema: The support of each output.
+        targets: The variables that are never observed.
+        known_inputs: The variables that are always observed.
+        conditionings: "any", or a list of the only sets of names that will be observed.
+        project: Turns what the simulator returns into the mapping of outputs.
+        simulate_observed: Draw each `observe` inside afresh. Without it, one is refused.
+        edges: The (parent, child) pairs of the graph. Without them the graph is dense.
+        batched: The function makes many rows in one call.
+        version: Change it, or `id`, when the simulator changes.
+        causal: Allow `fa.worlds`, which replays `model`.
+        model: The generator of effects that `fa.worlds` replays. By default it is the simulator.
+        abduct: `abduct(draw)` gives standard normal noise for the sites of `model` that a posterior
+            draw lacks. It may be async, and may also take `rng`.
+        reconstruct: The same, but it gives their values.
+        priors: The distribution that the simulator draws each parameter from. With these, and the
+            keyword `parameters=` in the function, `fa.train(task, observed=...)` can choose where
+            to run it.
     """
     if simulator is not None and not callable(simulator):
         raise InvalidTypeError(f"boundary takes a function or None, not {simulator!r}.")
@@ -65,18 +80,21 @@ def boundary(
     names, index = list(table), NameIndex(table)
     roles = resolve_roles(table, index, (), targets, known_inputs, conditionings)
     parents = _parents(names, index, edges)
+    distributions = _checked_priors({} if priors is None else priors, table, index)
     everything = range(len(names))
     cliques = graph.visible_graph(parents, everything, ()).cliques
     supports = [(name, variable.support) for name, variable in table.items()]
     policy = set(roles.targets), set(roles.known_inputs), roles.conditionings
     given_edges = None if edges is None else parents
-    options = {
+    options: dict[str, Any] = {
         "id=": id,
         "version=": version,
         "edges=": given_edges,
         "simulate_observed=": bool(simulate_observed),
         "batched=": bool(batched),
     }
+    if distributions:
+        options["priors="] = {n: (type(d).__name__, vars(d)) for n, d in distributions.items()}
     facts = id, version, supports, policy, given_edges, simulate_observed, batched
     identity = Identity(option_digests(table, roles, options), format_1.fingerprints(None, *facts))
     problem = Problem(
@@ -108,7 +126,13 @@ def boundary(
         causal=bool(causal),
         needs_loop=awaits,
         boundary=Boundary(
-            project, bool(simulate_observed), bool(batched), model, abduct, reconstruct
+            project,
+            bool(simulate_observed),
+            bool(batched),
+            model,
+            abduct,
+            reconstruct,
+            distributions,
         ),
     )
 
@@ -126,6 +150,35 @@ def _check_adapters(causal: bool, model: Any, **adapters: Any) -> None:
     for name, adapter in adapters.items():
         if adapter is not None and not callable(adapter):
             raise InvalidTypeError(f"{name} must be a function of a draw, not {adapter!r}.")
+
+
+def _checked_priors(
+    priors: Any, schema: Mapping[Name, Variable], index: NameIndex
+) -> dict[Name, Distribution]:
+    """In the order of the schema. A stem gives its distribution to each of its sites."""
+    if not isinstance(priors, Mapping):
+        raise InvalidTypeError(
+            f"priors must map names to distributions, such as {{'rate': dist.Exponential(1)}}; got "
+            f"{type(priors).__name__}."
+        )
+    found = {
+        name: concrete(name, given)
+        for stem, given in priors.items()
+        for name in index.members(stem, "priors")
+    }
+    for name, prior in found.items():
+        if not np.all(prior.valid()):
+            raise InvalidValueError(
+                f"priors gives {name!r} {prior!r}, which needs {prior.requirement}."
+            )
+        own, shape = prior.batch_shape + prior.event_shape, schema[name].shape
+        pairs = zip(own[::-1], shape[::-1], strict=False)
+        if len(own) > len(shape) or any(size not in (1, needed) for size, needed in pairs):
+            raise InvalidValueError(
+                f"priors gives {name!r} a distribution of shape {own}, and the schema gives it the "
+                f"shape {shape}. Give a distribution of that shape, or one for all its elements."
+            )
+    return {name: found[name] for name in schema if name in found}
 
 
 def _parents(names: list[Name], index: NameIndex, edges: Any) -> list[graph.Indices]:

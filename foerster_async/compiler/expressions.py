@@ -4,16 +4,20 @@ With rows last, NumPy broadcasts a batch exactly as it broadcast the user's sing
 elementwise operation runs over long contiguous stretches.
 """
 
+import copy
 import hashlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.operations import Operation as Operation
+from foerster_async.model.axes import Axes, Axis, lengths_of, with_axes
 from foerster_async.model.distributions import Distribution
+from foerster_async.model.names import Name
 from foerster_async.model.supports import Shape
 
 
@@ -21,15 +25,16 @@ class Node:
     """One expression. `shadow` is its value in a plain run, which gives its shape and type."""
 
     __slots__ = (
+        "carry",
         "constant",
         "dtype",
         "index",
         "inputs",
         "operation",
+        "plates",
         "shadow",
         "shape",
         "site",
-        "trials",
     )
 
     def __init__(
@@ -44,8 +49,30 @@ class Node:
         self.dtype = array.dtype
         self.constant = False
         self.site: int | None = None
-        self.trials: int = max([node.trials for node in inputs], default=0)
-        """Inside a `repeat`, the last axis holds this many trials of each row in turn."""
+        self.plates: Axes = max([node.plates for node in inputs], key=len, default=())
+        """`shape` is that of one member. In a batch, the last axis has each row's in turn."""
+        self.carry: Carry | None = None
+        """Set if it is a part of a scan's state, as that is at the start of each step."""
+
+    @property
+    def lengths(self) -> Shape:
+        return lengths_of(self.plates)
+
+    @property
+    def members(self) -> int:
+        """How many values it has in each row."""
+        return math.prod(self.lengths) if self.plates else 1
+
+    @property
+    def trials(self) -> int:
+        return self.members if self.plates else 0
+
+
+class Carry(NamedTuple):
+    """Where a part of a scan's state comes from: in the first step, and from the step before."""
+
+    start: Node
+    next: Node
 
 
 class Expressions:
@@ -82,7 +109,7 @@ class Expressions:
 
     def site(self, site: Site, shadow: Any) -> Node:
         node = self.add(Operation(("site", site.index)), (), shadow)
-        node.site, node.trials = site.index, site.trials[1][-1] if site.trials else 0
+        node.site, node.plates = site.index, site.plates
         return node
 
     def where(self, condition: Node, true: Node, false: Node) -> Node:
@@ -90,6 +117,18 @@ class Expressions:
             return true
         shadow = np.where(condition.shadow, true.shadow, false.shadow)[()]
         return self.add(Operation("where", np.where, True), (condition, true, false), shadow)
+
+    def resized(self, axes: Mapping[Name, Axis]) -> "Expressions":
+        """A copy with `axes` for its plates. Nodes keep their indices."""
+        resized = copy.copy(self)
+        resized.nodes = nodes = [copy.copy(node) if node.plates else node for node in self.nodes]
+        for node in nodes:
+            if node.plates:
+                node.plates = with_axes(node.plates, axes)
+                node.inputs = tuple(nodes[source.index] for source in node.inputs)
+                node.carry = node.carry and Carry(*(nodes[source.index] for source in node.carry))
+        resized._known = {(node.operation.key, node.inputs): node for node in nodes}
+        return resized
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +162,15 @@ def laws(rule: Rule) -> Iterator[Law]:
         yield from laws(rule.false)
     elif isinstance(rule, Law):
         yield rule
+
+
+def with_nodes(rule: Any, nodes: Sequence[Node]) -> Any:
+    """The same rule, made of those of `nodes` that have the indices of its own."""
+    if isinstance(rule, Node):
+        return nodes[rule.index]
+    if isinstance(rule, Choice):
+        return Choice(*(with_nodes(part, nodes) for part in vars(rule).values()))
+    return Law(rule.key, rule.template, {k: nodes[n.index] for k, n in rule.parameters.items()})
 
 
 def outline(rule: Rule) -> tuple[Hashable, list[Node]]:

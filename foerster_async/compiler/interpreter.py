@@ -1,13 +1,14 @@
 """Interpreters: what a run does at each site, written once for single rows and for batches."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from foerster_async.errors import SimulationError, SimulatorError
+from foerster_async.model.axes import Axes, Axis, lengths_of, with_axes
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.effects import Location, Sample
@@ -34,9 +35,11 @@ class Site:
     """None for a deterministic site."""
     raw: bool = False
     """Its value is anything at all, for an encoder to read."""
-    trials: tuple[Name, range] | None = None
-    """The name and counts of its `repeat`. Its first axis is then the trials."""
+    plates: Axes = ()
+    """The plates that it lies in, which are its first axes."""
     noise_start: int = 0
+    given: bool = False
+    """It comes from `given`, so its value is a part of the row's design."""
     noise_stop: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,10 +50,35 @@ class Site:
     def random(self) -> bool:
         return self.noise_shape is not None
 
+    @property
+    def lengths(self) -> Shape:
+        return lengths_of(self.plates)
+
+    @property
+    def trials(self) -> tuple[Name, range] | None:
+        first = self.plates[0] if self.plates else None
+        return first and (first.name, range(first.fewest, first.most + 1))
+
+    def with_lengths(self, lengths: Shape, **changes: Any) -> "Site":
+        """The site with these in place of the axes of its plates."""
+        depth, noise = len(self.plates), self.noise_shape
+        noise = None if noise is None else lengths + noise[depth:]
+        return replace(self, shape=lengths + self.shape[depth:], noise_shape=noise, **changes)
+
     def noise_in(self, noise: Array) -> Array:
         """This site's part of one row of noise, or of a batch of rows."""
         part = noise[..., self.noise_start : self.noise_stop]
         return part.reshape(noise.shape[:-1] + (self.noise_shape or ()))
+
+
+def laid_out(sites: Iterable[Site], axes: Mapping[Name, Axis]) -> list[Site]:
+    """The sites with `axes` for their plates, each with its place in a row of noise."""
+    placed, width = [], 0
+    for site in sites:
+        plates = with_axes(site.plates, axes)
+        placed.append(site.with_lengths(lengths_of(plates), plates=plates, noise_start=width))
+        width = placed[-1].noise_stop
+    return placed
 
 
 class Interpreter:
@@ -115,6 +143,7 @@ class RowHandler(Handler):
         self._noise = noise
         self._make_rng = make_rng
         self._rng: np.random.Generator | None = None
+        self._axes: Mapping[Name, Axis] | None = None
 
     def sample(self, name: Name, effect: Sample) -> Any:
         site = self._sites.get(name)
@@ -149,6 +178,11 @@ class RowHandler(Handler):
     def rng(self) -> np.random.Generator:
         self._rng = self._rng or self._make_rng()
         return self._rng
+
+    def axis(self, declared: Axis) -> Axis:
+        if self._axes is None:
+            self._axes = {axis.name: axis for site in self._sites.values() for axis in site.plates}
+        return self._axes.get(declared.name, declared)
 
     def finish(self) -> None:
         """Refuse a run that left out a site."""

@@ -1,7 +1,8 @@
 """What a program was traced from, kept so that it can be held to the generator later."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,14 @@ from foerster_async.compiler.bytecode import UserCode
 from foerster_async.compiler.expressions import Expressions, Node, ancestry, laws, outline
 from foerster_async.compiler.identity.contents import Inspector
 from foerster_async.compiler.identity.programs import traced
-from foerster_async.compiler.interpreter import Site
+from foerster_async.compiler.interpreter import Site, laid_out
 from foerster_async.compiler.probe import Probe
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach, Snapshot
 from foerster_async.compiler.tracing.paths import Trace, trace
 from foerster_async.compiler.tracing.replay import Setting
+from foerster_async.model.axes import Axis
+from foerster_async.model.names import Name
 from foerster_async.runtime.jobs import Job
 
 
@@ -38,6 +41,12 @@ class Origin:
     @property
     def probe(self) -> Probe:
         return self.setting.probe
+
+    def resized(self, axes: Mapping[Name, Axis]) -> "Origin":
+        """The origin of the program that has `axes` for its plates."""
+        sites = laid_out(self.sites, axes)
+        before, after = (sum(math.prod(s.lengths) for s in each) for each in (self.sites, sites))
+        return dataclasses.replace(self, sites=sites, row_seconds=self.row_seconds * after / before)
 
     def reach(self) -> Reach:
         return Reach((self.simulator, self.args), UserCode(self.simulator))

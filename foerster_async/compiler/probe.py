@@ -24,9 +24,9 @@ from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.effects import Location
 from foerster_async.model.handlers import Handler, NeedsLoop, concrete, draw_shape
 from foerster_async.model.names import Name, parts
+from foerster_async.model.plates import split
 from foerster_async.model.relay import relay
 from foerster_async.model.supports import Array
-from foerster_async.model.trials import split
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
@@ -161,7 +161,7 @@ class Probe(Handler):
                 f"{MAX_SITES:,} sites and {MAX_ELEMENTS:,} numbers a row, and no empty site. Bound "
                 "the loop, or draw the bulk with rng() and keep a summary with deterministic()."
             )
-        return Site(name, len(self.visits), shape, self.location, noise, trials=self.trials)
+        return Site(name, len(self.visits), shape, self.location, noise, plates=self.plates)
 
 
 class Prober:

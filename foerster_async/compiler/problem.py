@@ -1,17 +1,25 @@
 """What there is to learn, as plain data. It outlives the simulator, inside a saved model."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from foerster_async.compiler.identity.record import Identified, Identity, difference
+from foerster_async.compiler.migration import problem_from_2
+from foerster_async.model.axes import Axis
 from foerster_async.model.names import Name, NameIndex, parts
 from foerster_async.model.supports import Array, Shape, Support
+from foerster_async.runtime.arguments import whole_number
+
+SIZES_KEPT = 32
+"""How many resized copies a problem or a task remembers."""
 
 # ("site", name), ("constant", number or nested lists), ("take", formula, flat positions as nested
 # lists), or (a name in FORMULA_FUNCTIONS, *formulas).
@@ -57,13 +65,24 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Trials:
-    """One `repeat`. Its sites' first axes hold `most` trials; a query has the first few."""
+class Plate:
+    """One `repeat` or `scan`. Its sites have an axis for it, with room for `most` members."""
 
     name: Name
     sites: tuple[Name, ...]
+    """The variables and derived values inside it, those of nested plates included."""
     fewest: int
     most: int
+    ordered: bool = False
+    """It is a `scan`."""
+    parent: int | None = None
+    """The position in `Problem.plates` of the plate that it lies in."""
+    independent: bool = True
+    """Its members are independent, given the variables outside it."""
+
+    @property
+    def axis(self) -> Axis:
+        return Axis(self.name, self.fewest, self.most, self.ordered)
 
 
 @dataclass(frozen=True)
@@ -80,14 +99,44 @@ class Problem:
     derived: tuple[Name, ...] = ()
     """Deterministic sites that are recomputed from the variables, which needs the simulator."""
     hidden: tuple[Name, ...] = ()
-    repeats: tuple[Trials, ...] = ()
-    """Those with any variable. Each is also the exchangeable group at the same position."""
+    plates: tuple[Plate, ...] = ()
+    """Those that hold any variable. A plate comes before the plates inside it."""
     identity: Identity | None = None
     """None in a file of format 1, which has only its fingerprint."""
+    given: tuple[Name, ...] = ()
+    """The known inputs that come from `given`, and so have no distribution."""
+
+    from_older = staticmethod(problem_from_2)
 
     @functools.cached_property
-    def repeat_of(self) -> Mapping[Name, Trials]:
-        return {name: trials for trials in self.repeats for name in trials.sites}
+    def plates_of(self) -> Mapping[Name, tuple[Plate, ...]]:
+        """The plates of each variable, derived value or other name, outermost first."""
+        found = _PlatesOf()
+        for plate in self.plates:
+            found.update({name: (*found[name], plate) for name in plate.sites})
+        return found
+
+    def resized(self, lengths: Mapping[Name, int]) -> "Problem":
+        """The same problem, with room for these numbers of members in the plates named."""
+        changed = changed_axes([plate.axis for plate in self.plates], lengths)
+        return self._resized(changed) if changed else self
+
+    @functools.cached_property
+    def _resized(self) -> Callable[[tuple[Axis, ...]], "Problem"]:
+        return functools.lru_cache(SIZES_KEPT)(self._with_axes)
+
+    def _with_axes(self, axes: tuple[Axis, ...]) -> "Problem":
+        counts = {axis.name: {"fewest": axis.fewest, "most": axis.most} for axis in axes}
+        plates = {p.name: dataclasses.replace(p, **counts.get(p.name, {})) for p in self.plates}
+        schema = dict(self.schema)
+        for name in self.plates_of.keys() & schema.keys():
+            lengths = tuple(plates[plate.name].most for plate in self.plates_of[name])
+            support = with_shape(schema[name].support, lengths + schema[name].shape[len(lengths) :])
+            schema[name] = dataclasses.replace(schema[name], support=support)
+        return dataclasses.replace(self, schema=schema, plates=tuple(plates.values()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @functools.cached_property
     def names(self) -> NameIndex:
@@ -118,16 +167,28 @@ class Problem:
             all(v in everyone and 0 <= element < sizes[v] for v, element in members),
             len(set(members)) == len(members) and all(map(all, structure.exchangeable)),
             self.conditionings != () and self.schema.keys().isdisjoint(self.derived),
+            self._plates_fit(),
+            set(self.given) <= set(self.known_inputs),
         ]
-        for trials, group in zip(self.repeats, structure.exchangeable, strict=bool(self.repeats)):
-            shapes = {self.schema[n].shape[:1] for n in trials.sites if n not in self.derived}
-            fits.append(
-                0 < trials.fewest <= trials.most == len(group) and shapes == {(len(group),)}
-            )
         if not all(fits):
             raise ValueError("its variables and its graph do not fit together")
         if self.has_bounds:
-            self.within_bounds({name: np.ones((1, *v.shape)) for name, v in self.schema.items()})
+            small = self.resized({plate.name: 1 for plate in self.plates})
+            small.within_bounds({name: np.ones((1, *v.shape)) for name, v in small.schema.items()})
+
+    def _plates_fit(self) -> bool:
+        names = {plate.name for plate in self.plates}
+        fits = [len(names) == len(self.plates)]
+        for position, plate in enumerate(self.plates):
+            fits.append(0 < plate.fewest <= plate.most)
+            fits.append(plate.parent is None or 0 <= plate.parent < position)
+            fits.append(not self.schema.keys().isdisjoint(plate.sites))
+        for name, plates in self.plates_of.items():
+            outer = [None, *map(self.plates.index, plates[:-1])]
+            fits.append([plate.parent for plate in plates] == outer)
+            if name not in self.derived:
+                fits.append(self.schema[name].shape[: len(plates)] == tuple(p.most for p in plates))
+        return all(fits)
 
     def within_bounds(self, columns: Mapping[Name, Array]) -> Array | bool:
         """For each row, whether every bound that one variable sets for another holds."""
@@ -139,6 +200,29 @@ class Problem:
                         held = holds(_rows_last(columns[name]), evaluate_formula(formula, columns))
                     inside = inside & held.reshape(-1, held.shape[-1]).all(0)
         return inside
+
+
+class _PlatesOf(dict[Name, tuple[Plate, ...]]):
+    """Holds only the names inside plates, and gives no plates for any other."""
+
+    def __missing__(self, name: Name) -> tuple[Plate, ...]:
+        return ()
+
+
+def changed_axes(axes: Iterable[Axis], lengths: Mapping[Name, int]) -> tuple[Axis, ...]:
+    """The axes to which `lengths` gives another length, at that length."""
+    return tuple(
+        axis.resized(whole_number(f"The length of {axis.name!r}", lengths[axis.name], low=1))
+        for axis in axes
+        if lengths.get(axis.name, axis.most) != axis.most
+    )
+
+
+def with_shape(support: Support, shape: Shape) -> Support:
+    """A support with other leading axes. Its bounds are those of one member, and broadcast."""
+    changed = copy.copy(support)
+    object.__setattr__(changed, "shape", shape)
+    return changed
 
 
 def _rows_last(column: Array) -> Array:

@@ -7,9 +7,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from foerster_async.compiler.expressions import Choice, Expressions, Law, Node, Rule, laws, outline
+from foerster_async.compiler.expressions import (
+    Choice,
+    Expressions,
+    Law,
+    Node,
+    Rule,
+    laws,
+    outline,
+    with_nodes,
+)
 from foerster_async.compiler.interpreter import Interpreter, Site
+from foerster_async.model.axes import Axis
 from foerster_async.model.distributions import Distribution
+from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Shape
 from foerster_async.runtime.forks import jax_is_usable, require_jax
 
@@ -62,6 +73,22 @@ class Program:
         """Set on a verified program that makes whole rows."""
         self.plan = functools.lru_cache(maxsize=16)(self._plan)
         """`plan(wanted, given)`, for frozen sets of site indices: a `Plan`, or None."""
+
+    def resized(self, axes: Mapping[Name, Axis]) -> "Program":
+        """The same program with `axes` for its plates."""
+        expressions = self.expressions.resized(axes)
+        nodes = expressions.nodes
+        branches = {b: Branch(*(nodes[node.index] for node in b)) for b in self.branches}
+        program = Program(
+            expressions,
+            [with_nodes(rule, nodes) for rule in self.rules],
+            [nodes[guard.index] for guard in self.guards],
+            {nodes[node.index]: check for node, check in self.checks.items()},
+            [branches[branch] for branch in self.branches],
+        )
+        program.unverified = [branches[branch] for branch in self.unverified]
+        program.origin = self.origin and self.origin.resized(axes)
+        return program
 
     def require_runnable(self) -> None:
         """Call before a batch, whose own errors only send its rows to the generator."""

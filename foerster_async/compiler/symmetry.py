@@ -13,7 +13,6 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Law, Node, ancestry, outline
 from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.problem import Trials, Variable
 from foerster_async.compiler.program import Program
 from foerster_async.model.names import Name, parts
 
@@ -188,17 +187,6 @@ class _Search:
             if not holds:
                 return False
         return True
-
-
-def of_trials(repeats: Sequence[Trials], schema: Mapping[Name, Variable]) -> tuple[Group, ...]:
-    """The trials of each `repeat`, which are exchangeable by construction."""
-    place = {name: position for position, name in enumerate(schema)}
-
-    def member(trials: Trials, trial: int) -> Member:
-        sizes = {place[n]: math.prod(schema[n].shape[1:]) for n in trials.sites if n in schema}
-        return tuple((v, trial * size + e) for v, size in sizes.items() for e in range(size))
-
-    return tuple(tuple(member(trials, t) for t in range(trials.most)) for trials in repeats)
 
 
 def exchangeable(

@@ -1,6 +1,7 @@
 """A simulator together with all that the compiler learned about it."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -9,10 +10,12 @@ from typing import Any
 from foerster_async.compiler.graph import Edges
 from foerster_async.compiler.identity import rows
 from foerster_async.compiler.identity.record import Identified
-from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.problem import Problem, Variable
+from foerster_async.compiler.interpreter import Site, laid_out
+from foerster_async.compiler.problem import SIZES_KEPT, Problem, Variable, changed_axes
 from foerster_async.compiler.program import Plan, Program
 from foerster_async.compiler.report import Compilation
+from foerster_async.model.axes import Axis
+from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, label
 from foerster_async.runtime.display import Card, Displayed
 from foerster_async.runtime.jobs import Job
@@ -39,6 +42,8 @@ class Boundary:
     """The generator of effects that counterfactuals replay."""
     abduct: Callable[..., Any] | None = None
     reconstruct: Callable[..., Any] | None = None
+    priors: Mapping[Name, Distribution] = field(default_factory=dict)
+    """The distribution that the simulator draws each of these parameters from."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers only simulate, and an adapter may hold what cannot be sent."""
@@ -103,6 +108,33 @@ class Task(Displayed):
         """The number of standard normal draws behind one row."""
         return self.ordered_sites[-1].noise_stop
 
+    @functools.cached_property
+    def axes(self) -> Mapping[Name, Axis]:
+        """Every plate by its name, those with only hidden sites included."""
+        return {axis.name: axis for site in self.sites.values() for axis in site.plates}
+
+    def resized(self, lengths: Mapping[Name, int]) -> "Task":
+        """The same model with other counts, which runs at a cost that follows them.
+
+        Args:
+            lengths: For some plates, by name, the number of members that each row is to have.
+        """
+        changed = changed_axes(self.axes.values(), lengths)
+        return self._resized(changed) if changed else self
+
+    @functools.cached_property
+    def _resized(self) -> Callable[[tuple[Axis, ...]], "Task"]:
+        return functools.lru_cache(SIZES_KEPT)(self._with_axes)
+
+    def _with_axes(self, changed: tuple[Axis, ...]) -> "Task":
+        axes = {axis.name: axis for axis in changed}
+        return dataclasses.replace(
+            self,
+            problem=self.problem.resized({axis.name: axis.most for axis in changed}),
+            sites={site.name: site for site in laid_out(self.sites.values(), axes)},
+            program=self.program and self.program.resized(axes),
+        )
+
     def plan(self, wanted: Sequence[Name] | None = None, given: Sequence[Name] = ()) -> Plan | None:
         """The batched program for `wanted` (by default all sites), if there is one."""
         if self.program is None or (wanted is None and not self.compilation.vectorized):
@@ -122,7 +154,8 @@ class Task(Displayed):
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers run the plain generator, so the program stays behind."""
-        return {**vars(self), "program": None}
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return own | {"program": None}
 
     def _card(self) -> Card:
         roles = dict.fromkeys(self.targets, "target") | dict.fromkeys(self.known_inputs, "known")

@@ -94,7 +94,7 @@ class Bank(Displayed):
                 )
             if not table.present[name].all():
                 row = row_words(np.argwhere(~table.present[name])[0][0], table.index)
-                trials = problem.repeat_of.get(name)
+                trials = next(iter(problem.plates_of[name]), None)
                 whole = f"all {trials.most} trials in every row" if trials else "complete rows"
                 raise InvalidValueError(
                     f"{name!r} is empty or NaN in {row}. Training needs {whole}: fill it in or "

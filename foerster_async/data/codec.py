@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.problem import Plate, Problem
 from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET, Layout, probits_of
 from foerster_async.data.scaling import FARTHEST, Scaling, fit_scaling
 from foerster_async.data.transforms import Bounded, Counting, transform_for
@@ -54,6 +54,18 @@ class Slots:
                 if (element + 1) % (k := getattr(supports[variable], "k", self.count + 2))
             ]
 
+        def members_of(plate: Plate) -> list[list[tuple[int, int]]]:
+            sizes = {
+                position: math.prod(variable.shape[1:])
+                for position, (name, variable) in enumerate(problem.schema.items())
+                if name in plate.sites
+            }
+            return [
+                [(v, member * size + e) for v, size in sizes.items() for e in range(size)]
+                for member in range(plate.most)
+            ]
+
+        groups = [*map(members_of, problem.plates), *structure.exchangeable]
         return Layout(
             np.repeat(np.arange(len(sizes)), sizes),
             np.repeat([len(s.values) if isinstance(s, Finite) else 0 for s in supports], sizes),
@@ -63,8 +75,8 @@ class Slots:
             structure.mechanisms,
             structure.cliques,
             structure.parents,
-            tuple(np.array([slots_of(m) for m in group]) for group in structure.exchangeable),
-            tuple((group, trials.fewest) for group, trials in enumerate(problem.repeats)),
+            tuple(np.array([slots_of(m) for m in group]) for group in groups),
+            tuple((group, trials.fewest) for group, trials in enumerate(problem.plates)),
         )
 
     @functools.cached_property

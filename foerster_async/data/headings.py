@@ -64,7 +64,7 @@ class Headings:
 
     def _in_repeats(self, name: Name) -> list[Place]:
         names = self._problem.names
-        found = (names.under(trials.name, name) for trials in self._problem.repeats)
+        found = (names.under(trials.name, name) for trials in self._problem.plates)
         return [(site, None) for site in found if site is not None]
 
     def _place(self, name: Name) -> Place | None:

@@ -118,7 +118,7 @@ class Flattener:
             name, element = self._headings.resolve(heading)
             if (shape := self._shape(name, element)) is None:
                 return False
-            shapes[heading] = (1,) if name in self._problem.repeat_of and not element else shape[:1]
+            shapes[heading] = (1,) if name in self._problem.plates_of and not element else shape[:1]
         if frame.rows == 1 and (1,) not in shapes.values():
             return True
         if single := [heading for heading, shape in shapes.items() if not shape]:
@@ -208,14 +208,14 @@ class Flattener:
             yield place, column
 
     def _children(self, stem: Name, frame: Frame) -> list[tuple[Any, Series]]:
-        if any(stem == trials.name for trials in self._problem.repeats):
+        if any(stem == trials.name for trials in self._problem.plates):
             columns = [*self._index_columns(frame, parts(stem)), *frame.items()]
             return [(self._names.under(stem, h) or (*parts(stem), h), c) for h, c in columns]
         return by_heading(self._names, stem, frame)
 
     def _is_of_trials(self, stem: Name, value: Any) -> bool:
         """Whether `value` has a row for each trial."""
-        for trials in self._problem.repeats:
+        for trials in self._problem.plates:
             if parts(stem)[: len(parts(trials.name))] != parts(trials.name):
                 continue
             rows = value.values if isinstance(value, Series) else value
@@ -239,7 +239,7 @@ class Flattener:
             self._alike[stem] = (
                 len(forms) == 1
                 and not any(isinstance(support, Embedding) for support in supports)
-                and self._problem.repeat_of.keys().isdisjoint(members)
+                and self._problem.plates_of.keys().isdisjoint(members)
             )
         return self._alike[stem]
 

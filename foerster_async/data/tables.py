@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.problem import Problem, Trials
+from foerster_async.compiler.problem import Plate, Problem
 from foerster_async.data.encoding import Memo, are_features, embed
 from foerster_async.data.headings import Place
 from foerster_async.data.nesting import Columns, Flattener
@@ -45,7 +45,7 @@ class Table:
         values, present, counts = ({n: c[rows] for n, c in f.items()} for f in fields)
         return Table(len(range(self.rows)[rows]), values, present, counts)
 
-    def trial_counts(self, trials: Trials) -> Array:
+    def trial_counts(self, trials: Plate) -> Array:
         """Each row's number of trials: the fewest where nothing was said of them."""
         whole = any(name in self.present for name in trials.sites)
         unsaid = np.full(self.rows, trials.most if whole else trials.fewest)
@@ -54,7 +54,7 @@ class Table:
     def exists(self, problem: Problem, name: Name) -> Array:
         """(rows, *shape): which elements of a variable are part of each row's question."""
         shape = (self.rows, *problem.schema[name].shape)
-        if (trials := problem.repeat_of.get(name)) is None:
+        if (trials := next(iter(problem.plates_of[name]), None)) is None:
             return np.broadcast_to(True, shape)
         within = np.arange(trials.most) < self.trial_counts(trials)[:, None]
         return np.broadcast_to(within.reshape(within.shape + (1,) * (len(shape) - 2)), shape)
@@ -99,7 +99,7 @@ class TableReader:
     def _read(self, columns: Columns) -> Table:
         table, problem = Table(columns.rows, {}, {}, index=columns.index), self._problem
         self._index, by_place = columns.index, columns.by_place
-        for trials in problem.repeats:
+        for trials in problem.plates:
             by_place |= self._aligned(trials, by_place)
         for (name, element), column in by_place.items():
             if self._job is not None:
@@ -114,17 +114,17 @@ class TableReader:
             else:
                 support = problem.schema[name].support
                 shape = support.shape if element is None else ()
-                if name in problem.repeat_of and element is None:
+                if name in problem.plates_of and element is None:
                     column = self._padded(table, name, column)
                 read = self._column(name, column, support, shape, table.rows)
                 self._put(table, name, *read, element)
         for name, values in table.values.items():
-            if name in self._assembled and name in problem.repeat_of:
+            if name in self._assembled and name in problem.plates_of:
                 self._count_elements(table, name)
             table.values[name] = self._checked(name, values, table.present[name])
         return table
 
-    def _aligned(self, trials: Trials, by_place: dict[Place, Any]) -> dict[Place, Any]:
+    def _aligned(self, trials: Plate, by_place: dict[Place, Any]) -> dict[Place, Any]:
         """The columns of a repeat's sites, with the trials of each row matched by their labels."""
         columns = {name: by_place[name, None] for name in trials.sites if (name, None) in by_place}
         if not any(type(c) is list and Series in map(type, c) for c in columns.values()):
@@ -137,7 +137,7 @@ class TableReader:
 
     def _padded(self, table: Table, name: Name, column: Any) -> Array:
         """Each row's trials, with gaps up to the most that there can be."""
-        trials, support = self._problem.repeat_of[name], self._problem.schema[name].support
+        trials, support = self._problem.plates_of[name][0], self._problem.schema[name].support
         counts = table.counts.setdefault(trials.name, np.zeros(table.rows, int))
         padded: Array = np.zeros((table.rows, *support.shape), _holder(support))
         masked, repair = np.ones(padded.shape, bool), self._for_gaps(name)
@@ -175,7 +175,7 @@ class TableReader:
 
         Later trials are taken to be unobserved, unless they would need known inputs.
         """
-        trials, present = self._problem.repeat_of[name], table.present[name]
+        trials, present = self._problem.plates_of[name][0], table.present[name]
         if not set(trials.sites).isdisjoint(self._problem.known_inputs):
             table.counts.setdefault(trials.name, np.zeros(table.rows, int))
         if (counts := table.counts.get(trials.name)) is not None:
@@ -293,7 +293,7 @@ def row_words(row: int, index: Index) -> str:
 
 
 def for_known_input(problem: Problem, name: Name) -> str:
-    trials = "leave out the trials that lack it, " if name in problem.repeat_of else ""
+    trials = "leave out the trials that lack it, " if name in problem.plates_of else ""
     return (
         f"{label(name)} is a known input, which can have no gaps. Give all of it, {trials}or "
         "compile without it in known_inputs=."

@@ -161,8 +161,7 @@ def _tests_a_number(node: Node) -> bool:
 
 
 def _guard_sites(sites: Sequence[Site], guards: Sequence[Node]) -> Iterable[Site]:
-    repeats = {site.trials[1][-1]: site.trials for site in sites if site.trials}
     for index, guard in enumerate(guards, len(sites)):
         shape = (guard.trials, *guard.shape) if guard.trials else guard.shape
         place: Location = sites[0].location
-        yield Site((GUARD, index), index, shape, place, None, trials=repeats.get(guard.trials))
+        yield Site((GUARD, index), index, shape, place, None, plates=guard.plates)

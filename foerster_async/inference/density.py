@@ -72,7 +72,7 @@ def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job
     """For each row of `values`, its learned log density given the one row of `observation`."""
     counts = {  # a trial that only the values have is one of which nothing was observed
         trials.name: np.maximum(observation.trial_counts(trials), given.max(initial=0))
-        for trials in fitted.problem.repeats
+        for trials in fitted.problem.plates
         if (given := values.counts.get(trials.name)) is not None
     }
     observation = dataclasses.replace(observation, counts=observation.counts | counts)

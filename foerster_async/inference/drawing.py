@@ -137,7 +137,7 @@ def joined(problem: Problem, table: Table, name: Name, drawn: Array | None, draw
     if drawn is not None:
         column = drawn if column is None else np.where(table.present[name][:, None], column, drawn)
     assert column is not None
-    if name in problem.repeat_of:
+    if name in problem.plates_of:
         # An absent trial copies the first, so that the whole row can always be replayed.
         column = np.where(table.exists(problem, name)[:, None], column, column[:, :, :1])
     shape = (table.rows, draws, *problem.schema[name].shape)

@@ -104,7 +104,7 @@ def _numbers(problem: Problem, name: Name, values: Array, labels_of: dict[Name, 
 def _axes(problem: Problem, name: Name, count: int) -> list[str]:
     """The sites of a `repeat` share an axis with its name. Others are named for their site."""
     axes = [f"{label(name)}_dim_{axis}" for axis in range(count)]
-    if (trials := problem.repeat_of.get(name)) is not None:
+    if (trials := next(iter(problem.plates_of[name]), None)) is not None:
         axes[0] = label(trials.name)
     return axes
 

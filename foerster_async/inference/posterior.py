@@ -133,7 +133,7 @@ class Posterior(Displayed):
 
     def without_absent(self, name: Name, column: Array) -> Array:
         """A site's draws, less the trials that the observation does not have."""
-        trials = self.problem.repeat_of.get(name)
+        trials = next(iter(self.problem.plates_of[name]), None)
         return column if trials is None else column[:, : self.observation.trial_counts(trials)[0]]
 
     @functools.cached_property

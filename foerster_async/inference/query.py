@@ -72,7 +72,7 @@ class Query:
         observed = slots.mask(table.present, table.rows)
         wanted = ~observed & slots.drawable
         absent = np.zeros(observed.shape, bool)
-        if in_trials := [name for name in fitted.problem.repeat_of if name in slots.of]:
+        if in_trials := [name for name in fitted.problem.plates_of if name in slots.of]:
             absent = slots.mask(
                 {n: ~table.exists(fitted.problem, n) for n in in_trials}, table.rows
             )

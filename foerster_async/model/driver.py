@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from foerster_async.errors import FoersterError, SimulatorError
 from foerster_async.model import effects
+from foerster_async.model.axes import Axis
 from foerster_async.model.effects import Effect, Location, Sample
 from foerster_async.model.handlers import Handler, NeedsLoop, Pause
 from foerster_async.model.names import Name, as_name, parts
-from foerster_async.model.trials import run_trials
+from foerster_async.model.plates import run_trials
 
 T = TypeVar("T")
 
@@ -139,7 +140,8 @@ async def _repeat(
         await _call(effect, handler, scope, depth)
         return
     name = _full_name(effect.scope, scope, handler)
-    await run_trials(name, effect.counts, handler, lambda one: _call(effect, one, scope, depth))
+    axis = handler.axis(Axis(name, effect.counts[0], effect.counts[-1]))
+    await run_trials(axis, handler, lambda one: _call(effect, one, scope, depth))
 
 
 def _full_name(name: Any, scope: tuple[Any, ...], handler: Handler) -> Name:

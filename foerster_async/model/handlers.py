@@ -12,6 +12,7 @@ import numpy as np
 
 from foerster_async.errors import FoersterError, InvalidTypeError, SimulatorError
 from foerster_async.model import effects
+from foerster_async.model.axes import Axes, Axis
 from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.effects import Location, Sample
@@ -53,8 +54,8 @@ class Handler(ABC):
     unnamed = 0
     effect_count = 0
     generator: Any = None
-    trials: tuple[Name, range] | None = None
-    """The name and the counts of the `repeat` under way."""
+    plates: Axes = ()
+    """The plates of the site being handled."""
     one_trial_stands_for_all = False
     has_loop = False
     """Whether the run is on an event loop, where it may really wait."""
@@ -71,6 +72,10 @@ class Handler(ABC):
     def call(self, effect: effects.Call) -> Any:
         """Begin a call. The driver runs a generator that comes back, and awaits an awaitable."""
         return effect.function(*effect.args, **effect.kwargs)
+
+    def axis(self, declared: Axis) -> Axis:
+        """A plate is about to start. Gives the counts to run it with."""
+        return declared
 
     def entering(self, code: CodeType | None) -> None:
         """A generator with this code is about to start; None for any other awaitable."""

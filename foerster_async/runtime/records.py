@@ -24,7 +24,7 @@ from foerster_async.errors import FoersterError, StorageError
 
 T = TypeVar("T")
 
-FORMAT, VERSION = "foerster_async", 2
+FORMAT, VERSION = "foerster_async", 3
 """One version for all kinds of file. A changed field of any stored record raises it."""
 FORMERLY = "formerly"
 """A field that an older file lacks takes its default, or what its metadata hold under this key."""
@@ -268,6 +268,8 @@ class _Reader:
         found, build = self._variants.get(_expect(plain["type"], str), (kind, kind))
         if not issubclass(found, kind) or found.__name__ != plain["type"]:
             raise ValueError(f"it has {plain['type']!r} in place of a {kind.__name__}")
+        if self._older and hasattr(found, "from_older"):
+            found.from_older(plain)
         hints, names = _hints(found), _stored(found)
         former = _former_values(found) if self._older and names - plain.keys() else {}
         fields = {n: self.read(plain[n], hints[n], depth + 1) for n in names if n in plain}

@@ -101,7 +101,7 @@ def _inputs(task: Task, state: State, count: int, rng: np.random.Generator) -> d
     rows = population.take(table, rng.integers(table.rows, size=count)) if free else table
     return {
         name: np.where(rows.present[name], rows.values[name], rows.values[name][:, :1])
-        if name in problem.repeat_of  # absent trials repeat the first
+        if name in problem.plates_of  # absent trials repeat the first
         else rows.values[name]
         for name in free
     }

@@ -34,7 +34,7 @@ def require_suitable(task: Task, method: str) -> None:
             "Compile it with targets=[...]."
         )
     for name in problem.targets:
-        if name in problem.repeat_of:
+        if name in problem.plates_of:
             raise UnsupportedError(
                 f"The target {name!r} is inside a repeat, so it is no parameter of a whole "
                 "observation. Move it from targets= to hidden=."

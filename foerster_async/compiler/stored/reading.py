@@ -44,6 +44,7 @@ from foerster_async.compiler.stored.records import (
     plain,
 )
 from foerster_async.compiler.task import Task
+from foerster_async.model.axes import Axis, encloses, lengths_of
 from foerster_async.model.distributions import BUILT_IN, Categorical
 from foerster_async.model.effects import Location
 from foerster_async.model.names import Name, as_name
@@ -242,12 +243,11 @@ def _sites(stored: Sequence[StoredSite]) -> Iterator[Site]:
     require(0 < sum(math.prod(site.shape) for site in stored) <= MAX_ELEMENTS, "program's size")
     start = 0
     for index, each in enumerate(stored):
-        trials, noise = None, each.shape if each.random else None
-        if each.repeat is not None:
-            name, fewest, most = each.repeat
-            require(0 < fewest <= most == each.shape[0], "program's trials")
-            trials = as_name(name), range(fewest, most + 1)
-        site = Site(as_name(each.name), index, each.shape, _IN_A_FILE, noise, False, trials, start)
+        plates = tuple(Axis(as_name(name), *rest) for name, *rest in each.plates)
+        require(all(0 < axis.fewest <= axis.most for axis in plates), "program's plates")
+        require(each.shape[: len(plates)] == lengths_of(plates), "program's plates")
+        noise = each.shape if each.random else None
+        site = Site(as_name(each.name), index, each.shape, _IN_A_FILE, noise, False, plates, start)
         start = site.noise_stop
         yield site
 
@@ -259,6 +259,5 @@ def _check_names(sites: Sequence[Site], problem: Problem) -> None:
     require(all(by_name[n].shape == v.shape for n, v in problem.schema.items()), "program's shapes")
     require(not any(by_name[name].random for name in problem.derived), "program's sites")
     for name in (*problem.schema, *problem.derived):
-        trials, own = problem.repeat_of.get(name), by_name[name].trials
-        fits = own == (trials.name, range(trials.fewest, trials.most + 1)) if trials else True
-        require(fits, "program's trials")
+        plates = tuple(plate.axis for plate in problem.plates_of[name])
+        require(encloses(plates, by_name[name].plates), "program's plates")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.compiler.migration import program_from_2
 from foerster_async.model.supports import Array
 
 CONSTANT, SITE = -1, -2
@@ -17,8 +18,8 @@ class StoredSite:
     name: Any
     shape: tuple[int, ...]
     random: bool
-    repeat: Any
-    """None, or the name of its `repeat` with the fewest and the most trials."""
+    plates: tuple[tuple[Any, int, int, bool], ...]
+    """Each one's name, its fewest and most members, and whether it is a scan."""
     rule: Any
     """A node's number; or a family's name, its parameters' nodes and its labels; or a condition's
     node and two rules."""
@@ -36,6 +37,8 @@ class StoredProgram:
     inputs: Array
     """Earlier nodes, or the number of the constant or the site."""
     guards: tuple[int, ...]
+
+    from_older = staticmethod(program_from_2)
 
 
 class Unstorable(Exception):

@@ -76,7 +76,7 @@ def _written(task: Task) -> StoredProgram:
             site.name,
             site.shape,
             site.random,
-            site.trials and (site.trials[0], site.trials[1][0], site.trials[1][-1]),
+            site.plates,
             _stored_rule(rule, number),
             plain(np.asarray(values[site.index].shadow)),
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from foerster_async.errors import SimulatorError
 from foerster_async.model import effects
+from foerster_async.model.axes import Axis
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.handlers import Handler, Pause, concrete, draw_shape
 from foerster_async.model.names import Name
@@ -98,19 +99,17 @@ class _Trial(Handler):
         return self._outer.call(effect)
 
 
-async def run_trials(
-    name: Name, counts: range, handler: Handler, begin: Callable[[Handler], Run]
-) -> None:
+async def run_trials(axis: Axis, handler: Handler, begin: Callable[[Handler], Run]) -> None:
     """Run the most trials that `counts` allows. `begin(handler)` starts one."""
     if isinstance(handler, _Trial):
         raise SimulatorError(
-            f"repeat({name!r}) at {handler.location} is inside another. Use shape= for the inner "
-            "one."
+            f"repeat({axis.name!r}) at {handler.location} is inside another. Use shape= for the "
+            "inner one."
         )
-    trials = [_Trial(handler) for _ in range(counts[-1])]
+    trials = [_Trial(handler) for _ in range(axis.most)]
     runs = [begin(trial) for trial in trials]
     values: list[Any] = [None] * len(runs)
-    handler.trials = name, counts
+    handler.plates = (axis,)
     try:
         while True:
             pauses = [
@@ -122,7 +121,7 @@ async def run_trials(
             values = split(_together(handler, pauses))
         handler.unnamed = trials[0].unnamed
     finally:
-        handler.trials = None
+        handler.plates = ()
         for run in runs:
             if run.cr_frame is not None:  # type: ignore[attr-defined]
                 with contextlib.suppress(_Abandoned):
