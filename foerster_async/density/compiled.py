@@ -35,7 +35,7 @@ class Data(NamedTuple):
     """All that differs between the observations that share compiled code."""
 
     centring: Any
-    """The weights, and then the log units."""
+    """The parts of a `Centring`, end to end."""
     values: Any
     seen: Any
 

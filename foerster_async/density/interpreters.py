@@ -8,23 +8,17 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.interpreter import Enough, Interpreter, Rows, Site
+from foerster_async.density.centring import Centring, standardise
 from foerster_async.density.factorization import GUARD, fails
 from foerster_async.density.terms import Form, Inputs, value_and_term
-from foerster_async.density.transforms import (
-    Centring,
-    Transform,
-    constrain,
-    log_scale_of,
-    transform_for,
-    unconstrain,
-)
+from foerster_async.density.transforms import Transform, constrain, transform_for, unconstrain
 from foerster_async.density.unknowns import Role, Unknowns, no_density
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import arrays
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 
-_NONE = Centring(None, None)
+_NONE = Centring(None, None, None)
 
 
 @dataclass(frozen=True)
@@ -36,7 +30,7 @@ class Run:
     """The observation's columns, of one row."""
     points: Array | None
     centring: Array
-    """A row of weights and one of log units, with a column for each coordinate."""
+    """The parts of a `Centring` as rows, with a column for each coordinate."""
     totals: Array
     """Each row's log density, or just -inf where it is impossible."""
     values: Mapping[Name, Array] = field(default_factory=dict)
@@ -182,16 +176,10 @@ class Completer(_Conditioned):
 
 
 class Locator(Completer):
-    """Also writes each row's coordinates into `found`, for another `centring`.
+    """Draws or is given the unknowns, and writes their coordinates into `found`."""
 
-    Without one, it writes the log of the scale in place of each `RECENTRED` coordinate.
-    """
-
-    def __init__(
-        self, rows: Rows, run: Run, centring: Array | None, found: Array, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, rows: Rows, run: Run, found: Array, rng: np.random.Generator) -> None:
         super().__init__(rows, run)
-        self._centring = centring
         self._found = found[rows]
         self._rng = rng
 
@@ -199,20 +187,34 @@ class Locator(Completer):
         value = super()._unknown(role, distribution, noise)
         if role.columns is None:
             return value
-        transform, run = self._transform(role, distribution), self._run
-        if run.points is not None and transform is not Transform.RECENTRED:
-            point = self._coordinates(role, distribution)[1]
-        elif transform is Transform.NOISE and role.site.name not in run.values:
-            point = noise
-        elif self._centring is None:
-            point = log_scale_of(distribution)
-        else:
-            centring = Centring(*self._centring[:, role.columns])
+        transform, point = self._transform(role, distribution), None
+        if transform is not Transform.NOISE or role.site.name in self._run.values:
+            centring = Centring(*self._run.centring[:, role.columns])
             point = unconstrain(transform, distribution, value, centring, self._rng)
-        shape = self._found.shape[:-1] + role.columns.shape
-        point = np.broadcast_to(noise if point is None else point, shape)
-        self._found[..., role.columns[role.placed]] = point[..., role.placed]
+        _write(self._found, role, noise if point is None else point)
         return value
+
+
+class Standardiser(Completer):
+    """Writes the parts of `Standardised` into `found`, for each recentred coordinate."""
+
+    def __init__(self, rows: Rows, run: Run, found: Array) -> None:
+        super().__init__(rows, run)
+        self._found = found[:, rows]
+
+    def _unknown(self, role: Role, distribution: Distribution, noise: Any) -> Any:
+        value = super()._unknown(role, distribution, noise)
+        if role.transform is Transform.RECENTRED:
+            for found, part in zip(self._found, standardise(distribution, value), strict=True):
+                _write(found, role, part)
+        return value
+
+
+def _write(found: Array, role: Role, numbers: Any) -> None:
+    """Put one number for each of a site's coordinates into their columns of `found`."""
+    assert role.columns is not None
+    numbers = np.broadcast_to(numbers, found.shape[:-1] + role.columns.shape)
+    found[..., role.columns[role.placed]] = numbers[..., role.placed]
 
 
 class Surveyor(Interpreter):

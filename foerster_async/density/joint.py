@@ -8,17 +8,25 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from foerster_async.compiler.interpreter import Interpreter, Rows
 from foerster_async.data.tables import Table
+from foerster_async.density import centring
 from foerster_async.density.evaluation import Evaluation
-from foerster_async.density.interpreters import Completer, Locator, Run, Scorer, Surveyor
+from foerster_async.density.interpreters import (
+    Completer,
+    Locator,
+    Run,
+    Scorer,
+    Standardiser,
+    Surveyor,
+)
+from foerster_async.density.label_modes import FEW_LABELS, modes_given_labels
 from foerster_async.density.runs import Runner
 from foerster_async.density.unknowns import INSTEAD, NoDensity, Role, Unknowns, find_unknowns
 from foerster_async.errors import SimulationError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.samplers.modes import peaks_from
-from foerster_async.samplers.starts import candidates, spread_of
-from foerster_async.samplers.target import Section, Target, Traceable
+from foerster_async.samplers.target import Target, Traceable
 
 if TYPE_CHECKING:
     from foerster_async.density.compiled import CompiledDensity, Data
@@ -27,7 +35,8 @@ Guess = Callable[[Sequence[Name], int, np.random.Generator], Mapping[Name, Array
 """Gives so many rough draws of some variables."""
 
 SURVEY_ROWS, COMPARED_ROWS = 64, 32
-FEW_LABELS, MOST_SETTINGS, CLIMBS_A_SETTING = 4, 16, 3
+NEGLIGIBLE_CHANGE = 0.002
+"""New coordinates are not worth having if the old ones explain all but this of their variance."""
 MOST_GUESSED = 64
 """Of more unknowns, a network's draws take longer than they save."""
 
@@ -60,11 +69,6 @@ def unknowns_of(
     return terms.remembered(key, lambda: find_unknowns(runner.task, terms, observation, survey))
 
 
-def _centred(size: int) -> Array:
-    """The model as it is written. No other centring is safe before the scales are known."""
-    return np.stack([np.ones(size), np.zeros(size)])
-
-
 class Joint(Target):
     """Labels are summed out where JAX evaluates it, and are otherwise coordinates too."""
 
@@ -76,21 +80,24 @@ class Joint(Target):
         guess: Guess | None,
         report: Callable[[str, int], None],
         observations: int = 1,
+        may_compile: bool = True,
     ) -> None:
         """`observations` is how many like this one the caller has."""
         terms = runner.terms
         self.runner, self._guess, self._report = runner, guess, report
-        self._columns = observation.values
+        self._observation, self._columns = observation, observation.values
         self._evaluation = terms.remembered(unknowns.structure, lambda: Evaluation(terms, unknowns))
         self.batched = self._evaluation.batched
-        self.in_jax = self._evaluation.prefers_jax(observations)
+        self.in_jax = may_compile and self._evaluation.prefers_jax(observations)
         self.unknowns = unknowns.without_labels() if self.in_jax else unknowns
         self.size = self.unknowns.size
         self.cost = self._evaluation.cost
         self.has_funnel = bool(self.unknowns.recentred.any())
         self.has_gradient = self._evaluation.may_compile and (self.in_jax or not unknowns.labels)
         self._with_labels = unknowns
-        self._centring = _centred(self.size)
+        self._label_modes: Array | None = None
+        # The model as it is written. No other centring is safe before the scales are known.
+        self._centring = np.zeros((len(centring.Centring._fields), self.size))
 
     def check(self, phase: str, evaluations: int = 0) -> None:
         self._report(phase, evaluations)
@@ -120,37 +127,15 @@ class Joint(Target):
         return (compiled.traceable, self._data) if compiled else None
 
     def dispersed(self, count: int, rng: np.random.Generator) -> Array:
-        return self._located(self._run(count, None), self._centring, rng)
+        return self._located(count, {}, rng)
 
     def guesses(self, count: int, rng: np.random.Generator) -> Array:
-        return np.concatenate([self._peaks_given_labels(rng), self._learned(count, rng)])[:count]
-
-    def _peaks_given_labels(self, rng: np.random.Generator) -> Array:
-        """Where a few labels are summed out, one's broad term hides the slope to another's peak."""
-        found, whole = [np.zeros((0, self.size))], self._with_labels
-        if self.has_funnel or not 0 < whole.size - self.size <= FEW_LABELS:
-            return found[0]
-        unsummed, is_label = copy.copy(self), np.zeros(whole.size, bool)
-        unsummed.unknowns, unsummed.size, unsummed.in_jax = whole, whole.size, False
-        unsummed._centring, unsummed._guess = _centred(whole.size), None
-        roles = [whole.roles[index] for index in whole.labels]
-        for role in roles:
-            assert role.columns is not None
-            is_label[role.columns[role.placed]] = True
-        points = candidates(unsummed, SURVEY_ROWS, 0, rng).points
-        if len(points):
-            names = [role.site.name for role in roles]
-            columns, _ = unsummed.complete(points, len(points), names, rng)
-            settings: dict[str, list[int]] = {}
-            for row in range(len(points)):
-                settings.setdefault(repr([columns[n][row] for n in names]), []).append(row)
-            for rows in list(settings.values())[:MOST_SETTINGS]:
-                given = Section(unsummed, points[rows[0]], ~is_label)
-                starts = points[rows[:CLIMBS_A_SETTING]][:, ~is_label]
-                starts = starts[given.log_density(starts) > -np.inf]
-                peaks = peaks_from(given, starts, spread_of(points[:, ~is_label]))
-                found += [peaks.means] if peaks else []
-        return np.concatenate(found)
+        if self._label_modes is None:
+            self._label_modes = np.zeros((0, self.size))
+            if not self.has_funnel and 0 < self._with_labels.size - self.size <= FEW_LABELS:
+                arguments = self.runner, self._with_labels, self._observation, None, self._report
+                self._label_modes = modes_given_labels(Joint(*arguments, may_compile=False), rng)
+        return np.concatenate([self._label_modes, self._learned(count, rng)])[:count]
 
     def _learned(self, count: int, rng: np.random.Generator) -> Array:
         schema = self.runner.task.schema if self.size <= MOST_GUESSED else ()
@@ -158,27 +143,30 @@ class Joint(Target):
         values = self._guess(names, count, rng) if self._guess and names and count else {}
         if not values:
             return np.zeros((0, self.size))
-        points = self._located(self._run(len(values[names[0]]), None, values), self._centring, rng)
+        points = self._located(len(values[names[0]]), values, rng)
         return points[np.isfinite(points).all(1)]
 
-    def recentred(self, points: Array) -> tuple[Self, Array]:
-        """An element whose residual the data leave as wide as its prior is best not centred."""
-        rng, recentred = np.random.default_rng(0), self.unknowns.recentred
-        residuals = self._located(self._run(len(points), points), 0 * self._centring, rng)
-        log_scales = self._located(self._run(len(points), points), None, rng)[:, recentred]
-        log_units = np.nan_to_num(np.sort(log_scales, 0)[len(points) // 2], posinf=0, neginf=0)
-        ordered = np.sort(residuals[:, recentred], 0)
-        low, high = ordered[int(0.16 * len(points))], ordered[int(0.84 * len(points))]
-        best = np.nan_to_num(np.clip(1 - ((high - low) / 2) ** 2, 0, 1))
-        weights, before = self._centring[:, recentred]
-        within_noise = np.abs(best - weights).mean() < 3 / len(points) ** 0.5
-        if within_noise and np.abs((1 - weights) * (log_units - before)).max() < 1:
+    @np.errstate(all="ignore")
+    def recentred(self, points: Array, gradients: Array | None = None) -> tuple[Self, Array]:
+        chosen, found = self.unknowns.recentred, np.full((4, *points.shape), np.nan)
+        run = self._run(len(points), points)
+        self._visit(functools.partial(Standardiser, run=run, found=found), run, None)
+        draws = found[..., chosen]
+        fitted = centring.fit(
+            centring.Standardised(*draws[:, : len(points if gradients is None else gradients)]),
+            None if gradients is None else gradients[:, chosen],
+            centring.Centring(*self._centring[:, chosen]),
+        )
+        moved = points.copy()
+        moved[:, chosen] = centring.coordinates(centring.Standardised(*draws), fitted)
+        old, new = (each[:, chosen] - each[:, chosen].mean(0) for each in (points, moved))
+        explained = (old * new).sum(0) ** 2 / ((old**2).sum(0) * (new**2).sum(0))
+        if not np.isfinite(moved).all() or explained.mean() > 1 - NEGLIGIBLE_CHANGE:
             return self, points
         changed = copy.copy(self)
         changed._centring = self._centring.copy()
-        changed._centring[:, recentred] = best, log_units
-        moved = self._located(self._run(len(points), points), changed._centring, rng)
-        return (changed, moved) if np.isfinite(moved).all() else (self, points)
+        changed._centring[:, chosen] = fitted
+        return changed, moved
 
     def require_sound(self, rng: np.random.Generator) -> None:
         """Raise the simulator's own errors on ordinary values, where they are no impossibility.
@@ -263,14 +251,18 @@ class Joint(Target):
             self.unknowns, self._columns, points, self._centring, np.zeros(count), values or {}
         )
 
-    def _located(self, run: Run, centring: Array | None, rng: np.random.Generator) -> Array:
-        """The coordinates of a run's unknowns. They are NaN in rows that fail."""
-        found = np.full((len(run.totals), self.size), np.nan)
-        wanted = [role.site.index for role in self._with_coordinates]
-        given = [i for i, role in self.unknowns.roles.items() if role.whole and role.observed]
-        if not wanted:
-            return found
-        locator = functools.partial(Locator, run=run, centring=centring, found=found, rng=rng)
-        self.runner.run(locator, run.totals, wanted, given, rng, exploring=True)
+    def _located(self, count: int, values: Mapping[Name, Array], rng: np.random.Generator) -> Array:
+        """The coordinates of these values, or else of prior draws. Rows that fail are NaN."""
+        run, found = self._run(count, None, values), np.full((count, self.size), np.nan)
+        self._visit(functools.partial(Locator, run=run, found=found, rng=rng), run, rng)
         found[run.totals == -np.inf] = np.nan
         return found
+
+    def _visit(
+        self, interpret: Callable[[Rows], Interpreter], run: Run, rng: np.random.Generator | None
+    ) -> None:
+        """Run the sites that have coordinates."""
+        wanted = [role.site.index for role in self._with_coordinates]
+        given = [i for i, role in self.unknowns.roles.items() if role.whole and role.observed]
+        if wanted:
+            self.runner.run(interpret, run.totals, wanted, given, rng, exploring=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Choice, Law, Node, laws, outline
 from foerster_async.density import jax_operations, jax_sites
+from foerster_async.density.centring import Centring
 from foerster_async.density.execution import Kind
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.gradients import is_linear, is_singular
@@ -45,7 +46,7 @@ class Lowering:
             self.offsets[index], total = total, total + math.prod(terms.sites[index].shape)
         coordinates = Kind((unknowns.size,), REAL)
         colours = Kind((chain.colours if chain else 1,), WHOLE)
-        centring = Kind((2 * unknowns.size,), REAL)
+        centring = Kind((len(Centring._fields) * unknowns.size,), REAL)
         self.kinds = [coordinates, centring, Kind((total,), REAL), Kind((total,), FLAG), colours]
         self.constants: dict[int, Array] = {}
         self.steps: list[Step] = []
@@ -216,19 +217,20 @@ class Lowering:
 
     def _inputs(self, role: Role, transform: Transform | None) -> Inputs:
         known, counted = self._known(role)
-        point = weight = log_unit = free = None
+        point = free = None
+        centring: list[int | None] = [None] * len(Centring._fields)
         if transform:
             assert role.columns is not None
             point = self._view(POINTS, role.columns)
             if transform is Transform.RECENTRED:
-                weight = self._view(CENTRING, role.columns)
-                log_unit = self._view(CENTRING, self._unknowns.size + role.columns)
+                starts = self._unknowns.size * np.arange(len(centring))
+                centring = [self._view(CENTRING, start + role.columns) for start in starts]
             free = None if role.whole else self._constant(role.free)
         if role.whole:
             counted = None
         elif counted is None:
             counted = self._constant(np.zeros(role.site.shape, bool))
-        return Inputs(point, weight, log_unit, free, known, counted)
+        return Inputs(point, *centring, free, known, counted)
 
     def _known(self, role: Role) -> tuple[int | None, int | None]:
         """The values that are set outright, with labels as their codes, and where they count."""

@@ -53,7 +53,7 @@ class _Terms(Interpreter):
             arrays,
             Form(None, True, True, axes),
             distribution,
-            Inputs(None, None, None, None, value, None),
+            Inputs(None, None, None, None, None, value, None),
         )
         if site.name not in self._found:
             events = site.shape[: len(site.shape) - axes]

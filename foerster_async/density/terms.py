@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from foerster_async.density.transforms import Centring, Transform, constrain
+from foerster_async.density.centring import Centring
+from foerster_async.density.transforms import Transform, constrain
 from foerster_async.model.distributions.namespaces import Namespace, arrays
 
 
@@ -19,8 +20,9 @@ class Form(NamedTuple):
 
 class Inputs(NamedTuple):
     point: Any
-    weight: Any
-    log_unit: Any
+    offset: Any
+    tracking: Any
+    pseudo_sd: Any
     free: Any
     """Which elements come from `point`."""
     known: Any
@@ -29,7 +31,7 @@ class Inputs(NamedTuple):
 
     @property
     def centring(self) -> Centring:
-        return Centring(self.weight, self.log_unit)
+        return Centring(self.offset, self.tracking, self.pseudo_sd)
 
 
 def value_and_term(

@@ -14,8 +14,9 @@ from foerster_async.compiler.expressions import Choice, Law, ancestry
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
+from foerster_async.density.centring import LOCATION_AND_SCALE
 from foerster_async.density.factorization import Factorization
-from foerster_async.density.transforms import LOCATION_AND_SCALE, Transform, transform_for
+from foerster_async.density.transforms import Transform, transform_for
 from foerster_async.errors import UnsupportedError
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Embedding, Simplex

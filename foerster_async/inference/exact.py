@@ -26,7 +26,7 @@ from foerster_async.runtime.jax_settings import double_jax
 from foerster_async.runtime.jobs import QUICK_SECONDS, Job
 from foerster_async.runtime.seeds import Stream
 from foerster_async.runtime.turns import taking_turns
-from foerster_async.samplers.ladder import samples
+from foerster_async.samplers.ladder import better, samples
 from foerster_async.samplers.smc import DISAGREE
 from foerster_async.samplers.target import Sample
 from foerster_async.simulation.seeding import Seeding
@@ -233,9 +233,9 @@ def _best_sample(
     try:
         joint.require_sound(rng)
         for sample in samples(joint, draws, rng):
-            if sample.doubt is None:
-                return sample, None
-            best, doubt = sample if best is None or sample.ess >= best.ess else best, sample.doubt
+            best, doubt = better(best, sample), sample.doubt
+            if doubt is None:
+                break
     except _OutOfTime:
         doubt = TIME
     finally:

@@ -136,7 +136,9 @@ def _adapt(chains: Chains, record: State) -> None:
     white, gradients = record.positions, record.gradients
     if chains.target.has_funnel:
         points = np.concatenate([chains.metric.colour(white), chains.points[None]])
-        target, moved = chains.target.recentred(points.reshape(-1, chains.target.size))
+        size = chains.target.size
+        slopes = chains.metric.unwhitened_gradients(gradients.reshape(-1, size))
+        target, moved = chains.target.recentred(points.reshape(-1, size), slopes)
         if target is not chains.target:
             points, chains.target = moved.reshape(points.shape), target
             chains.points, chains.metric = (

@@ -64,8 +64,9 @@ def weigh(
             return
         last = round_ == ADAPTATIONS - 1 or (round_ > 1 and weights.efficiency < 1.2 * before)
         enough = POOR_EFFICIENCY if last else GOOD_EFFICIENCY
+        known_weights = None if known is None else log_known - proposal.log_prob(known)
         while weights.reliable and weights.efficiency > enough:
-            if known is not None and _uncovered(log_known - proposal.log_prob(known), weights):
+            if known_weights is not None and _uncovered(known_weights, weights):
                 break
             missing = _needed(weights, draws) - len(weighed.points)
             if missing <= 0 or weighed.points.size > HELD_VALUES:

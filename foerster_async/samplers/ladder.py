@@ -17,6 +17,20 @@ LARGEST_FOR_TEMPERING = 8
 LARGEST_WITHOUT_GRADIENT = 1024
 
 
+def best_sample(target: Target, draws: int, rng: np.random.Generator) -> Sample | None:
+    """The first sample that the diagnostics accept, or else the best. None for impossible data."""
+    best = None
+    for sample in samples(target, draws, rng):
+        if (best := better(best, sample)).doubt is None:
+            break
+    return best
+
+
+def better(earlier: Sample | None, later: Sample) -> Sample:
+    """The later sample, unless it is in doubt too and has fewer effective draws."""
+    return earlier if earlier and later.doubt and earlier.ess > later.ess else later
+
+
 def samples(target: Target, draws: int, rng: np.random.Generator) -> Iterator[Sample]:
     """Samples of `draws` points, as each method finds them. Impossible data give none."""
     if not target.size:

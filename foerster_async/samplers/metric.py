@@ -35,6 +35,12 @@ class Metric:
             np.linalg.solve(self.factor, away.T).T if self.factor.ndim == 2 else away / self.factor
         )
 
+    def unwhitened_gradients(self, gradients: Array) -> Array:
+        """(points, size) gradients in white coordinates, as gradients in the target's own."""
+        if self.factor.ndim == 1:
+            return gradients / self.factor
+        return np.linalg.solve(self.factor.T, gradients.T).T
+
     @np.errstate(all="ignore")
     def refined(self, white: Array, gradients: Array) -> "Metric":
         """From (steps, chains, size) draws and gradients, in its own white coordinates.

@@ -47,8 +47,11 @@ class Target(ABC):
         """At most `count` points from an approximation, which may be wrong."""
         return np.zeros((0, self.size))
 
-    def recentred(self, points: Array) -> tuple[Self, Array]:
-        """The same target in coordinates that suit these draws better, and the draws in them."""
+    def recentred(self, points: Array, gradients: Array | None = None) -> tuple[Self, Array]:
+        """The same target in coordinates that suit these draws better, and the draws in them.
+
+        `gradients` are those of the log density, at the first so many of the points.
+        """
         return self, points
 
     def check(self, phase: str, evaluations: int = 0) -> None:  # noqa: B027

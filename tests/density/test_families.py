@@ -131,8 +131,8 @@ async def test_any_centring_gives_the_same_density():
     joint = joint_of(await fa.compile(simulator), observed)
     assert joint.unknowns.recentred.sum() == 18
     points = harness.some_points(joint)
-    weights, log_units = np.resize([0, 1, 0.2, 0.9, 0.0], 18), np.linspace(-2, 3, 18)
-    joint._centring[:, joint.unknowns.recentred] = weights, log_units
+    means, sds = np.linspace(-2, 3, 18), np.resize([0, 1, 0.2, 30.0, 0.0], 18)
+    joint._centring[:, joint.unknowns.recentred] = means, np.resize([0, 0.4, 1], 18), sds
     expected = harness.expected_density(joint, points, observed, lambda v: log_joint(simulator, v))
     np.testing.assert_allclose(harness.assert_jax_agrees(joint, points), expected, 1e-7)
 
