@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
     PREDICTIVE = 10
     CHECKS = 11
     SOURCE = 12
+    FOCUS = 21
 
 
 def resolve_seed(seed: int | None) -> int:

@@ -54,6 +54,8 @@ class Replay:
     names: Sequence[Name]
     until: Name | None = None
     seeding: Seeding = field(default_factory=lambda: Seeding(0, Stream.WORLDS))
+    check: Callable[[], None] = lambda: None
+    """Called before each row that runs in the job's thread. It may block, or raise to stop."""
 
     def everything(self, plan: Plan | None, interpret: Interpret) -> dict[Name, Array]:
         parts, left = self.batches(plan, interpret)
@@ -98,6 +100,8 @@ class Replay:
         """
 
         async def run(index: int, has_loop: bool) -> Mapping[Name, object] | None:
+            if not has_loop:
+                self.check()
             row = Row(self.task, self.seeding, index, self.noise[index])
             try:
                 await row.run(has_loop, interpret(index), self.until)
