@@ -21,7 +21,7 @@ from foerster_async.model.supports import (
     Shape,
     Simplex,
     Support,
-    between,
+    continuous_support,
     limits,
 )
 
@@ -184,7 +184,7 @@ def _join(site: Site, traced: Sequence[Support], seen: Sequence[Support]) -> Sup
     whole = all(isinstance(value, int) for value in labels)
     if whole and all(isinstance(support, Finite | Count) for support in supports):
         return Count(site.shape, high=ends[1], signed=bool(np.any(ends[0] < 0)))
-    return between(ends[0], ends[1], site.shape)
+    return continuous_support(ends[0], ends[1], site.shape)
 
 
 def checked_supports(schema: Any) -> Mapping[Any, Support]:

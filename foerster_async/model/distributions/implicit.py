@@ -1,14 +1,13 @@
 """Distributions that can draw but not score."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from foerster_async.errors import InvalidTypeError, SimulatorError
 from foerster_async.model.distributions.base import Distribution
-from foerster_async.model.supports import Finite, Real, Shape, Simplex, Support
+from foerster_async.model.supports import Finite, Real, Shape, Support
 
 _REAL = Real()
 
@@ -48,10 +47,7 @@ class Implicit(Distribution):
         return (2,)
 
     def support(self, shape: Shape) -> Support:
-        one: Any = self._support
-        if shape == one.shape:
-            return one
-        return replace(one, shape=shape[:-1] if isinstance(one, Simplex) else shape)
+        return self._support.with_shape(shape)
 
     def push(self, noise: Any) -> Any:
         noise = np.asarray(noise, float)

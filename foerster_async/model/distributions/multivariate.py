@@ -1,12 +1,12 @@
 """Distributions of a vector."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
+from foerster_async.model.cholesky import cholesky
 from foerster_async.model.distributions.base import Differentiable
 from foerster_async.model.distributions.namespaces import Namespace, arrays
 from foerster_async.model.distributions.positive import log_gamma_quantile, log_gamma_score
@@ -47,7 +47,7 @@ class MultivariateNormal(Differentiable):
         if xp is not arrays:
             return self.mean, xp.cholesky(self.cov)
         mean, cov = self._moments()
-        return mean, _factor(cov)
+        return mean, cholesky(cov)
 
     def push(self, noise: Any) -> Any:
         mean, factor = self.factored(arrays)
@@ -71,38 +71,6 @@ def log_normal(xp: Namespace, factor: Any, residual: Any) -> Any:
     """The log density of a centred normal vector whose covariance has this Cholesky factor."""
     constant = (xp.log(xp.diagonal(factor, 0, -2, -1)) + LOG_ROOT_2PI).sum(-1)
     return -0.5 * (solve_lower(xp, factor, residual) ** 2).sum(-1) - constant
-
-
-def _factor(cov: Any) -> Any:
-    """The Cholesky factor of each matrix, or NaN where it is not a covariance."""
-    if cov.size <= 1024:  # row by row, one small matrix is met again and again
-        return _remembered_factor(cov.tobytes(), cov.shape)
-    return _checked_factor(cov)
-
-
-@functools.lru_cache(maxsize=64)
-def _remembered_factor(data: bytes, shape: Shape) -> Any:
-    return _checked_factor(np.frombuffer(data).reshape(shape))
-
-
-@np.errstate(all="ignore")
-def _checked_factor(cov: Any) -> Any:
-    sd = np.sqrt(np.diagonal(cov, 0, -2, -1))
-    # The tolerance lets through a matrix that was computed in single precision.
-    symmetric = np.abs(cov - cov.mT) < 1e-5 * sd[..., None] * sd[..., None, :]
-    factor = _cholesky(cov.reshape(-1, *cov.shape[-2:])).reshape(cov.shape)
-    if not symmetric.all():
-        factor[~symmetric.all((-2, -1))] = np.nan
-    return factor
-
-
-def _cholesky(stack: Any) -> Any:
-    try:
-        return np.linalg.cholesky(stack)
-    except np.linalg.LinAlgError:  # NumPy does not say which matrix failed
-        if len(stack) == 1:
-            return np.full(stack.shape, np.nan)
-        return np.concatenate([_cholesky(half) for half in np.array_split(stack, 2)])
 
 
 def times(xp: Namespace, matrix: Any, vector: Any) -> Any:

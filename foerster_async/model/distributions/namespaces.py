@@ -17,6 +17,10 @@ import numpy as np
 
 Function = Callable[..., Any]
 State = tuple[Any, ...]
+Numeric = Any
+"""A number, a NumPy array or a JAX array: whichever the namespace in use computes with."""
+Parameter = Any
+"""A number, an array or a list of numbers, or the compiler's stand-in for one."""
 
 PLAIN_NUMBERS = frozenset({float, int, bool})
 

@@ -21,7 +21,15 @@ from foerster_async.model.distributions.multivariate import Dirichlet, Multivari
 from foerster_async.model.distributions.namespaces import arrays
 from foerster_async.model.distributions.positive import ChiSquared
 from foerster_async.model.distributions.scipy_univariate import ScipyDiscrete, ScipyFamily, name_of
-from foerster_async.model.supports import Array, Count, Interval, Real, Shape, Support, between
+from foerster_async.model.supports import (
+    Array,
+    Count,
+    Interval,
+    Real,
+    Shape,
+    Support,
+    continuous_support,
+)
 
 PROPOSALS = 32
 """For a direction. Each is accepted with a chance of at least 0.65."""
@@ -127,7 +135,7 @@ class _Wishart(ScipyMultivariate):
         return self.noise_shape if self.noise_shape[0] > 1 else ()
 
     def support(self, shape: Shape) -> Support:
-        return Real(shape) if self.event_shape else between(0.0, math.inf, shape)
+        return Real(shape) if self.event_shape else continuous_support(0.0, math.inf, shape)
 
     def valid(self) -> Any:
         df, scale = self._given()

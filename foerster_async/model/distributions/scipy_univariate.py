@@ -13,7 +13,7 @@ from foerster_async.model.distributions.base import Distribution
 from foerster_async.model.distributions.finite import Categorical
 from foerster_async.model.distributions.namespaces import Function, arrays
 from foerster_async.model.distributions.scores import noise_between, score_of_log_tails, search
-from foerster_async.model.supports import Array, Count, Interval, Shape, Support, between
+from foerster_async.model.supports import Array, Count, Interval, Shape, Support, continuous_support
 
 FEW_DRAWS, MANY_DRAWS = 8, 128
 """SciPy's own search is quicker below the first, and a table pays from the second."""
@@ -154,7 +154,7 @@ def _zipf() -> Any:
 class ScipyContinuous(ScipyUnivariate):
     def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
         low, high = self._steady_limits(moving)
-        return between(low, high, shape)
+        return continuous_support(low, high, shape)
 
     @np.errstate(all="ignore")
     def log_prob(self, value: Any) -> Any:

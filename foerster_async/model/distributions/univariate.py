@@ -16,7 +16,7 @@ from foerster_async.model.distributions.namespaces import (
     scalars,
 )
 from foerster_async.model.distributions.scores import noise_between
-from foerster_async.model.supports import Shape, Support, between
+from foerster_async.model.supports import Shape, Support, continuous_support
 
 _BEYOND = 40.0
 """Noise whose tail probability rounds to zero."""
@@ -128,7 +128,7 @@ class Continuous(Univariate):
     density with a pole at a limit needs it: much of its mass may lie where values round onto it."""
 
     def support(self, shape: Shape) -> Support:
-        return between(*self.limits(arrays), shape)
+        return continuous_support(*self.limits(arrays), shape)
 
     def limits(self, xp: Namespace) -> tuple[Any, Any]:
         return self._limits(*self._arrays(xp))
