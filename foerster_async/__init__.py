@@ -11,6 +11,7 @@ from foerster_async.compiler.compile import compile
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
 from foerster_async.data.failures import Failures
+from foerster_async.data.intervals import between
 from foerster_async.errors import (
     FoersterError,
     SimulationError,
@@ -72,6 +73,7 @@ __all__ = [
     "Worlds",
     "abduct",
     "backends",
+    "between",
     "boundary",
     "call",
     "checks",

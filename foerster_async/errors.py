@@ -19,6 +19,10 @@ class UnknownNameError(InvalidValueError, KeyError):
     __str__ = Exception.__str__  # KeyError would print the message as a repr
 
 
+class OutsideSupport(InvalidValueError):
+    """An observed value is one that its site cannot take."""
+
+
 class SimulatorError(InvalidValueError):
     """The simulator breaks a rule: a repeated name, a forgotten `yield`, changing sites."""
 

@@ -142,8 +142,9 @@ async def test_too_many_trials_and_too_many_observations(free):
     trials = pd.DataFrame({"x": [1, 2]})
     with advises("use fa.infer."):
         read(free, trials, many=True)
-    with advises("{**columns, 'slope': value}"):
-        read(free, trials.assign(slope=1))
+    with advises("Make those rows agree"):
+        read(free, trials.assign(slope=[1, 2]))
+    assert read(free, trials.assign(slope=1)).values["slope"] == 1
     assert read(free, {**trials, "slope": 1}).counts["trial"] == 2
     with advises("{'trial': {'dose': [...]}}"):
         read(free, {"trial": [0.1, 0.2]})

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.data.values import as_array, is_gap
+from foerster_async.data.values import as_array
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.handlers import concrete
 from foerster_async.model.names import Name, NameIndex, as_name
 from foerster_async.model.supports import Array, Finite, Real, Shape
-from foerster_async.parsing.containers import holds_containers, is_container
+from foerster_async.parsing.containers import holds_containers, is_container, is_gap
 from foerster_async.parsing.labels import by_site
 from foerster_async.simulation.replay import as_column
 

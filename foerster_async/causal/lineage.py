@@ -101,7 +101,9 @@ class Lineage:
 
 def observed_trials(task: Task, observation: Table) -> dict[Name, int]:
     """For each site in a `repeat`, hidden ones too, the trials that the observation has."""
-    counts = {one.name: int(observation.trial_counts(one)[0]) for one in task.problem.plates}
+    counts = {
+        one.name: int(observation.counts_of(task.problem, one)[0]) for one in task.problem.plates
+    }
     repeated = {name: site.trials[0] for name, site in task.sites.items() if site.trials}
     return {name: counts[repeat] for name, repeat in repeated.items() if repeat in counts}
 

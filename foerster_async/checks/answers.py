@@ -9,7 +9,8 @@ import numpy as np
 from foerster_async.checks.questions import DRAWS, Examinee
 from foerster_async.data.bank import lookup
 from foerster_async.data.codec import Columns
-from foerster_async.data.tables import Table, TableReader
+from foerster_async.data.table_reader import TableReader
+from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.drawing import draw
 from foerster_async.model.names import Name, as_name, parts
@@ -119,7 +120,7 @@ def _read(
 
 def _complete(examinee: Examinee, columns: Any, job: Job) -> dict[Name, Array]:
     reader = TableReader(examinee.problem, "missing", job, "The sampler's result", complete=True)
-    table = reader.many(columns)
+    table = reader.many(columns).padded(examinee.problem)
     if not table.values:
         raise InvalidValueError(
             "The sampler must give draws of a variable, not only derived values."

@@ -8,11 +8,10 @@ import numpy as np
 
 from foerster_async.data.bank import Bank
 from foerster_async.data.frames import element_label
-from foerster_async.data.values import is_gap
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import Name, as_name, label, suggest
 from foerster_async.model.supports import Array
-from foerster_async.parsing.containers import Frame, columns_of, opened, without_labels
+from foerster_async.parsing.containers import Frame, columns_of, is_gap, opened, without_labels
 from foerster_async.parsing.labels import Orders, by_heading
 
 MAX_LABELS = 1000

@@ -13,7 +13,9 @@ from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.data.frames import json_ready, to_pandas
-from foerster_async.data.tables import TableReader, row_words
+from foerster_async.data.members import member_of, with_lists
+from foerster_async.data.table_reader import TableReader
+from foerster_async.data.tables import row_words
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, NameIndex, as_name, label, parts
 from foerster_async.model.supports import Array, Finite
@@ -23,6 +25,7 @@ from foerster_async.runtime.display import Card, Displayed
 
 def lookup(columns: Mapping[Name, Array], names: NameIndex, name: Name, where: str) -> Array:
     """A site's column, or those of a stem's sites stacked after the rows."""
+    name = names.find(as_name(name)) or name
     members = names.members(name, where)
     if not names.is_stem(as_name(name)):
         return columns[members[0]]
@@ -35,7 +38,9 @@ def lookup(columns: Mapping[Name, Array], names: NameIndex, name: Name, where: s
     some = [columns[member] for member in members]
     # NumPy would make texts of the numbers beside a text.
     mixed = len({column.dtype.kind == "U" for column in some}) > 1
-    stacked = np.stack(some, 1, dtype=object if mixed else None)
+    stacked = np.stack(list(map(np.ma.getdata, some)), 1, dtype=object if mixed else None)
+    if any(map(np.ma.isMaskedArray, some)):
+        stacked = np.ma.masked_array(stacked, np.stack(list(map(np.ma.getmaskarray, some)), 1))
     return stacked.reshape(rows, *names.stacked_shape(as_name(name)), *shape)
 
 
@@ -82,7 +87,13 @@ class Bank(Displayed):
 
     @classmethod
     def from_columns(cls, task: Task, columns: Any) -> "Bank":
-        """Rows made elsewhere: a mapping of columns, a DataFrame or a list of mappings."""
+        """Simulations that were made elsewhere.
+
+        Args:
+            task: Says which variables the rows hold.
+            columns: A mapping of columns or a DataFrame, with a row for each simulation, or a list
+                of simulations in the form of observations. Each has every variable, with no gaps.
+        """
         problem = instance("task", task, Task, "fa.compile or fa.boundary").problem
         table = TableReader(problem, "missing", None, "The table", complete=True).many(columns)
         if not table.rows:
@@ -92,13 +103,20 @@ class Bank(Displayed):
                 raise InvalidValueError(
                     f"The table has no values for {name!r}. Give a column for every variable."
                 )
-            if not table.present[name].all():
-                row = row_words(np.argwhere(~table.present[name])[0][0], table.index)
-                trials = next(iter(problem.plates_of[name]), None)
-                whole = f"all {trials.most} trials in every row" if trials else "complete rows"
+            if (lacking := table.exists(problem, name) & ~table.present[name]).any():
+                row, *element = np.argwhere(lacking)[0].tolist()
+                member, _ = member_of(problem, table, name, row, element)
                 raise InvalidValueError(
-                    f"{name!r} is empty or NaN in {row}. Training needs {whole}: fill it in or "
-                    "remove that row."
+                    f"{name!r} is empty or NaN{member} in {row_words(row, table.index)}. Training "
+                    "needs complete rows: fill it in or remove that row."
+                )
+        table = table.padded(problem)
+        for plate in problem.plates:
+            if (short := ~table.members(problem, plate)).any():
+                row = row_words(np.argwhere(short)[0][0], table.index)
+                raise InvalidValueError(
+                    f"{plate.name!r} has too few members in {row}. Training needs all {plate.most} "
+                    "trials in every row: fill it in or remove that row."
                 )
         return cls(problem, {name: table.values[name].copy() for name in problem.schema})
 
@@ -106,13 +124,17 @@ class Bank(Displayed):
         return len(next(iter(self.columns.values())))
 
     def __getitem__(self, name: Name) -> Array:
-        return lookup(self.columns, self._names, name, "The bank")
+        return lookup(self._shown, self._names, name, "The bank")
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
     def __iter__(self) -> Iterator[Name]:
         return iter(self.columns)
+
+    @functools.cached_property
+    def _shown(self) -> Mapping[Name, Array]:
+        return {name: with_lists(self.problem, name, c) for name, c in self.columns.items()}
 
     @functools.cached_property
     def _names(self) -> NameIndex:
@@ -136,11 +158,11 @@ class Bank(Displayed):
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each simulation, which `from_columns` reads back."""
-        return to_pandas(self.columns)
+        return to_pandas(self._shown)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON: `columns` by name, which `from_columns` reads back, and `warnings`."""
-        return json_ready({"columns": self.columns, "warnings": self.warnings})
+        return json_ready({"columns": self._shown, "warnings": self.warnings})
 
     def _card(self) -> Card:
         rows = ((label(name), c.shape[1:], c.dtype) for name, c in self.columns.items())

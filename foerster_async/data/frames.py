@@ -1,13 +1,15 @@
 """Columns by site, as flat tables and as plain data."""
 
-import math
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from foerster_async.data.members import Members
+from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, label, parts, require_distinct_headings
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Shape
 from foerster_async.runtime.extras import require
 
 
@@ -15,20 +17,33 @@ def element_label(name: Name, element: tuple[int, ...]) -> str:
     return label((*parts(name), *element))
 
 
-def by_element(columns: Mapping[Name, Array]) -> dict[str, Array]:
+def element_headings(
+    name: Name, shape: Shape, members: Members | None = None
+) -> dict[str, tuple[int, ...]]:
+    """Each element's heading and index. `members` adds their labels, and drops absent ones."""
+    if members is not None:
+        return members.headings(name, shape)
+    return {element_label(name, e): e for e in itertools.product(*map(range, shape))}
+
+
+def by_element(columns: Mapping[Name, Array], members: Members | None = None) -> dict[str, Array]:
     """One column for each element, under a heading such as `state[3]`."""
-    found = {
-        element_label(name, element): column[:, *element]
-        for name, column in columns.items()
-        for element in np.ndindex(column.shape[1:])
-    }
-    if len(found) < sum(math.prod(column.shape[1:]) for column in columns.values()):
+    found, count = {}, 0
+    for name, column in columns.items():
+        for heading, element in element_headings(name, column.shape[1:], members).items():
+            one = column[:, *element]
+            found[heading], count = one if np.ma.is_masked(one) else np.ma.getdata(one), count + 1
+    if len(found) < count:
         require_distinct_headings({name: column.shape[1:] for name, column in columns.items()})
+        raise InvalidValueError(
+            "With these labels, two elements would share a heading. Use labels without commas."
+        )
     return found
 
 
-def to_pandas(columns: Mapping[Name, Array]) -> Any:
-    return require("pandas", "pandas").DataFrame(by_element(columns))
+def to_pandas(columns: Mapping[Name, Array], members: Members | None = None) -> Any:
+    """A DataFrame with a column for each element."""
+    return require("pandas", "pandas").DataFrame(by_element(columns, members))
 
 
 def stacked_frames(frames: Mapping[Any, Any], level: str) -> Any:
@@ -44,7 +59,7 @@ def stacked_frames(frames: Mapping[Any, Any], level: str) -> Any:
 
 
 def json_ready(value: Any) -> Any:
-    """JSON has no NaN, no tuple keys and no enumerations."""
+    """Plain data. NaN and masked entries become None, and names become headings."""
     if isinstance(value, np.ndarray | np.generic):
         plain = value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all())
         return value.tolist() if plain else json_ready(value.tolist())

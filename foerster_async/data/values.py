@@ -6,51 +6,51 @@ import datetime
 import decimal
 import itertools
 import numbers
-import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from foerster_async.data.encoding import embed as embed
+from foerster_async.data.intervals import Between, IntervalEnd
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import MOST_AXES, Name
-from foerster_async.model.supports import Array, Finite, Support
-from foerster_async.parsing.containers import is_container, opened
+from foerster_async.model.supports import Array, Finite, Sequence, Support
+from foerster_async.parsing.containers import Series, is_container, is_gap, is_nan, opened
 from foerster_async.parsing.labels import Orders
+from foerster_async.parsing.texts import repair_for_text, spells_a_number
 
 _NUMBERS = int, float, np.integer, np.floating, np.bool_
 WRITE_NONE = "Write None for each missing value."
 
 
-def is_gap(value: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return value is None or value is np.ma.masked or (pandas is not None and value is pandas.NA)
-
-
-def is_nan(value: Any) -> bool:
-    return isinstance(value, float | np.floating) and value != value
-
-
 def as_array(
-    name: Name, given: Any, support: Support, orders: Orders | None = None, repair: str = WRITE_NONE
+    name: Name,
+    given: Any,
+    support: Support,
+    orders: Orders | None = None,
+    repair: str = WRITE_NONE,
+    end: IntervalEnd | None = None,
 ) -> tuple[Array, Array]:
     """`given` as an array of numbers or labels, and where it has gaps. NaN stays NaN.
 
-    `repair` is the advice for rows of different lengths.
+    `repair` is the advice for rows of different lengths. `end` turns each interval into one of its
+    ends, and without it an interval is an error.
     """
     if type(given) is np.ndarray and given.dtype == np.float64:
         return given, np.zeros(given.shape, bool)
-    return _Converter(name, support, orders or Orders(), repair).convert(given, 0)
+    return _Converter(name, support, orders or Orders(), repair, end).convert(given, 0)
 
 
 class _Converter:
-    def __init__(self, name: Name, support: Support, orders: Orders, repair: str) -> None:
+    def __init__(
+        self, name: Name, support: Support, orders: Orders, repair: str, end: IntervalEnd | None
+    ) -> None:
         self._name = name
         self._support = support
         self._orders = orders
         self._repair = repair
+        self._end = end
         labels = support.values if isinstance(support, Finite) else ()
         self._labelled = not all(isinstance(label, int | float) for label in labels)
         self._tuples = [label for label in labels if isinstance(label, tuple)]
@@ -114,6 +114,9 @@ class _Converter:
 
     def _scalars(self, items: Any, shape: Any, kinds: Any = None) -> tuple[Array, Array]:
         kinds = kinds or set(map(type, items))
+        if Between in kinds and self._end is not None and not self._labelled:
+            items = self._end.of(self._name, items)
+            kinds = set(map(type, items))
         others = {
             kind for kind in kinds if not issubclass(kind, _NUMBERS) or kind is np.timedelta64
         }
@@ -121,7 +124,7 @@ class _Converter:
         if others:
             gaps = np.array([type(i) in others and is_gap(i) for i in items], bool).reshape(shape)
         if self._labelled:
-            self._require(items, {kind for kind in others if kind.__hash__ is None})
+            self._require(items, {k for k in others if k.__hash__ is None or k is Between})
             labels = np.fromiter(items, object, len(items)).reshape(shape)
             return np.where(gaps, np.array(None), labels), gaps
         if others:
@@ -145,7 +148,7 @@ class _Converter:
         wrong = [item for item in items if type(item) in refused and not is_gap(item)]
         if wrong:
             # One cell that is no number makes a whole column of a file text: show that one.
-            item = next((item for item in wrong if not _spells_a_number(item)), wrong[0])
+            item = next((item for item in wrong if not spells_a_number(item)), wrong[0])
             finite = isinstance(self._support, Finite)
             repair = " Convert it to one of those." if finite else _repair_for(item)
             raise InvalidTypeError(f"{self._expected()}, got {repr(item)[:80]}.{repair}")
@@ -154,25 +157,31 @@ class _Converter:
         return f"{self._name!r}: expected {self._support.describe()}"
 
 
-def _spells_a_number(item: Any) -> bool:
-    try:
-        return isinstance(item, str) and float(item) is not None
-    except ValueError:
-        return False
-
-
 def _repair_for(item: Any) -> str:
     if isinstance(item, str):
-        if _spells_a_number(item):
-            return " Convert text to numbers first."
-        if re.fullmatch(r"[-+]?[.,]?\d[\d.,' ]*", item.strip()):
-            return " Convert text to numbers first. A file may need decimal=',' or thousands=."
-        return f" Convert text to numbers first. If it marks a gap, read with na_values={[item]}."
+        return repair_for_text(item)
+    if isinstance(item, Between):
+        return " Only fa.infer and fa.infer_many take intervals. Give a value, or leave it out."
     if isinstance(item, numbers.Complex) and not isinstance(item, np.timedelta64):
         return " No site holds complex numbers: give the real and imaginary parts a site each."
     if isinstance(item, np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta):
         return " Convert times to numbers, in the unit that the simulator uses."
     return " Give numbers, in lists or arrays."
+
+
+def padded_list(name: Name, given: Any, support: Sequence, orders: Orders) -> Array:
+    """One list, padded with NaN. An array of the full length may be padded already."""
+    given = opened(given)
+    items = given.values if isinstance(given, Series) else given  # a list's order is its own
+    values, gaps = as_array(name, items, support.element, orders, "Give all items one shape.")
+    padded = support.padded(np.where(gaps, np.nan, values) if values.ndim else given, name)
+    end = support.lengths(padded) if len(values) == support.most else len(values)
+    if np.isnan(padded[:end]).any():
+        raise InvalidValueError(
+            f"{name!r} has a gap or NaN at index {np.argwhere(np.isnan(padded))[0][0]}, and a list "
+            "is observed whole or not at all. Remove that item, or leave the list out."
+        )
+    return padded
 
 
 def as_labels(values: Array, support: Finite) -> Array:
@@ -197,10 +206,10 @@ def typed(values: Array, support: Support) -> Array:
     return values.astype(support.dtype, copy=False)
 
 
-def outside(name: Name, values: Array, support: Support, bad: Array) -> str:
-    """Words for the first element of one value where `bad` is set."""
+def outside(name: Name, values: Array, support: Support, bad: Array, member: str = "") -> str:
+    """Words for the first element of one value where `bad` is set. `member` says whose it is."""
     position = tuple(np.argwhere(bad)[0].tolist())
     value = values[position]
     where = f" at index {position[0] if len(position) == 1 else position}" if position else ""
     shown = value.item() if isinstance(value, np.generic) else value
-    return f"{name!r}{where}: expected {support.describe()}, got {shown!r}."
+    return f"{name!r}{member}{where}: expected {support.describe()}, got {shown!r}."

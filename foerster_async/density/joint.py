@@ -63,7 +63,8 @@ def unknowns_of(
 
     masks = b"".join([mask.tobytes() for mask in observation.present.values()])
     counts = tuple(
-        int(observation.trial_counts(trials)[0]) for trials in runner.task.problem.plates
+        int(observation.counts_of(runner.task.problem, trials)[0])
+        for trials in runner.task.problem.plates
     )
     key = tuple(observation.present), masks, counts
     return terms.remembered(key, lambda: find_unknowns(runner.task, terms, observation, survey))

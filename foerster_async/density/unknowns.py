@@ -119,7 +119,7 @@ def find_unknowns(
     relevant = [i for i in sorted(ancestors | seen.keys()) if terms.sites[i].random]
     if missing := [index for index in relevant if index not in terms.examples]:
         survey(missing)
-    counts = {t.name: observation.trial_counts(t)[0] for t in task.problem.plates}
+    counts = {t.name: observation.counts_of(task.problem, t)[0] for t in task.problem.plates}
 
     def existing(site: Site) -> Array:
         exists = np.ones(site.shape, bool)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem, evaluate_formula
-from foerster_async.data.tables import Table, TableReader
+from foerster_async.data.table_reader import TableReader
+from foerster_async.data.tables import Table
 from foerster_async.data.transforms import Counting
 from foerster_async.data.values import as_labels, typed
 from foerster_async.errors import InvalidValueError, UnsupportedError
@@ -65,13 +66,13 @@ def read_values(problem: Problem, given: Any, nan: str, job: jobs.Job) -> tuple[
         )
     if table.rows and not table.values:
         raise InvalidValueError("The values are empty. Give at least one, such as {'z': 0.5}.")
-    return table, np.broadcast_to(reader.outside, table.rows), many
+    return table.padded(problem), np.broadcast_to(reader.outside, table.rows), many
 
 
 def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job) -> Array:
     """For each row of `values`, its learned log density given the one row of `observation`."""
     counts = {  # a trial that only the values have is one of which nothing was observed
-        trials.name: np.maximum(observation.trial_counts(trials), given.max(initial=0))
+        trials.name: np.maximum(observation.counts_of(fitted.problem, trials), given.max(initial=0))
         for trials in fitted.problem.plates
         if (given := values.counts.get(trials.name)) is not None
     }
@@ -250,14 +251,14 @@ class _ValueReader(TableReader):
 
     outside: Any = False
 
-    def _column(
-        self, name: Name, column: Any, support: Support, shape: Shape, rows: int
+    def _converted(
+        self, name: Name, column: Any, support: Support, shape: Shape
     ) -> tuple[Array, Array]:
         if isinstance(support, Embedding):
             raise InvalidValueError(
                 f"{name!r} is an embedding, which can only be observed. Leave it out."
             )
-        return super()._column(name, column, support, shape, rows)
+        return super()._converted(name, column, support, shape)
 
     def _checked(self, name: Name, values: Array, present: Array) -> Array:
         support = self._problem.schema[name].support

@@ -1,5 +1,6 @@
 """Draws of everything that was not observed."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +12,18 @@ from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import by_stem, lookup
 from foerster_async.data.frames import json_ready, to_pandas
+from foerster_async.data.members import Members
+from foerster_async.data.ordering import in_given_order
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnknownNameError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference import exports
 from foerster_async.inference.importing import read_draws
 from foerster_async.inference.summary import Statistics, Summary, describe
-from foerster_async.model.names import Name, Names
-from foerster_async.model.supports import Array, Finite
+from foerster_async.model import supports
+from foerster_async.model.distributions import Distribution
+from foerster_async.model.names import Name, Names, as_name, label
+from foerster_async.model.supports import Array
 from foerster_async.parsing.containers import without_labels
 from foerster_async.runtime import jobs
 from foerster_async.runtime.display import Card, Displayed
@@ -39,10 +44,12 @@ METHODS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Displayed):
-    """`posterior[name]` is an array, draws first, in the user's units. A stem stacks its sites.
+    """Draws of everything that was not observed.
 
-    Observed elements repeat their value in every draw. Iterating gives the names that were drawn
-    or derived, as far as `targets` shows them.
+    `posterior[name]` is an array in the user's units, with the draws along its first axis and then
+    an axis for each plate. A stem stacks its sites. Observed elements repeat their value in every
+    draw. Where groups differ in their counts, the array is masked past the end of each.
+    Iterating gives the names that were drawn or derived, as far as `targets` shows them.
     """
 
     model: Fitted | Task
@@ -50,7 +57,7 @@ class Posterior(Displayed):
     observation: Table
     """What was observed, as a table of one row."""
     columns: Mapping[Name, Array]
-    """Every variable and derived value, shown or not, with room for a `repeat`'s most trials."""
+    """Every variable and derived value, shown or not, padded to the shapes of `problem`."""
     targets: tuple[Name, ...] | None = None
     own_warnings: tuple[str, ...] = ()
     own_diagnostics: Mapping[str, Any] = field(default_factory=dict)
@@ -58,20 +65,37 @@ class Posterior(Displayed):
     """The log density of the observation. Only an exact posterior may have it."""
     exact: bool = False
     """Whether the draws were corrected against the joint density, and the diagnostics hold."""
+    priors: Mapping[Name, Distribution] = field(default_factory=dict)
+    """The priors that replaced the simulator's own, from `infer(priors=)`."""
 
     @property
     def fitted(self) -> Fitted | None:
         """The trained model, or None if it was inferred from a task alone."""
         return self.model if isinstance(self.model, Fitted) else None
 
-    @property
+    @functools.cached_property
     def problem(self) -> Problem:
-        return self.model.problem
+        """The model's variables, with plates as long as the observation's."""
+        return self.model.problem.resized(self.observation.lengths)
 
     @property
     def task(self) -> Task | None:
-        """None if its model was loaded without one."""
-        return self.model.task if isinstance(self.model, Fitted) else self.model
+        """The model's task, at the same lengths. None if the model was loaded without one."""
+        task = self.model.task if isinstance(self.model, Fitted) else self.model
+        return task and task.resized(self.observation.lengths)
+
+    @functools.cached_property
+    def members(self) -> Members:
+        """The counts and labels of the observation's plates."""
+        return Members(self.problem, self.observation)
+
+    @property
+    def labels(self) -> Mapping[Name, list[Any]]:
+        """For each `repeat` and `scan`, its members' labels in the order of its axis.
+
+        An inner plate has a list for each outer member. Members with no labels are numbered.
+        """
+        return self.members.labels
 
     @classmethod
     async def from_columns(
@@ -79,32 +103,55 @@ class Posterior(Displayed):
     ) -> "Posterior":
         """Draws made elsewhere or kept as a table, for `worlds`, `predictive` and the plots.
 
-        `draws` is a DataFrame or a mapping of columns, with all that `observed` leaves out. Derived
-        values are computed again. Cancellation propagates.
+        Derived values are computed again. Cancellation propagates.
+
+        Args:
+            fitted: The model or the task that the draws are of.
+            draws: A DataFrame or a mapping of columns, with a row for each draw. It has every
+                variable that `observed` leaves out, under the headings of `to_pandas`.
+            observed: The observation, as for `fa.infer`.
+            nan: `"missing"` makes NaN in the observation a gap.
         """
         table, columns = await jobs.run(lambda job: read_draws(fitted, draws, observed, nan, job))
         return cls(fitted, table, columns, own_diagnostics={"method": GIVEN})
 
+    def in_given_order(self) -> "Posterior":
+        """With trials that were sorted for inference put back as the user gave them."""
+        if not self.observation.given_positions:
+            return self
+        observation, columns = in_given_order(self.problem, self.observation, self.columns)
+        return dataclasses.replace(self, observation=observation, columns=columns)
+
     def __getitem__(self, name: Name) -> Array:
-        problem = self.problem
-        for member in problem.names.members(name, "The posterior"):
-            if (
-                self.targets is not None
-                and member not in self.targets
-                and not self.observed(member).all()
-            ):
-                raise UnknownNameError(f"{member!r} was left out by targets=. Add it there.")
-            if member not in self.columns:
-                if member in problem.derived and self.fitted:
-                    self.fitted.require_task(f"The derived value {member!r}")
-                raise UnknownNameError(f"{member!r} is an embedding, which is never drawn.")
-        return lookup(self._trimmed, problem.names, name, "The posterior")
+        names = self.problem.names
+        name = names.find(as_name(name)) or name
+        columns = {site: self._shown(site) for site in names.members(name, "The posterior")}
+        return lookup(columns, names, name, "The posterior")
+
+    def _shown(self, name: Name) -> Array:
+        if self.targets is not None and name not in self.targets and self._unknown(name).any():
+            raise UnknownNameError(f"{name!r} was left out by targets=. Add it there.")
+        if name in self.columns:
+            return self.members.shown(name, self.columns[name])
+        if name in self.problem.derived and self.fitted:
+            self.fitted.require_task(f"The derived value {name!r}")
+        if not isinstance(
+            getattr(self.problem.schema.get(name), "support", None), supports.Sequence
+        ):
+            raise UnknownNameError(f"{name!r} is an embedding, which is never drawn.")
+        if self._unknown(name).any():
+            raise UnknownNameError(
+                f"{name!r} is a list that was not observed, and a network never draws one. "
+                "fa.predictive simulates it."
+            )
+        value = self.observation.values[name]
+        return self.members.shown(name, np.broadcast_to(value, (self.draws, *value.shape[1:])))
 
     def __iter__(self) -> Iterator[Name]:
         if self.targets is not None:
             return (name for name in self.targets if name in self.columns)
         hidden = set(self.problem.hidden)  # an exact posterior has those too
-        return (n for n in self.columns if n not in hidden and not self.observed(n).all())
+        return (name for name in self.columns if name not in hidden and self._unknown(name).any())
 
     def keys(self) -> list[Name]:
         """The names that iterating gives."""
@@ -112,11 +159,12 @@ class Posterior(Displayed):
 
     def items(self) -> list[tuple[Name, Array]]:
         """Each of those names with its draws."""
-        return [(name, self._trimmed[name]) for name in self]
+        return [(name, self.members.shown(name, self.columns[name])) for name in self]
 
     def __contains__(self, name: Name) -> bool:
         names = self.problem.names
-        return name in names and not set(names.members(name, "")).isdisjoint(self)
+        found = names.find(name)
+        return found is not None and not set(names.members(found, "")).isdisjoint(self)
 
     @property
     def draws(self) -> int:
@@ -124,21 +172,25 @@ class Posterior(Displayed):
         return len(next(iter(self.columns.values())))
 
     def observed(self, name: Name) -> Array:
-        """Which elements of a site were observed."""
-        present = self.observation.present.get(name)
-        shape = self.columns[name].shape[1:] if name in self.columns else ()
-        return self.without_absent(
-            name, np.zeros((1, *shape), bool) if present is None else present
-        )[0, ...]
+        """Which elements of a site were observed. One that was given as `fa.between` was not."""
+        name = self.problem.names.find(name) or name
+        if (present := self.observation.present.get(name)) is None:
+            if name not in self.columns:
+                return np.array(False)
+            present = np.zeros((1, *self.columns[name].shape[1:]), bool)
+        return self.members.cut(name, present)[0, ...]
+
+    def _unknown(self, name: Name) -> Array:
+        """Which elements of a site exist and were not observed."""
+        observed = self.observed(name)
+        if len(self.problem.plates_of[name]) < 2 or not observed.ndim:
+            return ~observed
+        exists = self.members.exists(name)
+        return ~observed & exists[..., *[None] * (observed.ndim - exists.ndim)]
 
     def without_absent(self, name: Name, column: Array) -> Array:
-        """A site's draws, less the trials that the observation does not have."""
-        trials = next(iter(self.problem.plates_of[name]), None)
-        return column if trials is None else column[:, : self.observation.trial_counts(trials)[0]]
-
-    @functools.cached_property
-    def _trimmed(self) -> Mapping[Name, Array]:
-        return {name: self.without_absent(name, column) for name, column in self.columns.items()}
+        """A site's draws, without the members that the observation does not have."""
+        return self.members.without_absent(name, column)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -162,6 +214,8 @@ class Posterior(Displayed):
     def diagnostics(self) -> dict[str, Any]:
         """How the draws were made and checked, and how their model was trained and validated."""
         found = {"draws": self.draws, "method": LEARNED, **self.own_diagnostics}
+        if unused := self.observation.unused:
+            found["unused_columns"] = list(map(label, unused))
         if (fitted := self.fitted) is None:
             return found
         return {
@@ -172,24 +226,38 @@ class Posterior(Displayed):
             **found,
         }
 
-    def summary(self, names: Names | None = None) -> Summary:
-        """Mean, sd and quantiles of each element that was not observed, or only of `names`."""
+    def summary(
+        self, names: Names | None = None, *, hdi: float | None = None, mode: bool = False
+    ) -> Summary:
+        """The mean, sd and quantiles of each element that was not observed.
+
+        Args:
+            names: The sites or stems to summarise. By default, all that iterating gives.
+            hdi: A probability, such as 0.9. It adds the ends of the shortest interval that holds
+                this share of the draws, as `hdi_low` and `hdi_high`.
+            mode: Adds the value at which the draws are densest.
+        """
         rows: dict[str, Statistics] = {}
         for name in self if names is None else self.problem.names.expand(names, "names"):
-            column = self[name]
-            support = getattr(self.problem.schema.get(name), "support", None)
-            labels = support.values if isinstance(support, Finite) else None
-            rows |= describe(name, column, ~self.observed(name), labels)
-        return Summary(rows, self.warnings, self.kind)
+            column, unknown = self._shown(name), self._unknown(name)
+            unknown = unknown.reshape(*column.shape[1:], -1).any(-1)  # a list is one element
+            rows |= describe(name, column, unknown, members=self.members, hdi=hdi, mode=mode)
+        replaced = ", ".join(map(label, self.priors))
+        kind = self.kind + (f" The priors of {replaced} were replaced." if replaced else "")
+        return Summary(rows, self.warnings, kind, hdi)
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON: `draws` by name, `exact`, `warnings`, `diagnostics` and `log_marginal`."""
-        parts = "exact", "warnings", "diagnostics", "log_marginal"
+        """Plain data for JSON: `draws` by name, `exact`, `warnings`, `diagnostics`, `log_marginal`.
+
+        With plates it also has their `labels`. An absent member of a group is None.
+        """
+        parts = ["exact", "warnings", "diagnostics", "log_marginal"]
+        parts += ["labels"] * bool(self.problem.plates)
         return json_ready({"draws": dict(self.items())} | {p: getattr(self, p) for p in parts})
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each draw, and columns such as `state[3]`."""
-        return to_pandas(dict(self.items()))
+        """A DataFrame with a row for each draw, and columns such as `subject[level,Ann]`."""
+        return to_pandas(dict(self.items()), self.members)
 
     def to_arviz(
         self,
@@ -210,7 +278,9 @@ class Posterior(Displayed):
             for name, values in self.observation.values.items()
         }
         observed = exports.observed_data(self.problem, seen)
-        drawn = by_stem(self._trimmed, self, names)
+        drawn = by_stem(
+            {n: self.without_absent(n, c) for n, c in self.columns.items()}, self, names
+        )
         filled = {n: drawn.pop(n) for n in observed if n in drawn and self.problem.targets}
         groups = {"posterior": drawn, "predictions": filled}
         return exports.to_arviz(self.problem, groups, observed, dims or {}, coords or {})

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
-from foerster_async.compiler.roles import cannot_observe_derived
-from foerster_async.data.frames import element_label
-from foerster_async.data.tables import Table, TableReader, for_known_input, row_words
+from foerster_async.data import reader
+from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import FAILURE, Fitted
 from foerster_async.model.names import Name
@@ -27,26 +26,11 @@ def usable(fitted: Any) -> Fitted:
     return fitted
 
 
-def read_observations(problem: Problem, given: Any, nan: str, job: Job, many: bool) -> Table:
-    """One observation or `many`, as columns with gaps. It needs no trained model."""
-    reader = TableReader(problem, nan, job, "The observations" if many else "The observation")
-    table = reader.many(given) if many else reader.one(given)
-    if reader.derived:
-        raise cannot_observe_derived(reader.derived[0])
-    for name in problem.targets:
-        if name in table.present and table.present[name].any():
-            raise InvalidValueError(
-                f"{name!r} is a target, so it is never observed. Leave it out, or compile without "
-                "it in targets= and train again."
-            )
-    for name in problem.known_inputs if table.rows else ():
-        if name not in table.present or (table.exists(problem, name) > table.present[name]).any():
-            lacking = unobserved(problem, table)[name]
-            row, *element = np.argwhere(lacking)[0].tolist()
-            what = name if lacking[row].all() else element_label(name, tuple(element))
-            where = f" in {row_words(row, table.index)}" if many else ""
-            raise InvalidValueError(f"{what!r} is missing{where}. {for_known_input(problem, name)}")
-    return table
+def read_observations(
+    problem: Problem, given: Any, nan: str, job: Job, many: bool, **options: Any
+) -> Table:
+    """`data.reader.read_observations`, padded to the most members that the problem allows."""
+    return reader.read_observations(problem, given, nan, job, many, **options).padded(problem)
 
 
 def unobserved(problem: Problem, table: Table) -> dict[Name, Array]:
@@ -68,7 +52,7 @@ class Query:
 
     @classmethod
     def of(cls, fitted: Fitted, table: Table) -> "Query":
-        slots = fitted.codec.slots
+        slots, table = fitted.codec.slots, table.padded(fitted.problem)
         observed = slots.mask(table.present, table.rows)
         wanted = ~observed & slots.drawable
         absent = np.zeros(observed.shape, bool)

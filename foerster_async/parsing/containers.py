@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import MOST_AXES
+from foerster_async.model.supports import Array
 
 Index = Any
 """A `pandas.Index`, or None where the rows have no labels."""
@@ -47,6 +48,48 @@ def _is_container(kind: type) -> bool:
 
 is_container: Callable[[type], bool] = functools.lru_cache(256)(_is_container)
 """Whether values of this type may hold labels or nulls that `np.asarray` would lose."""
+
+
+def is_gap(value: Any) -> bool:
+    """Whether this marks a missing value. NaN does not, since it may be a failed computation."""
+    pandas = sys.modules.get("pandas")
+    return value is None or value is np.ma.masked or (pandas is not None and value is pandas.NA)
+
+
+def is_nan(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and value != value
+
+
+def objects(items: Sequence[Any]) -> Array:
+    """A flat array of these objects. `np.array` would take tuples apart, and make numbers texts."""
+    return np.fromiter(items, object, len(items))
+
+
+def length_of(value: Any) -> int | None:
+    """The length of a list, an array, a series or a frame, and None for anything else."""
+    listed = isinstance(value, list | tuple | range | Series | Frame) or getattr(value, "ndim", 0)
+    return len(value) if listed else None
+
+
+def count_axes(value: Any) -> int:
+    """How deep lists, arrays, series and frames lie in a value, judged by its first items."""
+    axes = 0
+    while axes < MOST_AXES:
+        value = opened(value)
+        if isinstance(value, Frame):
+            return axes + 2
+        value = value.values if isinstance(value, Series) else value
+        of_objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+        if not (of_objects or isinstance(value, list | tuple)):
+            return axes + getattr(value, "ndim", isinstance(value, range))
+        filled = (item for item in value if not (is_gap(item) or is_nan(item)))
+        axes, value = axes + 1, next(filled, None)
+    return axes
+
+
+def index_level(index: Index, level: Any) -> Series:
+    """One level of an index, as a column beside the others."""
+    return Series(opened(index.get_level_values(level).to_series()).values, index)
 
 
 def is_listed(value: Any) -> bool:

@@ -145,7 +145,7 @@ class Orders:
         if len(numbered) == len(texts) and len({match[1] for match in numbered}) == 1:
             numbers = [float(match[2]) for match in numbered]
             if numbered[0][1] and sorted(numbers) == list(range(len(numbers))):
-                return _taken(values, np.argsort(numbers))
+                return taken(values, np.argsort(numbers))
             _require_ascending(name, labels, numbers)
         elif all(isinstance(each, datetime.date) or hasattr(each, "ordinal") for each in labels):
             _require_ascending(name, labels, labels)
@@ -201,11 +201,11 @@ def aligned(columns: Mapping[Any, Any], axis: str) -> tuple[dict[Any, Any], Inde
                 f"{_some(order[:7].tolist())} and {_some(index[:7].tolist())}. Join them in one "
                 "DataFrame. To pair the values in the order that they have, give each .to_numpy()."
             )
-        values[key] = _taken(values[key], places)
+        values[key] = taken(values[key], places)
     return values, order
 
 
-def _taken(values: Any, places: Any) -> Any:
+def taken(values: Any, places: Any) -> Any:
     """The values at `places`, with a gap for each -1."""
     if isinstance(values, list) or not len(values):
         return [values[place] if place >= 0 else None for place in places.tolist()]

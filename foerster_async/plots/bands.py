@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foerster_async.data.values import is_gap
 from foerster_async.errors import InvalidValueError
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import Name, as_name, label
 from foerster_async.model.supports import Array
+from foerster_async.parsing.containers import is_gap
 from foerster_async.plots import columns
 from foerster_async.plots.canvas import MAIN, grid, plain
 
