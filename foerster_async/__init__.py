@@ -43,6 +43,7 @@ from foerster_async.simulation.simulate import simulate
 from foerster_async.source.estimate import estimate_source
 from foerster_async.source.result import Source
 from foerster_async.training.budget import Budget, Holdout, Stage
+from foerster_async.training.optimizers import soap
 from foerster_async.training.train import train, validate
 
 __all__ = [
@@ -101,6 +102,7 @@ __all__ = [
     "save",
     "shift",
     "simulate",
+    "soap",
     "support",
     "thaw",
     "train",

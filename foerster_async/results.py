@@ -4,6 +4,7 @@ from typing import Any, overload
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
+from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.fitted import files
 from foerster_async.fitted.model import Fitted
@@ -17,6 +18,7 @@ from foerster_async.source.estimate import resume_source
 from foerster_async.source.result import Source
 from foerster_async.training import train
 from foerster_async.training.budget import Budget, Holdout
+from foerster_async.training.optimizers import Optimizer
 
 
 def freeze(fitted: Fitted | Source) -> bytes:
@@ -61,6 +63,11 @@ async def resume(
     budget: Budget | None = None,
     simulations: int | Bank | None = None,
     holdout: Holdout | None = None,
+    optimizer: "Optimizer | None" = None,
+    executor: ExecutorLike = None,
+    concurrency: int | None = None,
+    store: PathLike | None = None,
+    failures: Failures | None = None,
     on_progress: OnProgress | None = None,
     checkpoint: PathLike | None = None,
 ) -> Fitted: ...

@@ -149,12 +149,12 @@ KILLED = """
 import anyio, sys
 import foerster_async as fa
 from examples.benchmarks.deployment import gaussian
-from foerster_async.training import session
+from foerster_async.training import checkpoints
 
 async def main():
     task = await fa.compile(gaussian, targets=["z"])
     # Checkpoints as often as they can be written, so that many kills land in the middle of one.
-    session.CHECKPOINT_SECONDS = session.WORK_PER_WRITE = 0
+    checkpoints.CHECKPOINT_SECONDS = checkpoints.WORK_PER_WRITE = 0
     await fa.train(
         task,
         budget=fa.Budget(seconds=60),

@@ -18,8 +18,10 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.codec import Codec, Slots
 from foerster_async.data.scaling import Scaling
 from foerster_async.errors import InvalidValueError, StorageError, UnsupportedError
-from foerster_async.fitted.model import OUTCOMES, Assessment, Fitted, Provenance, Receipt
+from foerster_async.fitted import migrations
+from foerster_async.fitted.model import MAX_CASES, OUTCOMES, Assessment, Fitted, Provenance, Receipt
 from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.state import OPTIMIZER, names_in_state
 from foerster_async.model import supports
 from foerster_async.model.supports import Array, Embedding, Finite, Simplex
 from foerster_async.networks.contract import Backend
@@ -30,7 +32,6 @@ from foerster_async.runtime.files import read_at_most
 from foerster_async.runtime.frozen import fields_of
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.records import VERSION, require
-from foerster_async.training.budget import Holdout
 
 KIND = "model"
 MAX_COLUMNS = 2**22
@@ -61,8 +62,11 @@ class Model:
     program: StoredProgram | None = None
     program_left_out: bool = False
 
+    from_older = staticmethod(migrations.model_from_2)
+
     @classmethod
     def of(cls, fitted: Fitted) -> "Model":
+        fitted = fitted.original or fitted
         require_storable(fitted.problem, fitted.backend)
         shared = {field.name: getattr(fitted, field.name) for field in dataclasses.fields(cls)[2:]}
         if fitted.backend.device != "cpu":  # the machine that loads it may have no accelerator
@@ -112,14 +116,13 @@ def require_storable(problem: Problem, backend: Backend | None) -> None:
 
 def require_architecture(fitted: Fitted) -> None:
     """Refuse a state that was trained in another network."""
-    from foerster_async.training.updates import Updater
-
-    backend, state = fitted.backend, fitted.state
+    backend = fitted.backend
+    arrays = {name: array for name, array in fitted.state.items() if not name.startswith(OPTIMIZER)}
     if (
         backend.sized(fitted.codec.layout, None) != backend
-        or any(array.dtype != backend.dtype for array in state.values())
-        or Updater(fitted.network, fitted.network.recipe(None)).state_shapes()
-        != {name: array.shape for name, array in state.items()}
+        or any(array.dtype != backend.dtype for array in arrays.values())
+        or {name: array.shape for name, array in arrays.items()}
+        != {n: shape for p, shape in fitted.network.shapes().items() for n in names_in_state(p)}
     ):
         raise InvalidValueError(
             f"The architecture differs from the one that the weights were trained in: {backend}."
@@ -210,7 +213,8 @@ def _check_records(fitted: Fitted) -> None:
     require(plan.simulations is None or plan.simulations > plan.set_aside, "record of the data")
     require(plan.store_seed is None or 0 <= plan.store_seed < 2**64, "record of the data")
     require(len(plan.sample_means) in (0, fitted.codec.slots.count), "record of the data")
-    Holdout(every=plan.every, cases=plan.cases)
+    require(plan.every is None or plan.every > 0, "record of the holdout")
+    require(plan.cases is None or 0 < plan.cases <= MAX_CASES, "record of the holdout")
 
 
 def _check_arrays(fitted: Fitted) -> None:
@@ -225,4 +229,6 @@ def _check_arrays(fitted: Fitted) -> None:
         "ranges",
     )
     require_architecture(fitted)
-    require(all(np.isfinite(array).all() for array in fitted.state.values()), "state")
+    for name, array in fitted.state.items():  # an optimizer may count from infinity
+        require(array.dtype.kind in "biuf", "state")
+        require(name.startswith(OPTIMIZER) or np.isfinite(array).all(), "state")

@@ -1,29 +1,33 @@
 """A trained model, and the account of how it came to be."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foerster_async.compiler.problem import Problem
+from foerster_async.compiler.problem import SIZES_KEPT, Problem
 from foerster_async.compiler.stored import StoredProgram, restored
 from foerster_async.compiler.task import Task
 from foerster_async.data.codec import Codec
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.errors import InvalidTypeError, UnsupportedError
 from foerster_async.fitted.novelty import Familiar
-from foerster_async.model.supports import Array
+from foerster_async.fitted.state import State, averaged
+from foerster_async.model.names import Name
 from foerster_async.networks.contract import Backend, Network, Parameters
 from foerster_async.runtime.display import Card, Displayed
 from foerster_async.runtime.frozen import FrozenDict, fields_of, make_read_only
 
+if TYPE_CHECKING:
+    import optax
+
 EXHAUSTED, TIME_LIMIT, PLATEAU, FAILURE = OUTCOMES = (
     "budget-exhausted", "time-limit", "validation-plateau", "numerical-failure"
 )  # fmt: skip
-FROM_SOURCE = "source"
-"""In place of a bank's fingerprint: the rows came from an estimated source, not from the priors."""
+MAX_CASES = 1_000_000
+"""In one check of the holdout."""
 NO_PATIENCE = "There was no holdout to check, so patience= had no effect."
 
 
@@ -68,23 +72,29 @@ class Provenance:
     seed: int
     simulations: int | None
     """The size of the bank, or None for a stream."""
-    bank: str | None
+    bank: str | None = None
     """The fingerprint of a bank that the user supplied."""
-    set_aside: int
+    set_aside: int = 0
     """The number of the bank's last rows that are holdout."""
-    holdout_rows: int
+    holdout_rows: int = 0
     """The number of other holdout rows."""
-    holdout_bank: str | None
-    every: int | None
-    cases: int | None
-    failures: Failures
-    dropped: Dropped
+    holdout_bank: str | None = None
+    """The fingerprint of a holdout bank that the user supplied."""
+    every: int | None = None
+    cases: int | None = None
+    """These two are the settings of `Holdout`."""
+    failures: Failures = field(default_factory=Failures)
+    dropped: Dropped = field(default_factory=Dropped)
     sample_means: tuple[float, ...] = ()
     """Of the first encoded rows: a fingerprint of generated rows that forgives rounding."""
     notes: tuple[str, ...] = ()
     """What the user should know about these rows, however often training is resumed."""
     store_seed: int | None = None
     """The seed of the store that held the rows, which are then those of `simulate`."""
+    from_source: bool = False
+    """Whether the rows' targets came from an estimated source, and not from the priors."""
+    own_optimizer: bool = False
+    """Whether the latest run used an optimizer that the user gave."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -167,8 +177,8 @@ class Fitted(Displayed):
     codec: Codec
     backend: Backend
     """The network's settings, with every size chosen."""
-    state: Mapping[str, Array]
-    """The weights, their running average and the optimizer's moments, at the selected step."""
+    state: State
+    """The weights, their running average and the optimizer's state, at the selected step."""
     familiar: Familiar
     outcome: str
     """Why training ended: `"budget-exhausted"`, `"time-limit"`, `"validation-plateau"` or
@@ -186,6 +196,10 @@ class Fitted(Displayed):
     """The batched program that its file held, which stands in for a missing task."""
     program_left_out: bool = False
     """Its file could not hold the batched program."""
+    optimizer: "optax.GradientTransformation | None" = None
+    """The one that it was trained with, if the user gave one. Files and pickles leave it out."""
+    original: "Fitted | None" = None
+    """The model that this one is a `resized` view of."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", FrozenDict(self.state))
@@ -195,6 +209,27 @@ class Fitted(Displayed):
     @property
     def problem(self) -> Problem:
         return self.codec.slots.problem
+
+    def resized(self, lengths: Mapping[Name, int]) -> "Fitted":
+        """The same model, with room for other numbers of members in its plates.
+
+        Args:
+            lengths: The number of members, by the name of a `repeat` or a `scan`.
+        """
+        if self.original is not None:
+            return self.original.resized(_lengths(self.problem) | dict(lengths))
+        problem = self.problem.resized(lengths)
+        return self if problem is self.problem else self._views(tuple(_lengths(problem).items()))
+
+    @functools.cached_property
+    def _views(self) -> Callable[[tuple[tuple[Name, int], ...]], "Fitted"]:
+        @functools.lru_cache(SIZES_KEPT)
+        def view(items: tuple[tuple[Name, int], ...]) -> Fitted:
+            lengths = dict(items)
+            task = self.task and self.task.resized(lengths)
+            return replace(self, codec=self.codec.resized(lengths), task=task, original=self)
+
+        return view
 
     @property
     def deployment_status(self) -> str:
@@ -241,9 +276,9 @@ class Fitted(Displayed):
 
     @functools.cached_property
     def _averaged(self) -> Parameters:
-        from foerster_async.training.updates import averaged
-
-        parameters = self.network.prepared(averaged(dict(self.state)))
+        if self.original is not None:
+            return self.original._averaged
+        parameters = self.network.prepared(averaged(self.state))
         make_read_only(parameters.values())
         return parameters
 
@@ -252,6 +287,8 @@ class Fitted(Displayed):
         """Its task, or else one that has only the stored program."""
         if self.task or self.program is None:
             return self.task
+        if self.original is not None and (task := self.original.runnable):
+            return task.resized(_lengths(self.problem))
         return restored(self.program, self.problem)
 
     def require_task(self, action: str) -> Task:
@@ -263,7 +300,7 @@ class Fitted(Displayed):
         return self.task
 
     def require_priors(self, action: str, repair: str) -> None:
-        if self.provenance.bank == FROM_SOURCE:
+        if self.provenance.from_source:
             raise UnsupportedError(
                 f"{action} would use the simulator's priors, and this model's prior is an "
                 f"estimated source. {repair}"
@@ -271,7 +308,7 @@ class Fitted(Displayed):
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles leave the compiled code behind."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        return fields_of(self) | {"optimizer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -294,3 +331,7 @@ class Fitted(Displayed):
             f"<Fitted {type(self.backend).__name__} for {len(self.problem.schema):,} variables: "
             f"{self.outcome} after {self.receipt.updates:,} updates, {self.deployment_status}>"
         )
+
+
+def _lengths(problem: Problem) -> dict[Name, int]:
+    return {plate.name: plate.most for plate in problem.plates}

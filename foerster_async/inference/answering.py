@@ -13,7 +13,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
 from foerster_async.density.unknowns import NoDensity
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
-from foerster_async.fitted.model import FROM_SOURCE, Fitted
+from foerster_async.fitted.model import Fitted
 from foerster_async.inference.drawing import Drawn, draw, unusual
 from foerster_async.inference.exact import Correction, Corrector
 from foerster_async.inference.guesses import Guesses
@@ -115,7 +115,7 @@ class Request:
         model, drops = self.model, False
         task = model if isinstance(model, Task) else None
         if isinstance(model, Fitted) and self.exact is not False:
-            task = None if model.provenance.bank == FROM_SOURCE else model.runnable
+            task = None if model.provenance.from_source else model.runnable
             drops = model.provenance.failures.drop or bool(model.provenance.dropped.count)
         with self._or_learned():
             options = self.seconds, self.seed, bool(self.exact), drops, observations

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import jax
 
 Parameters = dict[str, Any]
+Batch = Any
+"""A pytree of arrays, which the feed makes and only the network reads."""
 FIXED = "fixed/"
 """Parameters whose names begin with this are set by `initialize` and never trained."""
 WIDENING = FIXED + "widening"
@@ -32,17 +34,17 @@ SHORTEN_ROWS = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     """How a network likes to be trained when the user says nothing."""
 
     batch: int
     rate: float
     updates: int
-    decay: float = 0.01
+    weight_decay: float = 0.01
     """Matrices shrink by this times the rate at each update."""
     penalty: float = 0.0
     """Half of this times the squares of all weights is added to the mean loss."""
-    memory: int = 200
+    average_span: int = 200
     """The most updates that the weight average spans."""
     annealed: float = 0.8
     """The rate falls to zero over this last share of the budget."""
@@ -87,7 +89,7 @@ class Network(ABC):
     layout: Layout
 
     @abstractmethod
-    def recipe(self, rows: int | None) -> Recipe:
+    def hyperparameters(self, rows: int | None) -> Hyperparameters:
         """Defaults for a bank of `rows`, or for an endless stream."""
 
     @abstractmethod
@@ -99,9 +101,7 @@ class Network(ABC):
         """Starting parameters, made in NumPy. `values` is a sample of complete training rows."""
 
     @abstractmethod
-    def loss(
-        self, parameters: Parameters, values: "jax.Array", observed: "jax.Array", key: "jax.Array"
-    ) -> "jax.Array":
+    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
         """(rows,) losses of complete rows. Traceable; the caller compiles it."""
 
     def prepared(self, parameters: Parameters) -> Parameters:

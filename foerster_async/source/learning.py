@@ -2,37 +2,30 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
 from foerster_async.backends import Flow
 from foerster_async.compiler.problem import Problem
 from foerster_async.data.codec import Codec, Columns, Slots
-from foerster_async.data.failures import Dropped, Failures
 from foerster_async.data.masks import MaskSampler
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
-from foerster_async.fitted.model import (
-    EXHAUSTED,
-    FAILURE,
-    FROM_SOURCE,
-    Fitted,
-    Provenance,
-    Receipt,
-)
+from foerster_async.fitted.model import FAILURE, Fitted, Provenance
 from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.state import State
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Backend, Network, Recipe
+from foerster_async.networks.contract import Backend, Batch, Hyperparameters
 from foerster_async.runtime.jobs import Job
 from foerster_async.source import flows, population
 from foerster_async.source.randomness import new_seed
 from foerster_async.source.state import Plan
 from foerster_async.training.budget import Budget
-from foerster_async.training.feed import Cases, Encoded, Feed
-from foerster_async.training.loop import Loop
-from foerster_async.training.packing import State
-from foerster_async.training.updates import Updater
+from foerster_async.training.feed import Cases, Encoded, Feed, stacked
+from foerster_async.training.fit import Trained, fit
+from foerster_async.training.schedule import Schedule
+from foerster_async.training.session import untrained
+from foerster_async.training.updates import Trainable, rows_per_batch
 
 SOURCE_FLOW = Flow(width=32, depth=1, decoder_width=16, components=8)
 SOURCE_UPDATES, SOURCE_BATCH = 150, 512
@@ -47,50 +40,47 @@ many spreads. It could not resolve a source that has shrunk to a speck in its ol
 
 
 class Pairs:
-    """A feed of rows that each come with their own mask."""
+    """Batches of rows that each come with their own mask."""
 
-    finite = True
-
-    def __init__(self, values: Array, observed: Array, seed: int) -> None:
-        self.rows = len(values)
+    def __init__(self, values: Array, observed: Array, seed: int, batch: int) -> None:
+        self.rows, self.batch = len(values), batch
         self._values, self._observed = values, observed
         self._order = np.random.default_rng(seed).permutation(self.rows)
 
-    def refills(self, number: int, size: int) -> bool:
+    def refills(self, number: int, count: int) -> bool:
         return False
 
-    def block(self, number: int, size: int) -> tuple[Array, Array]:
+    def block(self, number: int, count: int) -> Batch:
+        size = count * self.batch
         rows = self._order.take(number * size + np.arange(size), mode="wrap")
-        return self._values[rows], self._observed[rows]
+        return stacked(self._values[rows], self._observed[rows], self.batch)
 
 
 def run(
-    network: Network,
-    recipe: Recipe,
+    network: Trainable,
+    usual: Hyperparameters,
     state: State,
     feed: Feed | Pairs,
     cases: Cases | None,
     budget: Budget | None,
     rng: np.random.Generator,
     job: Job,
-) -> tuple[State, Receipt, str]:
-    """The state, receipt and outcome. Unless `budget` sets a length, it is `recipe.updates`."""
-    updater, budget = Updater(network, recipe), budget or Budget()
+) -> Trained:
+    """Train for `usual.updates`, unless the user's `budget` sets a length."""
+    budget = budget or Budget()
     if not (budget.updates or budget.stages or budget.seconds):
-        budget = dataclasses.replace(budget, updates=recipe.updates)
-    span = min(recipe.updates, budget.updates or recipe.updates)
-    every = math.ceil(span / CHECKS) if cases else span
-    rows: Any = feed
-    seed = new_seed(rng)
+        budget = dataclasses.replace(budget, updates=usual.updates)
+    span = min(usual.updates, budget.updates or usual.updates)
+    every, seed = math.ceil(span / CHECKS) if cases else span, new_seed(rng)
 
-    def loop_for(limits: Budget) -> Loop:
-        began = job.seconds
-        return Loop(updater, dict(state), Receipt(), rows, cases, limits, every, seed, job, began)
+    def trained_within(limits: Budget) -> Trained:
+        schedule = Schedule(limits, usual, feed.rows, every=every)
+        start = Trained(state)
+        return fit(network, feed, None, start, schedule=schedule, cases=cases, seed=seed, job=job)
 
     if budget.seconds:  # compiling would use up the time, and an untrained round ruins the source
-        loop_for(Budget(updates=1)).run(job.check, phase=None)
-    loop = loop_for(budget)
-    if (outcome := loop.run(job.check, phase=None)) == FAILURE:
+        trained_within(Budget(updates=1))
+    if (trained := trained_within(budget)).outcome == FAILURE:
         advice = (
             "Lower the rates of the budget's stages, or leave them out."
             if budget.stages
@@ -98,8 +88,7 @@ def run(
             "give an initial= that covers them."
         )
         raise UnsupportedError(f"A network's loss diverged. {advice}")
-    selected = loop.selected()
-    return selected.state, loop.receipt(selected), outcome
+    return trained
 
 
 def masks_of(problem: Problem, real: Table, count: int) -> Array:
@@ -109,15 +98,15 @@ def masks_of(problem: Problem, real: Table, count: int) -> Array:
 
 
 def masked_feed(
-    codec: Codec, rows: Encoded, masks: Array, rng: np.random.Generator
+    codec: Codec, rows: Encoded, masks: Array, batch: int, rng: np.random.Generator
 ) -> tuple[Feed, Cases]:
     """The rows under masks drawn from `masks`. The last few are held out to notice overfitting."""
     sampler, seed = MaskSampler(codec.layout, masks), new_seed(rng)
     cut = len(rows.seen) - max(min(int(HOLDOUT_SHARE * len(rows.seen)), HOLDOUT_CASES), 1)
     kept, held = (Encoded(rows.seen[s], rows.drawn[s]) for s in (slice(cut), slice(cut, None)))
-    cases = Cases.of(held, min(2 * len(held.seen), HOLDOUT_CASES), sampler, seed)
-    one_kind = Cases(cases.values, cases.observed, 0 * cases.kind, ("as in the observations",))
-    return Feed(lambda _: kept, None, sampler, seed), one_kind
+    cases = Cases.of(held, min(2 * len(held.seen), HOLDOUT_CASES), sampler, seed, batch)
+    one_kind = Cases(cases.batches, 0 * cases.kind, ("as in the observations",))
+    return Feed(lambda _: kept, None, sampler, seed, batch), one_kind
 
 
 def fit_posterior(
@@ -138,13 +127,13 @@ def fit_posterior(
     count = population.length(rows)
     both = population.join(rows, population.pick(real, slice(count)))
     backend = (plan.backend or Flow()) if before is None else before.backend
-    flow, encoded, share = _ready(problem, backend, before, both, rows, rng, job)
-    recipe = flow.network.recipe(count)
-    longest = flow.network.recipe(None).updates // (1 if last else 4)
+    flow, encoded, factor = _ready(problem, backend, before, both, rows, plan.seed, rng, job)
+    usual = flow.network.hyperparameters(count)
+    longest = flow.network.hyperparameters(None).updates // (1 if last else 4)
     updates = max(min(UPDATES_BY_ROOT * math.sqrt(count), longest), FEWEST_UPDATES)
-    feed, cases = masked_feed(flow.codec, encoded, masks, rng)
-    recipe = dataclasses.replace(recipe, updates=int(share * updates))
-    return _trained(flow, recipe, feed, cases, plan, rng, job)
+    feed, cases = masked_feed(flow.codec, encoded, masks, rows_per_batch(flow.network, usual), rng)
+    usual = dataclasses.replace(usual, updates=int(factor * updates))
+    return _trained(flow, usual, feed, cases, plan, rng, job)
 
 
 def fit_source(
@@ -159,12 +148,14 @@ def fit_source(
     """A flow of the targets alone, by maximum likelihood, in the precision and place of `like`."""
     backend = dataclasses.replace(SOURCE_FLOW, dtype=like.dtype, device=like.device)
     problem = flows.of_targets(problem)
-    flow, encoded, share = _ready(problem, backend, before, draws, draws, rng, job)
-    feed = Pairs(encoded.drawn, np.zeros(encoded.drawn.shape, bool), new_seed(rng))
-    recipe = dataclasses.replace(
-        flow.network.recipe(feed.rows), batch=SOURCE_BATCH, updates=int(share * SOURCE_UPDATES)
+    flow, encoded, factor = _ready(problem, backend, before, draws, draws, plan.seed, rng, job)
+    usual = dataclasses.replace(
+        flow.network.hyperparameters(len(encoded.drawn)),
+        batch=SOURCE_BATCH,
+        updates=int(factor * SOURCE_UPDATES),
     )
-    return _trained_on_pool(flow, recipe, feed, plan, rng, job)
+    nothing = np.zeros(encoded.drawn.shape, bool)
+    return _trained_on_pool(flow, usual, encoded.drawn, nothing, plan, rng, job)
 
 
 def fit_null_branch(
@@ -183,33 +174,40 @@ def fit_null_branch(
     seen = masks[rng.integers(len(masks), size=count // 4)]
     reminders = simulated.masked(rng.integers(len(simulated.seen), size=len(seen)), seen)
     observed = np.concatenate([np.zeros(null.shape, bool), seen])
-    feed = Pairs(np.concatenate([null, reminders]), observed, new_seed(rng))
-    recipe = flow.network.recipe(feed.rows)
-    recipe = dataclasses.replace(recipe, updates=2 * SOURCE_UPDATES, rate=recipe.rate / 2)
-    return _trained_on_pool(flow, recipe, feed, plan, rng, job)
+    usual = flow.network.hyperparameters(len(observed))
+    usual = dataclasses.replace(usual, updates=2 * SOURCE_UPDATES, rate=usual.rate / 2)
+    return _trained_on_pool(
+        flow, usual, np.concatenate([null, reminders]), observed, plan, rng, job
+    )
 
 
 def _trained_on_pool(
-    flow: Fitted, recipe: Recipe, feed: Pairs, plan: Plan, rng: np.random.Generator, job: Job
+    flow: Fitted,
+    usual: Hyperparameters,
+    values: Array,
+    observed: Array,
+    plan: Plan,
+    rng: np.random.Generator,
+    job: Job,
 ) -> Fitted:
+    feed = Pairs(values, observed, new_seed(rng), rows_per_batch(flow.network, usual))
     if plan.draws:  # every draw that was asked for is read
-        updates = max(recipe.updates, math.ceil(feed.rows / recipe.batch))
-        recipe = dataclasses.replace(recipe, updates=updates)
-    return _trained(flow, recipe, feed, None, plan, rng, job)
+        updates = max(usual.updates, math.ceil(feed.rows / usual.batch))
+        usual = dataclasses.replace(usual, updates=updates)
+    return _trained(flow, usual, feed, None, plan, rng, job)
 
 
 def _trained(
     flow: Fitted,
-    recipe: Recipe,
+    usual: Hyperparameters,
     feed: Feed | Pairs,
     cases: Cases | None,
     plan: Plan,
     rng: np.random.Generator,
     job: Job,
 ) -> Fitted:
-    network, start = flow.network, dict(flow.state)
-    state, receipt, outcome = run(network, recipe, start, feed, cases, plan.budget, rng, job)
-    return dataclasses.replace(flow, state=state, receipt=receipt, outcome=outcome)
+    trained = run(flow.network, usual, flow.state, feed, cases, plan.budget, rng, job)
+    return dataclasses.replace(flow, **trained._asdict())
 
 
 def _ready(
@@ -218,6 +216,7 @@ def _ready(
     before: Fitted | None,
     scaled_to: Columns,
     rows: Columns,
+    seed: int,
     rng: np.random.Generator,
     job: Job,
 ) -> tuple[Fitted, Encoded, float]:
@@ -227,14 +226,9 @@ def _ready(
         encoded = Encoded.of(before.codec, rows, backend.dtype, rng, job)
         familiar = Familiar.fit(before.codec, encoded.seen)
         return dataclasses.replace(before, familiar=familiar), encoded, 1
-    backend = backend.sized(codec.layout, count)
-    network = backend.build(codec.layout)
     encoded = Encoded.of(codec, rows, backend.dtype, rng, job)
-    parameters = network.initialize(rng, encoded.drawn[: 2**22 // codec.slots.count])
-    state = Updater(network, network.recipe(count)).start(parameters)
-    origin = Provenance(0, count, FROM_SOURCE, 0, 0, None, None, None, Failures(), Dropped())
-    familiar = Familiar.fit(codec, encoded.seen)
-    flow = Fitted(codec, backend, state, familiar, EXHAUSTED, Receipt(), origin)
+    origin = Provenance(seed, count, from_source=True)
+    flow = untrained(codec, backend.sized(codec.layout, count), encoded, origin, rng)
     return flow, encoded, FRESH_START
 
 

@@ -8,10 +8,8 @@ import numpy as np
 from foerster_async.data.codec import Columns, Slots
 from foerster_async.data.failures import KEPT_EXAMPLES, Dropped
 from foerster_async.data.tables import Table
-from foerster_async.errors import StorageError
 from foerster_async.fitted.model import Fitted
 from foerster_async.model.supports import Finite
-from foerster_async.runtime.files import write_atomically
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.simulate import Options
 from foerster_async.source import (
@@ -26,9 +24,9 @@ from foerster_async.source import (
 from foerster_async.source.averaging import MASKS, Step, average
 from foerster_async.source.randomness import Use, effective_size, resample, stream
 from foerster_async.source.state import AVERAGING, MOVED, Round, State, free_rows
+from foerster_async.training.checkpoints import Checkpoint
 from foerster_async.training.data import streams
 from foerster_async.training.feed import mask_sampler
-from foerster_async.training.session import CHECKPOINT_SECONDS
 
 SUMMARY_DRAWS = 4096
 
@@ -41,15 +39,14 @@ class Run:
         self._task, self._table, self._plan = state.task, state.observations, state.plan
         self._free = streams(state.task)
         self._options = dataclasses.replace(options, phase=None if self._free else "simulate")
-        self._checkpoint, self._job = checkpoint, job
+        self._checkpoint, self._job = Checkpoint(checkpoint, job), job
         self._seconds_before = state.history[-1].seconds if state.history else 0.0
         self._width = Slots(state.problem).count
         self._state = self._written = state
         self._ledger = batches.Ledger(self._task, state.pieces, self._now_and_then)
-        self._due = CHECKPOINT_SECONDS
 
     def finish(self) -> State:
-        try:
+        with self._checkpoint.on_interruption(self._keep):
             while not self._state.finished:
                 if self._state.checked < len(self._state.history):
                     self._check()
@@ -59,14 +56,6 @@ class Run:
                     self._learn()
                 else:
                     self._close()
-        except BaseException as error:
-            try:
-                self._keep()
-            except StorageError as failure:
-                if not isinstance(error, Exception):
-                    raise
-                error.add_note(f"The checkpoint is out of date. {failure}")
-            raise
         self._keep()
         self._report(always=False)
         return self._state
@@ -163,7 +152,7 @@ class Run:
             problem, before, rows, filled, masks, plan, rng, self._job, last=True
         )
         origin = dataclasses.replace(
-            fitted.provenance, seed=plan.seed, failures=plan.failures, dropped=state.dropped
+            fitted.provenance, failures=plan.failures, dropped=state.dropped
         )
         return dataclasses.replace(fitted, provenance=origin, task=self._task)
 
@@ -192,18 +181,15 @@ class Run:
         self._job.report("round", entry.round, total, entry.c2st, always=always)
 
     def _now_and_then(self) -> None:
-        if self._job.seconds >= self._due:
+        if self._checkpoint.is_due:
             self._keep()
 
     def _keep(self) -> None:
         if len(self._state.pieces) != len(self._ledger.pieces):
             self._state = dataclasses.replace(self._state, pieces=tuple(self._ledger.pieces))
-        path, began = self._checkpoint, self._job.seconds
-        # A run that has done nothing yet must not replace an earlier run's file.
-        if path is not None and (self._state is not self._written or not path.exists()):
-            write_atomically(path, storage.freeze(self._state))
-            self._written = self._state
-        self._due = self._job.seconds + max(CHECKPOINT_SECONDS, 20 * (self._job.seconds - began))
+        state = self._state
+        self._checkpoint.write(lambda: storage.freeze(state), state is not self._written)
+        self._written = state
 
 
 def _total(before: Dropped, now: Dropped) -> Dropped:

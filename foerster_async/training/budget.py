@@ -6,10 +6,10 @@ from typing import Any
 
 from foerster_async.data.bank import Bank
 from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.fitted.model import MAX_CASES
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
 
 MAX_UPDATES = 2**31 - 1
-MAX_CASES = 1_000_000
 
 
 def _count(owner: Any, name: str, high: int = MAX_UPDATES) -> None:

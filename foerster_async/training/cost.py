@@ -5,24 +5,27 @@ The prices are seconds on one core of a server's processor. They were fitted to 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import jaxprs_in_params
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from foerster_async.fitted.state import State
+from foerster_async.networks.contract import Hyperparameters
 from foerster_async.networks.devices import on_cpu
-from foerster_async.training.loop import CHUNK_SECONDS
-from foerster_async.training.packing import State
+from foerster_async.training.feed import Cases
+from foerster_async.training.optimizers import Optimizer
 from foerster_async.training.schedule import longest_gap
-from foerster_async.training.updates import RENEWAL, Updater
+from foerster_async.training.timing import CHUNK_SECONDS
+from foerster_async.training.updates import Batches, Trainable, Updater
 
 _ELEMENT, _GATHERED, _PRODUCT = 0.18e-9, 2.1e-9, 0.004e-9
 """For each element that an operation gives, each that it looks up, and each term of a product."""
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient", "iota"}
 _SOLVER_ITERATIONS = 40
 _COMPILED_OPERATION = 3e-3
-_PREPARED_SLOT = 1e-4
-"""Scaling, the linear fit and the test for unusual observations."""
-_FED_VALUE, _COPIED_VALUE, _RENEWED_TILE = 5e-9, 1.9e-9, 2.5e-4
+_COPIED = 2e-9
+"""For each number of a batch that is put together, and of the state that a chunk returns."""
 _ACCELERATION = 8
 
 
@@ -32,31 +35,39 @@ class _Cost(NamedTuple):
 
 
 def affordable_updates(
-    updater: Updater, state: State, cases: int, row_seconds: float, seconds: float
+    network: Trainable,
+    batches: Batches,
+    optimizer: "Optimizer | None",
+    state: State,
+    hyperparameters: Hyperparameters,
+    cases: Cases | None,
+    simulating: float,
+    seconds: float,
 ) -> int:
-    """The updates that fit in `seconds`, beside preparation, compilation and holdout checks.
+    """The updates that fit in `seconds`, beside compilation and the checks of the holdout.
 
-    A check has so many `cases`, and each row of a batch takes `row_seconds` to simulate.
+    `simulating` is the time that it takes to simulate the rows of one update.
     """
-    recipe, slots = updater.recipe, updater.network.layout.slots
-    network, operations = _cost(updater.traced(state), iterations=1)
-    if not on_cpu(updater.network.backend):
-        network /= _ACCELERATION
-    call = _COPIED_VALUE * sum(array.size for array in state.values())
-    update = (
-        network
-        + call / min(max(CHUNK_SECONDS // (network + call), 1), updater.block)
-        + recipe.batch * (row_seconds + _FED_VALUE * slots)
-        + _RENEWED_TILE * len(state["tile_square"]) / RENEWAL
-    )
-    check = math.ceil(cases / recipe.batch) * (network + call)
-    left = seconds - _COMPILED_OPERATION * operations - _PREPARED_SLOT * slots
-    checks = math.ceil(left / update / longest_gap(recipe, max(int(left / update), 1)))
-    return max(int((left - checks * check) / update), 1)
+    updater = Updater(network, optimizer, hyperparameters, batches)
+    start, _ = updater.unpack(state)
+    block = batches.block(0, updater.block_batches)
+    compute, operations = _cost(updater.traced(start, block), iterations=1)
+    if not on_cpu(network.backend):
+        compute /= _ACCELERATION
+    call = _COPIED * sum(leaf.size for leaf in jax.tree.leaves(start))
+    chunk = min(max(CHUNK_SECONDS // (compute + call), 1), updater.block)
+    update = compute + call / chunk + simulating + _COPIED * updater.parts * updater.batch_values
+    check = updater.updates_in(cases) * (compute + call)
+    left = seconds - _COMPILED_OPERATION * operations
+    gap = longest_gap(hyperparameters.updates, max(int(left / update), 1))
+    return max(int((left - math.ceil(left / update / gap) * check) / update), 1)
 
 
-def _cost(jaxpr: Any, iterations: int) -> _Cost:
-    """A loop of unknown length counts `iterations` times. Any inside it is a linear solver's."""
+def _cost(jaxpr: Jaxpr, iterations: int) -> _Cost:
+    """A loop of unknown length counts `iterations` times. Any inside it is a linear solver's.
+
+    A branch is taken to be rare, as is the one in which SOAP computes its eigenvectors.
+    """
     seconds, operations = 0.0, 0
     for equation in jaxpr.eqns:
         name = equation.primitive.name
@@ -64,15 +75,19 @@ def _cost(jaxpr: Any, iterations: int) -> _Cost:
             seconds, operations = seconds + _seconds(equation), operations + 1
         for part in parts:
             inner = _cost(part, _SOLVER_ITERATIONS if name == "while" else iterations)
-            times = iterations if name == "while" else equation.params.get("length", 1)
+            times = {"while": iterations, "cond": 0}.get(name, equation.params.get("length", 1))
             seconds, operations = seconds + times * inner.seconds, operations + inner.operations
     return _Cost(seconds, operations)
 
 
-def _seconds(equation: Any) -> float:
+def _seconds(equation: JaxprEqn) -> float:
     name = equation.primitive.name
     price = 0.0 if name in _VIEWS else _GATHERED if name == "gather" else _ELEMENT
     if name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]
-        price += _PRODUCT * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-    return price * sum(math.prod(result.aval.shape) for result in equation.outvars)
+        price += _PRODUCT * math.prod(_shape(equation.invars[0].aval)[axis] for axis in summed)
+    return price * sum(math.prod(_shape(result.aval)) for result in equation.outvars)
+
+
+def _shape(value: object) -> tuple[int, ...]:
+    return getattr(value, "shape", ())

@@ -9,6 +9,7 @@ import numpy as np
 from foerster_async.data.codec import Codec, Columns, Slots
 from foerster_async.data.masks import MaskSampler
 from foerster_async.model.supports import Array
+from foerster_async.networks.contract import Batch
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
@@ -57,9 +58,14 @@ class Feed:
     """Shuffled passes over a pool of rows. A stream takes a new pool after `passes` of them."""
 
     def __init__(
-        self, pool: Callable[[int], Encoded], passes: int | None, masks: MaskSampler, seed: int
+        self,
+        pool: Callable[[int], Encoded],
+        passes: int | None,
+        masks: MaskSampler,
+        seed: int,
+        batch: int,
     ) -> None:
-        self.finite = passes is None
+        self.batch = batch
         self._pool = functools.lru_cache(maxsize=1)(pool)
         self._passes = passes
         self._masks = masks
@@ -69,13 +75,14 @@ class Feed:
             lambda epoch: generator(seed, Stream.NETWORK, ORDER, epoch).permutation(self.rows)
         )
 
-    def refills(self, number: int, size: int) -> bool:
+    def refills(self, number: int, count: int) -> bool:
         """Whether a block needs a pool that the one before did not."""
-        span = self.rows * (self._passes or 0)
+        size, span = count * self.batch, self.rows * (self._passes or 0)
         return bool(span) and ((number + 1) * size - 1) // span > (number * size - 1) // span
 
-    def block(self, number: int, size: int) -> tuple[Array, Array]:
-        """The values and masks of the `number`th run of `size` examples."""
+    def block(self, number: int, count: int) -> Batch:
+        """The values and masks of the `number`th run of `count` batches."""
+        size = count * self.batch
         observed, _ = self._masks.draw(generator(self._seed, Stream.NETWORK, MASKS, number), size)
         parts, done = [], 0
         while done < size:
@@ -85,20 +92,30 @@ class Feed:
             rows = rows % len(pool.seen)  # dropped rows make pools differ in length
             parts.append(pool.masked(rows, observed[done : done + len(rows)]))
             done += len(rows)
-        return np.concatenate(parts), observed
+        return stacked(np.concatenate(parts), observed, self.batch)
 
 
 @dataclass(frozen=True)
 class Cases:
     """The holdout: fixed pairs of a row and a mask."""
 
-    values: Array
-    observed: Array
+    batches: Batch
+    """A stack of whole batches."""
     kind: Array
+    """The kind of each row's mask. Any rows past its length only fill up the last batch."""
     kinds: tuple[str, ...]
 
     @classmethod
-    def of(cls, rows: Encoded, count: int, masks: MaskSampler, seed: int) -> "Cases":
+    def of(cls, rows: Encoded, count: int, masks: MaskSampler, seed: int, batch: int) -> "Cases":
         observed, kind = masks.draw(generator(seed, Stream.NETWORK, HOLDOUT), count)
         values = rows.masked(np.arange(count) % len(rows.seen), observed)
-        return cls(values, observed, kind, masks.kinds)
+        return cls(stacked(values, observed, batch), kind, masks.kinds)
+
+
+def stacked(values: Array, observed: Array, batch: int) -> Batch:
+    """Rows cut into batches. The last one is filled up with the first rows."""
+    shape = -(-len(values) // batch), batch, values.shape[1]
+    return tuple(
+        np.resize(rows, shape) if len(rows) % batch else rows.reshape(shape)
+        for rows in (values, observed)
+    )

@@ -1,122 +1,130 @@
 """The learning rate of each update, when to check the holdout, and when to stop."""
 
-import enum
+import functools
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Recipe
+from foerster_async.networks.contract import Hyperparameters
 from foerster_async.training.budget import Budget
 
 WARM_UP = 50
-STALLED_SHARE, FEWEST_STALLED_CHECKS = 0.4, 4
+OVERFITTED_CHECKS, OVERFITTED_RATIO = 4, 1.4
+"""A bank is overfitted after so many checks with no better holdout loss, once the run is also this
+many times as long as it was at the best."""
 CHECKS_PER_GAP = 6
-COOLING_SHARE, SHORTEST_COOLING = 0.5, 200
+"""On a bank, the gap between checks doubles after so many."""
 NEARLY_AFFORDABLE = 0.8
-"""A recipe is run whole if this share of it can be afforded."""
+"""The usual number of updates is made in full if this fraction of it can be afforded."""
 
 
-class Verdict(enum.Enum):
-    GO_ON = enum.auto()
-    REWIND = enum.auto()
-    """Return to the best state, and cool down from there."""
-    STOP = enum.auto()
+class Stall(NamedTuple):
+    """The lowest holdout loss of a run, its step, and the number of checks since."""
+
+    loss: float = math.inf
+    step: int = 0
+    checks: int = 0
 
 
-def longest_gap(recipe: Recipe, planned: int) -> int:
+def longest_gap(usual: int, planned: int) -> int:
     """The updates between checks, once these have thinned out."""
-    return max(min(recipe.updates // 12, max(planned // 6, 100)), 1)
+    return max(min(usual // 12, max(planned // 6, 100)), 1)
 
 
+@dataclass(frozen=True)
 class Schedule:
-    """One run from the step `start`. `rows` is the bank's size, or None for a stream.
+    """The course of one run. Steps count a model's updates, over all its runs."""
 
-    Where the budget sets no length, the recipe's is taken, up to what is `affordable`.
-    """
+    budget: Budget
+    hyperparameters: Hyperparameters
+    rows: int | None
+    """The size of the bank, or None for a stream."""
+    start: int = 0
+    every: int | None = None
+    """The updates between checks, if the user has chosen."""
+    affordable: int | None = None
+    """The most updates to make where the budget sets no length."""
 
-    def __init__(
-        self,
-        budget: Budget,
-        recipe: Recipe,
-        rows: int | None,
-        start: int,
-        every: int | None,
-        affordable: int | None = None,
-    ) -> None:
-        self._budget, self._recipe, self._start = budget, recipe, start
-        limits = [n for n in (budget.updates, sum(s.updates for s in budget.stages)) if n]
-        usual = recipe.updates
-        if affordable is not None and affordable < NEARLY_AFFORDABLE * usual:
-            usual = affordable
-        self.shortened = usual < recipe.updates
-        length = min(limits, default=math.inf if budget.seconds else usual)
-        self.end = start + length
-        """The step at which the budget is spent; infinite if only time limits it."""
-        self.cooling = False
-        self._decay = start + (1 - recipe.annealed) * length, self.end
-        self._watches = rows is not None and not limits and budget.patience is None
-        self._every = every
-        on_trial = recipe.starts_sound and (self._watches or self.shortened)
-        self.trial_end = recipe.updates // 8 if on_trial else 0
-        """The run ends if it has not beaten its untrained start by this step. Zero for no trial."""
-        self._longest_gap = longest_gap(recipe, min(limits, default=usual))
-        self._first_gap = self._longest_gap if rows is None else max(2 * rows // recipe.batch, 50)
-        self._best, self._best_step, self._stalled = math.inf, start, 0
+    @functools.cached_property
+    def _given_length(self) -> int | None:
+        lengths = self.budget.updates, sum(stage.updates for stage in self.budget.stages)
+        return min(filter(None, lengths), default=None)
 
-    def rates(self, steps: Array, time_share: Array) -> Array:
-        """`time_share` is the part of the budget in seconds that will be gone at each step."""
-        stages = self._budget.stages
-        if stages:
-            ends = self._start + np.cumsum([stage.updates for stage in stages])
-            rates = np.take(
-                [s.rate for s in stages], np.searchsorted(ends, steps, "right"), mode="clip"
-            )
-            return rates * np.minimum((steps + 1) / WARM_UP, 1)
-        warm_up = min(WARM_UP, 1 + (self.end - self._start) / 5)
-        share = np.minimum(
-            (steps - self._start + 1) / warm_up, (1 - time_share) / self._recipe.annealed
-        )
-        first, last = self._decay
-        if last < math.inf:
-            share = np.minimum(share, (last - steps) / (last - first))
-        # The recipe's rate suits its own length. A longer run gains from less noise.
-        patient = np.sqrt(np.minimum(self._recipe.updates / np.maximum(steps, 1), 1))
-        return self._recipe.rate * patient * np.clip(share, 0, 1)
+    @property
+    def _default_length(self) -> int:
+        usual, affordable = self.hyperparameters.updates, self.affordable
+        return affordable if affordable and affordable < NEARLY_AFFORDABLE * usual else usual
+
+    @property
+    def shortened(self) -> bool:
+        """Whether the usual length was more than could be afforded."""
+        return self._default_length < self.hyperparameters.updates
+
+    @property
+    def end(self) -> float:
+        """The step at which the budget is spent. It is infinite if only time limits the run."""
+        default = math.inf if self.budget.seconds else self._default_length
+        return self.start + (self._given_length or default)
+
+    @property
+    def stops_by_itself(self) -> bool:
+        """Whether the user has left it to the library when to stop."""
+        return self._given_length is None and self.budget.patience is None
+
+    @property
+    def baseline_end(self) -> int:
+        """The step by which training must beat an untrained network that may be right already.
+
+        It is zero where training has no such baseline.
+        """
+        limited = self.shortened or (self.stops_by_itself and self.rows is not None)
+        applies = self.hyperparameters.starts_sound and self.budget.restore_best and not self.start
+        return self.hyperparameters.updates // 8 if applies and limited else 0
+
+    def rates(self, steps: Array, time_spent: Array, warm: bool) -> Array:
+        """The default optimizer's learning rates.
+
+        `time_spent` is the fraction of the budget in seconds that will be gone at each step, and
+        `warm` says whether the optimizer's state comes from an earlier run.
+        """
+        if stages := self.budget.stages:
+            ends = self.start + np.cumsum([stage.updates for stage in stages])
+            stage = np.searchsorted(ends, steps, "right")
+            age = steps if warm else steps - self.start
+            ramp = np.clip((age + 1) / WARM_UP, 0, 1)
+            return ramp * np.take([stage.rate for stage in stages], stage, mode="clip")
+        usual, length = self.hyperparameters, self.end - self.start
+        ramp = (steps - self.start + 1) / min(WARM_UP, 1 + length / 5)
+        spent = np.maximum((steps - self.start) / length, time_spent)
+        shape = np.clip(np.minimum(ramp, (1 - spent) / usual.annealed), 0, 1)
+        # The usual rate suits the usual length. A longer run gains from less noise.
+        return usual.rate * shape * np.sqrt(np.minimum(usual.updates / np.maximum(steps, 1), 1))
 
     def next_check(self, step: int) -> int:
         """Checks start close together, where a small bank overfits, and then thin out."""
-        doublings = (step // (CHECKS_PER_GAP * self._first_gap)).bit_length()
-        gap = self._every or min(self._first_gap << doublings, self._longest_gap)
+        usual = self.hyperparameters
+        gap = longest_gap(usual.updates, self._given_length or self._default_length)
+        if self.rows is not None:
+            first = max(2 * self.rows // usual.batch, 50)
+            gap = min(first << (step // (CHECKS_PER_GAP * first)).bit_length(), gap)
+        gap = self.every or gap
         return int(min((step // gap + 1) * gap, self.end))
 
-    def judge(self, step: int, loss: float) -> Verdict:
-        """What a holdout loss means for the run."""
-        if loss < self._best - self._budget.min_delta:
-            self._best, self._best_step, self._stalled = loss, step, 0
-            return Verdict.GO_ON
-        self._stalled += 1
-        if self._budget.patience is not None and self._stalled >= self._budget.patience:
-            return Verdict.STOP
-        stalled_long = step - self._best_step >= STALLED_SHARE * (self._best_step - self._start)
-        if (
-            self._watches
-            and not self.cooling
-            and self._stalled >= FEWEST_STALLED_CHECKS
-            and stalled_long
-        ):
-            if self._best_step + self._cooling_length(self._best_step) < self.end:
-                return Verdict.REWIND
-            self.cooling = True  # from the best state it would take the very same steps again
-        return Verdict.GO_ON
+    def stall_after(self, stall: Stall, step: int, loss: float) -> Stall:
+        if loss < stall.loss - self.budget.min_delta:
+            return Stall(loss, step)
+        return stall._replace(checks=stall.checks + 1)
 
-    def _cooling_length(self, step: int) -> int:
-        return max(int(COOLING_SHARE * (step - self._start)), SHORTEST_COOLING)
-
-    def cool_from(self, step: int) -> None:
-        """Anneal from `step`, and end there, within the budget."""
-        length = int(max(min(self._cooling_length(step), self.end - step), 1))
-        first, last = self._decay
-        share = 1 if last == math.inf else np.clip((last - step) / (last - first), 0.01, 1)
-        self.cooling, self.end = True, step + length
-        self._decay = self.end - length / share, self.end
+    def stops(self, stall: Stall, step: int) -> bool:
+        """Whether the holdout loss has failed to improve for long enough."""
+        if self.budget.patience is not None:
+            return stall.checks >= self.budget.patience
+        return (
+            self.stops_by_itself
+            and self.rows is not None
+            and stall.checks >= OVERFITTED_CHECKS
+            and step - self.start >= OVERFITTED_RATIO * (stall.step - self.start)
+        )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -21,25 +23,30 @@ from foerster_async.fitted.model import (
     Receipt,
 )
 from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.state import initial_state
 from foerster_async.networks.choice import default_backend
 from foerster_async.networks.contract import Backend
-from foerster_async.runtime.files import write_atomically
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.training import feed
 from foerster_async.training.budget import Budget
+from foerster_async.training.checkpoints import Checkpoint
 from foerster_async.training.cost import affordable_updates
 from foerster_async.training.data import Data, pool_passes, row_seconds, stream_pool, variables
 from foerster_async.training.feed import Cases, Encoded, Feed
-from foerster_async.training.loop import Loop
-from foerster_async.training.updates import Updater
+from foerster_async.training.fit import Run, Trained, fit
+from foerster_async.training.schedule import Schedule
+from foerster_async.training.updates import rows_per_batch
 
-CHECKPOINT_SECONDS = 2.0
-WORK_PER_WRITE = 20
-"""A large model or a slow disk spaces checkpoints further apart."""
-HOLDOUT_BATCHES, HOLDOUT_VALUES = 16, 2**21
+HOLDOUT_UPDATES, HOLDOUT_VALUES = 16, 2**21
+"""By default a check reads at most the rows of so many updates, and so many numbers."""
 INITIAL_VALUES = 4_000_000
+"""A network is initialised from the first rows, up to so many numbers."""
+PREPARATION_SECONDS = 1e-4
+"""For each number in a row: scaling, initialising, and the test for unusual observations."""
 FEW_UPDATES, FEW_OF_THE_USUAL = 100, 0.1
+"""A network is called undertrained below this count, or this fraction if time ran out."""
+_UNFINISHED = "This checkpoint is of unfinished training. Continue it with fa.resume."
 _SHORTENED = "Training without a budget is kept short"
 
 
@@ -52,14 +59,20 @@ def begin(
     # Beside a count of updates, seconds are only a safety limit.
     seconds = None if budget.updates or budget.stages else budget.seconds
     backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows, seconds)
-    network = backend.build(codec.layout)
     encoded = Encoded.of(codec, data.training, backend.dtype, _rng(plan, feed.SPREAD, 0), job)
-    sample = encoded.drawn[: max(INITIAL_VALUES // codec.slots.count, 256)]
-    parameters = network.initialize(_rng(plan, feed.WEIGHTS), sample)
-    state = Updater(network, network.recipe(rows)).start(parameters)
     plan = dataclasses.replace(plan, sample_means=_sample_means(encoded))
+    fitted = untrained(codec, backend, encoded, plan, _rng(plan, feed.WEIGHTS))
+    return dataclasses.replace(fitted, task=task), encoded
+
+
+def untrained(
+    codec: Codec, backend: Backend, encoded: Encoded, plan: Provenance, rng: np.random.Generator
+) -> Fitted:
+    """A model with the starting weights for these rows. `backend` has all its sizes."""
+    sample = encoded.drawn[: max(INITIAL_VALUES // codec.slots.count, 256)]
+    state = initial_state(backend.build(codec.layout).initialize(rng, sample), backend.dtype)
     familiar = Familiar.fit(codec, encoded.seen)
-    return Fitted(codec, backend, state, familiar, TIME_LIMIT, Receipt(), plan, task=task), encoded
+    return Fitted(codec, backend, state, familiar, TIME_LIMIT, Receipt(), plan)
 
 
 def encode_again(fitted: Fitted, task: Task, data: Data, job: Job) -> Encoded:
@@ -82,84 +95,81 @@ def carry_on(
     data: Data,
     budget: Budget,
     default_seconds: float,
-    checkpoint: Path | None,
+    path: Path | None,
     job: Job,
     began: float,
 ) -> Fitted:
-    """Train `start` further. However this ends, `checkpoint` has the work done so far.
+    """Train `start` further. However this ends, the checkpoint at `path` has the work done so far.
 
     A budget that sets no length gets at most the updates that fit in `default_seconds`.
     """
-    dropped = {0: data.dropped}
-    loop = _loop(start, encoded, data, dropped, budget, default_seconds, job, began)
-    due, unwritable = 0.0, False
-    was_shortened = any(_SHORTENED in note for note in start.notes)
-
-    def model(outcome: str, interrupted: bool = False) -> Fitted:
-        selected = loop.selected(interrupted)
-        if not interrupted and outcome != FAILURE:
-            selected = loop.widened(selected)
-        receipt = loop.receipt(selected)
-        usual = start.network.recipe(_bank_rows(start.provenance, data.training)).updates
-        notes = _notes(outcome, receipt, interrupted, usual, loop.shortened or was_shortened)
-        if budget.patience is not None and data.holdout is None:
-            notes += (NO_PATIENCE,)
-        return dataclasses.replace(
-            start,
-            state=selected.state,
-            outcome=outcome,
-            receipt=receipt,
-            provenance=_with_dropped(start.provenance, list(dropped.values())),
-            notes=notes,
+    plan, network, dropped = start.provenance, start.network, {0: data.dropped}
+    rows = _bank_rows(plan, data.training)
+    usual = network.hyperparameters(rows)
+    batches, cases = _batches(start, encoded, data, dropped, rows_per_batch(network, usual), job)
+    affordable = None
+    if not (budget.updates or budget.seconds or budget.stages):
+        simulating = 0 if rows else usual.batch * row_seconds(start.require_task("Training"))
+        seconds = default_seconds - PREPARATION_SECONDS * start.codec.slots.count
+        affordable = affordable_updates(
+            network, batches, start.optimizer, start.state, usual, cases, simulating, seconds
         )
+    schedule = Schedule(budget, usual, rows, start.receipt.selected_step, plan.every, affordable)
+    checkpoint, before = Checkpoint(path, job), Trained(start.state, start.receipt)
+    so_far: Callable[[], Trained] | None = None
 
-    def keep(fitted: Fitted) -> Fitted:
-        nonlocal unwritable
+    def keep(trained: Trained, notes: tuple[str, ...], progressed: bool = True) -> Fitted:
+        if budget.patience is not None and cases is None:
+            notes += (NO_PATIENCE,)
+        provenance = _with_dropped(plan, list(dropped.values()))
+        fitted = dataclasses.replace(start, provenance=provenance, notes=notes, **trained._asdict())
         try:
-            if checkpoint is not None:
-                write_atomically(checkpoint, freeze(fitted))
+            checkpoint.write(lambda: freeze(fitted), progressed)
         except StorageError as error:
-            unwritable = True
             error.fitted = fitted  # type: ignore[attr-defined]
             error.add_note("The model so far is this error's `fitted`.")
             raise
         return fitted
 
-    def now_and_then() -> None:
-        nonlocal due
-        if checkpoint is not None and (before := job.seconds) >= due:
-            keep(model(TIME_LIMIT, interrupted=True))
-            due = job.seconds + max(CHECKPOINT_SECONDS, WORK_PER_WRITE * (job.seconds - before))
+    def keep_unfinished() -> None:
+        trained = so_far()._replace(outcome=TIME_LIMIT) if so_far else before
+        keep(trained, (_UNFINISHED,), progressed=so_far is not None)
 
-    try:
-        fitted = model(loop.run(now_and_then))
-    except BaseException as error:
-        # A run that has learned nothing yet must not replace an earlier run's file.
-        if checkpoint is not None and not unwritable and (loop.updates or not checkpoint.exists()):
-            try:
-                keep(model(TIME_LIMIT, interrupted=True))
-            except StorageError as failure:
-                if not isinstance(error, Exception):
-                    raise
-                error.add_note(f"The checkpoint is out of date. {failure}")
-        raise
-    return keep(fitted)
+    def on_chunk(run: Run, result: Callable[[], Trained]) -> None:
+        nonlocal so_far
+        so_far = result
+        total = None if schedule.end == math.inf else int(schedule.end - schedule.start)
+        holdout = run.history[-1].holdout if run.history else None
+        job.report("train", run.updates, total, float(np.mean(run.recent)), holdout_loss=holdout)
+        if run.outcome is None and checkpoint.is_due:
+            keep_unfinished()
+
+    with checkpoint.on_interruption(keep_unfinished):
+        trained = fit(
+            network,
+            batches,
+            start.optimizer,
+            before,
+            schedule=schedule,
+            cases=cases,
+            seed=plan.seed,
+            job=job,
+            began=began,
+            widen=rows is not None and budget.restore_best,
+            on_chunk=on_chunk,
+        )
+    return keep(trained, _notes(start, trained, schedule))
 
 
-def _loop(
-    start: Fitted,
-    first: Encoded,
-    data: Data,
-    dropped: dict[int, Dropped],
-    budget: Budget,
-    default_seconds: float,
-    job: Job,
-    began: float,
-) -> Loop:
-    """A stream enters the dropped rows of each pool in `dropped`, by the pool's number."""
+def _batches(
+    start: Fitted, first: Encoded, data: Data, dropped: dict[int, Dropped], batch: int, job: Job
+) -> tuple[Feed, Cases | None]:
+    """The training rows and the holdout, in batches of `batch` rows.
+
+    A stream enters the dropped rows of each pool in `dropped`, by the pool's number.
+    """
     plan, codec, task = start.provenance, start.codec, start.require_task("Training")
-    rows = _bank_rows(plan, data.training)
-    recipe, masks = start.network.recipe(rows), feed.mask_sampler(codec.slots)
+    masks = feed.mask_sampler(codec.slots)
 
     def encode(columns: Columns, *path: int) -> Encoded:
         return Encoded.of(codec, columns, start.backend.dtype, _rng(plan, *path), job)
@@ -174,30 +184,26 @@ def _loop(
     cases = None
     if data.holdout is not None:
         held = encode(data.holdout, feed.HOLDOUT, 0)
-        batches = np.clip(HOLDOUT_VALUES // (codec.slots.count * recipe.batch), 1, HOLDOUT_BATCHES)
-        count = plan.cases or min(4 * len(held.seen), int(batches) * recipe.batch)
-        cases = Cases.of(held, count, masks, plan.seed)
-    fed = Feed(pool, None if rows else pool_passes(task), masks, plan.seed)
-    updater, state = Updater(start.network, recipe), dict(start.state)
-    affordable = None
-    if not (budget.updates or budget.seconds or budget.stages):
-        checked, simulating = len(cases.values) if cases else 0, 0 if rows else row_seconds(task)
-        affordable = affordable_updates(updater, state, checked, simulating, default_seconds)
-    before, every, seed = start.receipt, plan.every, plan.seed
-    return Loop(updater, state, before, fed, cases, budget, every, seed, job, began, affordable)
+        whole = start.network.hyperparameters(_bank_rows(plan, data.training)).batch
+        updates = np.clip(HOLDOUT_VALUES // (codec.slots.count * whole), 1, HOLDOUT_UPDATES)
+        count = plan.cases or min(4 * len(held.seen), int(updates) * whole)
+        cases = Cases.of(held, count, masks, plan.seed, batch)
+    passes = pool_passes(task) if plan.simulations is None else None
+    return Feed(pool, passes, masks, plan.seed, batch), cases
 
 
-def _notes(
-    outcome: str, receipt: Receipt, interrupted: bool, usual: int, shortened: bool
-) -> tuple[str, ...]:
-    """Why the network is not fully trained, if it is not. `usual` is the recipe's updates."""
-    if interrupted:
-        return ("This checkpoint is of unfinished training. Continue it with fa.resume.",)
+def _notes(start: Fitted, trained: Trained, schedule: Schedule) -> tuple[str, ...]:
+    """Why the network is not fully trained, if it is not."""
+    (_, receipt, outcome), usual = trained, schedule.hyperparameters.updates
     if outcome == FAILURE:
+        lower = "Budget(stages=[Stage(updates, rate)])"
+        if start.optimizer is not None:
+            lower = "give another optimizer="
         return (
             f"The loss diverged; this is the last good state, from step {receipt.selected_step}. "
-            "Resume it at a lower rate: Budget(stages=[Stage(updates, rate)]).",
+            f"Resume it at a lower rate: {lower}.",
         )
+    shortened = schedule.shortened or any(_SHORTENED in note for note in start.notes)
     few = receipt.updates < max(FEW_UPDATES, FEW_OF_THE_USUAL * usual * (outcome == TIME_LIMIT))
     if outcome == PLATEAU or not (few or (shortened and receipt.updates < usual)):
         return ()

@@ -37,6 +37,7 @@ from foerster_async.training.data import (
     seed_of_store,
 )
 from foerster_async.training.kept_rows import with_kept_rows
+from foerster_async.training.optimizers import Optimizer, require_usable_optimizer
 
 Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
 
@@ -54,6 +55,7 @@ async def train(
     simulations: int | Bank | None = None,
     budget: Budget | None = None,
     holdout: Holdout | None = None,
+    optimizer: "Optimizer | None" = None,
     executor: ExecutorLike = None,
     concurrency: int | None = None,
     store: PathLike | None = None,
@@ -65,18 +67,33 @@ async def train(
 ) -> Fitted:
     """Train a network that draws everything unobserved, given what is observed.
 
-    `simulations` is a count or a `Bank`, and caps the training rows. Left out, a batched simulator
-    streams fresh rows, a row-wise one runs 10,000, and one that awaits is refused. `executor`,
-    `concurrency`, `store` and `failures` are those of `simulate`. With no `budget` the work is
-    bounded, whatever the size of a row. A spent budget returns a model whose `outcome` says so.
-    Cancellation writes `checkpoint`, then propagates.
+    A spent budget is no error: the model's `outcome` says why training ended. Cancellation writes
+    `checkpoint`, then propagates.
+
+    Args:
+        task: What `fa.compile` or `fa.boundary` gave.
+        backend: The network's settings, from `fa.backends`. By default they follow from the task.
+        simulations: The number of rows to simulate, or a `Bank` of them. Left out, a batched
+            simulator streams fresh rows and a row-wise one runs 10,000. One that awaits needs it.
+        budget: When to stop. Without one, the work is bounded whatever the size of a row.
+        holdout: The rows that choose the state to keep.
+        optimizer: Any optax optimizer. It is used as it is, with its own learning rate. The default
+            is SOAP with clipped gradients, at a rate that warms up and anneals within the budget.
+        executor: Where the simulator runs, as for `simulate`.
+        concurrency: How many simulations may run at once, as for `simulate`.
+        store: A folder that keeps the simulated rows, so that none is run twice.
+        failures: What to do about simulations that fail, as for `simulate`.
+        validator: A function that gets the trained model and gives an `Assessment`.
+        on_progress: Gets a `Progress` now and then. It may be async.
+        checkpoint: A file that always holds the model so far, for `load` and `resume`.
+        seed: Fixes the result, unless the budget is in seconds. None takes a fresh one.
     """
     instance("task", task, Task, "fa.compile or fa.boundary")
     if backend is not None:
         instance("backend", backend, Backend, "fa.backends.Flow() or fa.backends.GSDM()")
     if validator is not None:
         _require_callable(validator)
-    limits, held = _checked(budget, holdout)
+    limits, held = _checked(budget, holdout, optimizer)
     path = None if checkpoint is None else as_path("checkpoint", checkpoint)
     options, folder = _how_to_simulate(executor, concurrency, store, failures)
     chosen_seed = resolve_seed(seed)
@@ -89,14 +106,15 @@ async def train(
         if folder is not None:
             plan = dataclasses.replace(plan, store_seed=seed_of_store(task, plan, folder, job))
 
-        def fit(data: Data, began: float) -> Fitted:
+        def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import session
 
             start, encoded = session.begin(task, backend, data, plan, limits, job)
+            start = _with_optimizer(start, optimizer)
             seconds = DEFAULT_SECONDS if backend is None and simulations is None else CHOSEN_SECONDS
             return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
-        return _on_rows(task, plan, simulations, held, options, folder, path, job, fit)
+        return _on_rows(task, plan, simulations, held, options, folder, path, job, learn)
 
     fitted = await jobs.run(work, on_progress)
     if validator is None or fitted.outcome == FAILURE:
@@ -119,6 +137,7 @@ async def resume(
     budget: Budget | None = None,
     simulations: int | Bank | None = None,
     holdout: Holdout | None = None,
+    optimizer: "Optimizer | None" = None,
     executor: ExecutorLike = None,
     concurrency: int | None = None,
     store: PathLike | None = None,
@@ -134,7 +153,13 @@ async def resume(
     """
     task = instance("fitted", fitted, Fitted, "fa.train or fa.load").require_task("Resuming")
     fitted.require_priors("Resuming", "Resume the source itself.")
-    limits, held = _checked(budget, holdout)
+    optimizer = fitted.optimizer if optimizer is None else optimizer
+    if optimizer is None and fitted.provenance.own_optimizer:
+        raise InvalidValueError(
+            "This model was trained with an optimizer of your own, and a file holds its state but "
+            "not its code. Give it again as optimizer=, or give another, such as fa.soap()."
+        )
+    limits, held = _checked(budget, holdout, optimizer)
     path = None if checkpoint is None else as_path("checkpoint", checkpoint)
     options, folder = _how_to_simulate(executor, concurrency, store, failures)
 
@@ -149,14 +174,15 @@ async def resume(
         _look_ahead(task, fitted.backend, path)
         require_architecture(fitted)
 
-        def fit(data: Data, began: float) -> Fitted:
+        def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import session
 
             start = dataclasses.replace(fitted, provenance=plan, assessments=())
+            start = _with_optimizer(start, optimizer)
             encoded = session.encode_again(start, task, data, job)
             return session.carry_on(start, encoded, data, limits, CHOSEN_SECONDS, path, job, began)
 
-        return _on_rows(task, plan, simulations, held, options, folder, path, job, fit)
+        return _on_rows(task, plan, simulations, held, options, folder, path, job, learn)
 
     return await jobs.run(work, on_progress)
 
@@ -182,25 +208,27 @@ def _on_rows(
     store: Path | None,
     checkpoint: Path | None,
     job: jobs.Job,
-    fit: Callable[[Data, float], Fitted],
+    learn: Callable[[Data, float], Fitted],
 ) -> Fitted:
-    """`fit` gets the rows, and the time from which a budget counts: after collecting a bank."""
+    """`learn` gets the rows, and the time from which a budget counts: after collecting a bank."""
     preparing = job.seconds
 
-    def gather_and_fit(kept: Store | None) -> Fitted:
+    def gather_and_learn(kept: Store | None) -> Fitted:
         data = gather(task, plan, simulations, holdout, options, store, kept, job)
-        return fit(data, 0.0 if plan.simulations is None else job.seconds - preparing)
+        return learn(data, 0.0 if plan.simulations is None else job.seconds - preparing)
 
     try:
-        return with_kept_rows(task, plan, None if store else checkpoint, gather_and_fit)
+        return with_kept_rows(task, plan, None if store else checkpoint, gather_and_learn)
     finally:
         release_free_memory()
 
 
 def _require_trainable(task: Task) -> None:
+    """A declared plate counts as one member, since its members share their weights."""
+    problem = task.problem.resized({plate.name: 1 for plate in task.problem.plates})
     columns = sum(
         math.prod(v.shape) * (len(v.support.values) if isinstance(v.support, Finite) else 1)
-        for v in task.schema.values()
+        for v in problem.schema.values()
     )
     if columns > MOST_COLUMNS:
         raise UnsupportedError(
@@ -221,11 +249,18 @@ def _look_ahead(task: Task, backend: Backend | None, checkpoint: Path | None) ->
         require_writable(checkpoint)
 
 
-def _checked(budget: Budget | None, holdout: Holdout | None) -> tuple[Budget, Holdout]:
-    return (
-        instance("budget", Budget() if budget is None else budget, Budget, "fa.Budget(...)"),
-        instance("holdout", Holdout() if holdout is None else holdout, Holdout, "fa.Holdout(...)"),
-    )
+def _checked(
+    budget: Budget | None, holdout: Holdout | None, optimizer: "Optimizer | None"
+) -> tuple[Budget, Holdout]:
+    limits = instance("budget", Budget() if budget is None else budget, Budget, "fa.Budget(...)")
+    require_usable_optimizer(optimizer, limits)
+    held = Holdout() if holdout is None else holdout
+    return limits, instance("holdout", held, Holdout, "fa.Holdout(...)")
+
+
+def _with_optimizer(fitted: Fitted, optimizer: "Optimizer | None") -> Fitted:
+    provenance = dataclasses.replace(fitted.provenance, own_optimizer=optimizer is not None)
+    return dataclasses.replace(fitted, provenance=provenance, optimizer=optimizer)
 
 
 def _how_to_simulate(

@@ -1,263 +1,308 @@
-"""Gradient updates by SOAP (Vyas and others, 2024), with a running average of the weights.
+"""The compiled gradient updates, as pure functions of a `TrainState`.
 
-SOAP is Adam in the principal axes of each matrix's gradients. Compilation is most of the cost of a
-short training, and grows with the number of kernels. So matrices are cut into square tiles that
-form one stack, all trained parameters travel as one vector, the axes are renewed now and then in
-NumPy, and a single compiled loop with traced bounds serves every range of updates and the holdout.
+Batches reach the device in *blocks*: stacks that hold up to a million numbers. One compiled loop
+runs any range of a block's updates. It also gives the holdout's losses, as updates at a learning
+rate of zero, because compiling a second function would take longer than all the checks.
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.extend.core import Jaxpr
 
-from foerster_async.data.layout import Layout
-from foerster_async.model.supports import Array
+from foerster_async.fitted.state import (
+    AVERAGE,
+    OPTIMIZER,
+    WEIGHTS,
+    State,
+    fixed_parameters,
+    section,
+)
+from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.contract import (
     FIXED,
     KEPT_NETWORKS,
     Backend,
-    Network,
+    Batch,
+    Hyperparameters,
     Parameters,
-    Recipe,
 )
 from foerster_async.networks.devices import jitted, on_cpu, placed
-from foerster_async.networks.layers import Shapes, pad_rows
-from foerster_async.training.packing import TILE, Packing, State
+from foerster_async.networks.layers import MATRIX
+from foerster_async.training.feed import Cases
+from foerster_async.training.optimizer_state import restored_state, stored_state
+from foerster_async.training.optimizers import Optimizer
+from foerster_async.training.packing import Packing, Vector
+from foerster_async.training.soap import scale_by_soap
 
-_NEGLIGIBLE = 1e-7
-_ODD_WORD = 0x9E3779B9
-_BLOCK_VALUES = 500_000
-_LONGEST_BLOCK = 50
-_SQUARE_MOMENTUM = 0.99
-_MOMENTUM_BY_STEP = (300, 1000), (0.9, 0.95)
-"""Early updates must turn quickly, and later ones gain from averaging out noise."""
-_EARLY_RENEWALS, RENEWAL = (1, 4, 10, 25), 50
+_BLOCK_VALUES, _LONGEST_BLOCK = 1_000_000, 50
+_LARGEST_WEIGHT = 1e6
 
 
-def averaged(state: State) -> Parameters:
-    """The weights that inference uses.
+class Trainable(Hashable, Protocol):
+    """What training needs of a network. It is hashable, and equal ones share compiled code."""
 
-    The penalty takes unused ones towards zero. They are set to it, since their products would be
-    subnormal numbers, on which some processors are a hundred times slower.
-    """
-    return {name: np.asarray(value) for name, value in state.items() if name.startswith(FIXED)} | {
-        name.removeprefix("average/"): np.where(np.abs(value) < _NEGLIGIBLE, 0, value)
-        for name, value in state.items()
-        if name.startswith("average/")
-    }
+    @property
+    def backend(self) -> Backend:
+        """Its `dtype` and `device` say where to train."""
+
+    def shapes(self) -> Mapping[str, Shape]: ...
+
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> jax.Array:
+        """(rows,) losses."""
+
+
+class Batches(Protocol):
+    """Training rows, as batches whose content only the network knows."""
+
+    def block(self, number: int, count: int) -> Batch:
+        """The `number`th run of `count` batches, stacked along a new first axis of each leaf."""
+
+    def refills(self, number: int, count: int) -> bool:
+        """Whether that block has to wait for fresh simulations."""
+
+
+class TrainState(NamedTuple):
+    weights: Vector
+    average: Vector
+    """The running average of `weights`."""
+    optimizer: optax.OptState
+    fixed: Parameters
+    """The parameters that are not trained."""
+
+
+class _Inputs(NamedTuple):
+    """Beside a block, what its updates need. All of it is data, so that no change recompiles."""
+
+    rates: Array
+    first_step: Array
+    bounds: Array
+    """The range of the block's updates to run."""
+    seed: Array
+    penalty: Array
+    average_span: Array
+
+
+class _Carried(NamedTuple):
+    weights: Vector
+    average: Vector
+    optimizer: optax.OptState
+    losses: jax.Array
+    """(updates of the block, rows)"""
+
+
+def parts_of(network: Trainable, hyperparameters: Hyperparameters) -> int:
+    """The number of batches whose gradients one update averages."""
+    return hyperparameters.parts if on_cpu(network.backend) else 1
+
+
+def rows_per_batch(network: Trainable, hyperparameters: Hyperparameters) -> int:
+    return max(hyperparameters.batch // parts_of(network, hyperparameters), 1)
 
 
 class Updater:
-    """Runs the updates of one network. It keeps no state of its own."""
+    """The updates of one network under one optimizer, where None stands for the default."""
 
-    def __init__(self, network: Network, recipe: Recipe) -> None:
-        self.network, self.recipe = network, recipe
-        self.block = min(
-            max(_BLOCK_VALUES // (recipe.batch * network.layout.slots), 1), _LONGEST_BLOCK
+    def __init__(
+        self,
+        network: Trainable,
+        optimizer: "Optimizer | None",
+        hyperparameters: Hyperparameters,
+        batches: Batches,
+    ) -> None:
+        self.network, self._hyperparameters = network, hyperparameters
+        self.parts = parts_of(network, hyperparameters)
+        self.batch_values = sum(leaf.size for leaf in jax.tree.leaves(batches.block(0, 1)))
+        self.block = int(
+            np.clip(_BLOCK_VALUES // (self.parts * self.batch_values), 1, _LONGEST_BLOCK)
         )
-        self._packing = Packing(network.shapes())
+        """The number of updates in a block."""
+        self.block_batches = self.block * self.parts
+        self._packing, self._optimizer, self._loop = _compiled(
+            network, optimizer, hyperparameters.weight_decay, self.parts
+        )
 
-    def state_shapes(self) -> Shapes:
-        packing = self._packing
-        shapes = packing.fixed | packing.optimizer
-        for part in ("weights/", "average/"):
-            shapes |= {part + name: shape for name, shape in packing.trained.items()}
-        return shapes
+    @functools.cached_property
+    def _fresh(self) -> optax.OptState:
+        with placed(self.network.backend):
+            zeros = np.zeros(self._packing.size, self.network.backend.dtype)
+            return restored_state(self._optimizer.init(zeros), {})[0]
 
-    def start(self, parameters: Parameters) -> State:
-        dtype = self.network.backend.dtype
-        state = {name: np.zeros(shape, dtype) for name, shape in self._packing.optimizer.items()}
-        state["axes"] += np.eye(TILE, dtype=dtype)
-        for name, value in parameters.items():
-            for part in ("",) if name.startswith(FIXED) else ("weights/", "average/"):
-                state[part + name] = np.array(value, dtype)
-        return state
+    def updates_in(self, cases: Cases | None) -> int:
+        """The number of updates that would read as many batches as the holdout has."""
+        return math.ceil(len(jax.tree.leaves(cases.batches)[0]) / self.parts) if cases else 0
+
+    def unpack(self, state: State) -> tuple[TrainState, bool]:
+        """A model's arrays, ready to train, and whether they held a state of this optimizer."""
+        weights, average = (self._packing.join(section(state, part)) for part in (WEIGHTS, AVERAGE))
+        with placed(self.network.backend):
+            optimizer, found = restored_state(
+                self._optimizer.init(weights), section(state, OPTIMIZER)
+            )
+        return TrainState(weights, average, optimizer, fixed_parameters(state)), found
+
+    def arrays(self, state: TrainState) -> State:
+        """The inverse of `unpack`."""
+        with placed(self.network.backend):
+            sections: dict[str, Mapping[str, Vector]] = {
+                WEIGHTS: self._packing.split(np.array(state.weights)),
+                AVERAGE: self._packing.split(np.array(state.average)),
+                OPTIMIZER: stored_state(state.optimizer),
+            }
+        return state.fixed | {
+            prefix + name: np.asarray(array)
+            for prefix in sections
+            for name, array in sections[prefix].items()
+        }
+
+    def is_finite(self, state: TrainState) -> bool:
+        """Huge weights count as infinite: a network whose outputs saturate would hide them."""
+        with placed(self.network.backend):
+            vectors = np.asarray(state.weights), np.asarray(state.average)
+        return all((np.abs(vector) < _LARGEST_WEIGHT).all() for vector in vectors)
 
     def advance(
-        self,
-        state: State,
-        values: Array,
-        observed: Array,
-        rates: Array,
-        first_step: int,
-        start: int,
-        stop: int,
-        seed: int,
-    ) -> tuple[State, Array]:
-        """Run updates `start` to `stop - 1` of a block. The split of a range changes no bit."""
-        packing, losses = self._packing, [np.zeros(0)]
-        run = self._runner(state, values, observed, rates, first_step, seed)
-        packed = packing.pack(state, "weights/")
-        renewals = [j for j in range(start, stop) if _renews(first_step + j)]
-        for first, last in itertools.pairwise(sorted({start, *renewals, stop})):
-            if first in renewals:
-                packed = _with_new_axes(packed)
-            packed, found = run(packed, first, last)
-            losses.append(found[first:last].mean(1))
-        return state | packing.unpack(packed), np.concatenate(losses)
+        self, state: TrainState, block: Batch, rates: Array, first_step: int, span: range, seed: int
+    ) -> tuple[TrainState, Array]:
+        """Run the updates `span` of a block, and give their (updates, rows) losses.
 
-    def losses(self, state: State, values: Array, observed: Array, seed: int) -> Array:
-        """(rows,) losses of the averaged weights, from updates at a rate of zero."""
-        batch, size = self.recipe.batch, self.block * self.recipe.batch
-        packed, losses = self._packing.pack(state, "average/"), [np.zeros(0)]
-        for first in range(0, len(values), size):
-            count = min(size, len(values) - first)
-            data, masks = (
-                pad_rows(array[first : first + size], size).reshape(self.block, batch, -1)
-                for array in (values, observed)
-            )
-            run = self._runner(state, data, masks, np.zeros(self.block), first // batch, seed)
-            losses.append(run(packed, 0, math.ceil(count / batch))[1].ravel()[:count])
-        return np.concatenate(losses)
-
-    def traced(self, state: State) -> Any:
-        """The jaxpr of the loop of updates. JAX keeps it for the compilation that follows."""
-        nothing = np.zeros((self.block, self.recipe.batch, self.network.layout.slots))
-        inputs = self._inputs(state, nothing, nothing, np.zeros(self.block), 0, 0)
-        packed = self._packing.pack(state, "weights/")
+        `rates` has an entry for each update of the block, whose first is at `first_step`. How a
+        range is split between calls changes no bit.
+        """
         with placed(self.network.backend):
-            return self._loop().trace(packed, *inputs, np.zeros(2, np.int32)).jaxpr.jaxpr
+            new = self._loop(state, block, self._inputs(rates, first_step, span, seed))
+            losses = np.asarray(new.losses)[span.start : span.stop]
+        return TrainState(new.weights, new.average, new.optimizer, state.fixed), losses
 
-    def _loop(self) -> Any:
-        backend = self.network.backend
-        parts = math.gcd(self.recipe.batch, self.recipe.parts) if on_cpu(backend) else 1
-        return _compiled(backend, self.network.layout, parts)
+    def losses(self, state: TrainState, block: Batch, step: int, seed: int) -> Array:
+        """(rows,) losses of the averaged weights, on the batches that `step` has in its block."""
+        index, still = step % self.block, np.zeros(self.block)
+        inputs = self._inputs(still, step - index, range(index, index + 1), seed)
+        # A trained optimizer might be due for costly work, such as SOAP's eigenvectors.
+        averaged = TrainState(state.average, state.average, self._fresh, state.fixed)
+        with placed(self.network.backend):
+            return np.asarray(self._loop(averaged, block, inputs).losses)[index]
 
-    def _runner(
-        self, state: State, values: Array, observed: Array, rates: Array, first_step: int, seed: int
-    ) -> Callable[[State, int, int], tuple[State, Array]]:
-        inputs = self._inputs(state, values, observed, rates, first_step, seed)
+    def traced(self, state: TrainState, block: Batch) -> Jaxpr:
+        """The operations of the loop. JAX keeps the trace for the compilation that follows."""
+        inputs = self._inputs(np.zeros(self.block), 0, range(0), 0)
+        with placed(self.network.backend):
+            return self._loop.trace(state, block, inputs).jaxpr.jaxpr
 
-        def run(packed: State, start: int, stop: int) -> tuple[State, Array]:
-            with placed(self.network.backend):
-                bounds = np.array([start, stop], np.int32)
-                return jax.device_get(self._loop()(packed, *inputs, bounds))
-
-        return run
-
-    def _inputs(
-        self, state: State, values: Array, observed: Array, rates: Array, first_step: int, seed: int
-    ) -> tuple[Parameters, tuple[Array, ...]]:
-        """The fixed parameters, and what each update of a block gets."""
-        backend = self.network.backend
-        steps = first_step + np.arange(self.block)
-        # A key is a pair of words, and the generator is a cipher: (seed, step) needs no mixing.
-        word = np.random.SeedSequence(seed).generate_state(1)[0]
-        inertia = np.interp(steps, *_MOMENTUM_BY_STEP)
-        schedule = [
-            rates * np.sqrt(1 - _SQUARE_MOMENTUM ** (steps + 1)) / (1 - inertia ** (steps + 2)),
-            inertia,
-            rates * self.recipe.decay,
-            np.full(self.block, self.recipe.penalty),
-            1 / np.clip(steps / 10, 1, self.recipe.memory),
-        ]
-        fixed = {name: state[name] for name in self._packing.fixed}
-        block = (
-            np.asarray(values, backend.dtype),
-            np.asarray(observed, bool),
-            np.stack([np.full(self.block, word), steps], 1).astype(np.uint32),
-            np.stack(schedule, 1).astype(backend.dtype),
+    def _inputs(self, rates: Array, first_step: int, span: range, seed: int) -> _Inputs:
+        real = functools.partial(np.asarray, dtype=self.network.backend.dtype)
+        return _Inputs(
+            real(rates),
+            np.asarray(first_step % 2**32, np.uint32),
+            np.array([span.start, span.stop], np.int32),
+            np.random.SeedSequence(seed).generate_state(1),
+            real(self._hyperparameters.penalty),
+            real(self._hyperparameters.average_span),
         )
-        return fixed, block
-
-
-def _renews(step: int) -> bool:
-    return step in _EARLY_RENEWALS or (step > 0 and step % RENEWAL == 0)
-
-
-def _with_new_axes(packed: State) -> State:
-    """Turn each tile's axes so that the spread of its gradients is diagonal in them."""
-    if not np.isfinite(packed["spread"]).all():
-        return packed
-    try:
-        # The same as `eigh` here, which OpenBLAS threads: fifty times slower when a core is busy.
-        turn, sizes, _ = np.linalg.svd(packed["spread"])
-    except np.linalg.LinAlgError:  # LAPACK gives up on about one tile in a million
-        return packed
-    left, right = turn
-    axes = packed["axes"] @ turn
-    return packed | {
-        "axes": 1.5 * axes - 0.5 * axes @ (axes.mT @ axes),  # or rounding errors would pile up
-        "spread": sizes[..., None] * np.eye(TILE, dtype=turn.dtype),
-        "tile_momentum": left.mT @ packed["tile_momentum"] @ right,
-        "tile_square": left.mT**2 @ packed["tile_square"] @ right**2,
-    }
-
-
-def _adam(momentum: Any, square: Any, gradient: Any, inertia: Any) -> tuple[Any, Any, Any]:
-    momentum = inertia * momentum + (1 - inertia) * gradient
-    square = _SQUARE_MOMENTUM * square + (1 - _SQUARE_MOMENTUM) * gradient**2
-    ahead = inertia * momentum + (1 - inertia) * gradient  # Nesterov
-    return momentum, square, ahead * jax.lax.rsqrt(square + 1e-14)
 
 
 @functools.lru_cache(maxsize=KEPT_NETWORKS)
-def _compiled(backend: Backend, layout: Layout, parts: int) -> Callable[..., Any]:
-    network = backend.build(layout)
-    packing = Packing(network.shapes())
-    tiles, entries = packing.tiles(), packing.matrix_entries
-    untile = np.argsort(tiles, None)[tiles.size - entries :]
+def _compiled(
+    network: Trainable, given: "Optimizer | None", weight_decay: float, parts: int
+) -> tuple[Packing, optax.GradientTransformationExtraArgs, jax.stages.Wrapped]:
+    trained = {n: shape for n, shape in network.shapes().items() if not n.startswith(FIXED)}
+    packing = Packing(trained, lambda name: name.endswith(MATRIX))
+    if given is None:
+        soap = scale_by_soap(packing, weight_decay)
+        optimizer = optax.chain(optax.clip_by_global_norm(1), soap, optax.scale(-1))
+    else:
+        optimizer = _on_one_vector(given, packing)
 
-    def objective(weights: Any, fixed: Parameters, values: Any, observed: Any, key: Any) -> Any:
-        key = jax.random.wrap_key_data(key, impl="threefry2x32")
-        losses = network.loss(packing.split(weights) | fixed, values, observed, key)
-        return losses.mean(), losses
+    @jax.jit  # so that it is traced once, for its shapes and for the loop
+    def gradient_of(
+        weights: Vector, fixed: Parameters, block: Batch, inputs: _Inputs, index: Vector
+    ) -> tuple[Vector, Vector]:
+        """The gradient of one update's mean loss with its penalty, and the rows' losses."""
 
-    def gradient_of(weights: Any, fixed: Parameters, values: Any, observed: Any, key: Any) -> Any:
-        of_rows = functools.partial(jax.grad(objective, has_aux=True), weights, fixed)
-        if parts == 1:
-            return of_rows(values, observed, key)
+        @functools.partial(jax.grad, has_aux=True)
+        def of_batch(weights: Vector, number: Vector) -> tuple[Vector, Vector]:
+            batch = jax.tree.map(lambda stack: _at(stack, number), block)
+            # A key is a pair of words, and the generator is a cipher: these need no mixing.
+            counter = parts * inputs.first_step + number.astype(np.uint32)
+            key = jax.random.wrap_key_data(jnp.append(inputs.seed, counter), impl="threefry2x32")
+            losses = network.loss(packing.split(weights) | fixed, batch, key)
+            return losses.mean(), losses
 
-        def add(total: Any, part: Any) -> Any:
-            gradient, losses = of_rows(*part)
+        def add(total: jax.Array, part: jax.Array) -> tuple[jax.Array, Vector]:
+            gradient, losses = of_batch(weights, parts * index + part)
             return total + gradient / parts, losses
 
-        keys = key + np.outer(range(parts), [_ODD_WORD, 0]).astype(np.uint32)
-        cut = (array.reshape(parts, -1, array.shape[-1]) for array in (values, observed))
-        total, losses = jax.lax.scan(add, jnp.zeros_like(weights), (*cut, keys))
-        return total, losses.ravel()
+        if parts == 1:
+            gradient, losses = of_batch(weights, index)
+        else:
+            gradient, losses = jax.lax.scan(add, jnp.zeros_like(weights), jnp.arange(parts))
+        return gradient + inputs.penalty * weights, losses.ravel()
 
-    def update(old: State, transposed: Any, gradient: Any, schedule: Any) -> State:
-        rate, inertia, shrink, penalty, blend = schedule
-        new, weights = dict(old), old["weights"]
-        (left, right), (left_back, right_back) = old["axes"], transposed
-        gradient += penalty * weights
-        norm = jnp.sqrt(gradient @ gradient)
-        gradient = jnp.where(jnp.isfinite(norm), gradient / jnp.maximum(norm, 1), 0)
-        turned = left_back @ (gradient[tiles] * (tiles >= 0)) @ right
-        both = jnp.stack([turned, turned.mT])
-        new["spread"] = 0.98 * old["spread"] + both @ both.mT
-        new["tile_momentum"], new["tile_square"], step = _adam(
-            old["tile_momentum"], old["tile_square"], turned, inertia
-        )
-        new["momentum"], new["square"], rest = _adam(
-            old["momentum"], old["square"], gradient[entries:], inertia
-        )
-        step = (left @ step @ right_back).ravel()[untile]
-        change = jnp.concatenate([rate * step + shrink * weights[:entries], rate * rest])
-        new["weights"] = weights - change
-        new["average"] = old["average"] + blend * (new["weights"] - old["average"])
-        return new
+    def run(state: TrainState, block: Batch, inputs: _Inputs) -> _Carried:
+        def objective(weights: Vector, losses: Vector) -> Vector:
+            return losses.mean() + inputs.penalty / 2 * (weights @ weights)
 
-    def run(packed: State, fixed: Parameters, block: Any, bounds: Any) -> Any:
-        transposed = packed["axes"].mT
+        def update(index: Vector, old: _Carried) -> _Carried:
+            def evaluate(weights: Vector) -> tuple[Vector, Vector]:
+                return gradient_of(weights, state.fixed, block, inputs, index)
 
-        def step(j: Any, carried: Any) -> Any:
-            packed, losses = carried
-            *batch, schedule = (
-                jax.lax.dynamic_index_in_dim(part, j, 0, False, allow_negative_indices=False)
-                for part in block
+            gradient, losses = evaluate(old.weights)
+            change, optimizer_state = optimizer.update(
+                jnp.where(jnp.isfinite(gradient @ gradient), gradient, 0),
+                old.optimizer,
+                old.weights,
+                value=objective(old.weights, losses),
+                value_fn=lambda weights: objective(weights, evaluate(weights)[1]),
             )
-            gradient, found = gradient_of(packed["weights"], fixed, *batch)
-            return update(packed, transposed, gradient, schedule), losses.at[j].set(found)
+            weights = optax.apply_updates(old.weights, _at(inputs.rates, index) * change)
+            # The average spans the last tenth of the updates so far, up to a limit.
+            step = inputs.first_step.astype(weights.dtype) + index.astype(weights.dtype)
+            span = jnp.clip(step / 10, 1, inputs.average_span)
+            average = optax.incremental_update(weights, old.average, 1 / span)
+            return _Carried(weights, average, optimizer_state, old.losses.at[index].set(losses))
 
-        losses = jnp.zeros(block[1].shape[:2], packed["weights"].dtype)
-        return jax.lax.fori_loop(bounds[0], bounds[1], step, (packed, losses))
+        start, stop = inputs.bounds
+        _, rows = gradient_of.eval_shape(state.weights, state.fixed, block, inputs, start)
+        losses = jnp.zeros((len(inputs.rates), *rows.shape), rows.dtype)
+        carried = _Carried(state.weights, state.average, state.optimizer, losses)
+        return jax.lax.fori_loop(start, stop, update, carried)
 
-    return jitted(run, quickly=True)
+    return packing, optimizer, cast(jax.stages.Wrapped, jitted(run, quickly=True))
+
+
+def _at(stack: Vector, index: Vector) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(stack, index, 0, False, allow_negative_indices=False)
+
+
+def _on_one_vector(optimizer: Optimizer, packing: Packing) -> optax.GradientTransformationExtraArgs:
+    """A user's optimizer sees the parameters by name, and the loss, as line searches need it."""
+    inner = optax.with_extra_args_support(optimizer)
+
+    def update(
+        gradient: Vector,
+        state: optax.OptState,
+        weights: Vector,
+        *,
+        value: Vector,
+        value_fn: Callable[[Vector], Vector],
+    ) -> tuple[Vector, optax.OptState]:
+        by_name = packing.split(gradient)
+        change, new = inner.update(
+            by_name,
+            state,
+            packing.split(weights),
+            value=value,
+            grad=by_name,
+            value_fn=lambda parameters: value_fn(packing.join(parameters)),
+        )
+        return packing.join(change), new
+
+    return optax.GradientTransformationExtraArgs(
+        lambda weights: inner.init(packing.split(jnp.asarray(weights))), update
+    )

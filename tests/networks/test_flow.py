@@ -5,7 +5,9 @@ import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import anyio
 import jax
 import numpy as np
 import pytest
@@ -14,12 +16,17 @@ from scipy import special, stats
 from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
 from foerster_async.data.masks import MaskSampler
 from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.fitted.state import averaged, initial_state
 from foerster_async.networks.contract import FIXED
 from foerster_async.networks.devices import placed
 from foerster_async.networks.flow import Flow, loss
 from foerster_async.networks.flow.pruning import used_units
 from foerster_async.networks.flow.structure import Structure
-from foerster_async.training.updates import Updater, averaged
+from foerster_async.runtime import jobs
+from foerster_async.training.budget import Budget
+from foerster_async.training.feed import stacked
+from foerster_async.training.fit import Trained, fit
+from foerster_async.training.schedule import Schedule
 
 
 def layout_of(*variables, exchangeable=(), trials=()):
@@ -256,15 +263,21 @@ def test_patches_cover_the_data_and_neighbours_are_adjacent():
 def trained(layout, simulate, updates, batch=128):
     rng = np.random.default_rng(0)
     network = Flow().sized(layout, None).build(layout)
-    recipe = dataclasses.replace(network.recipe(None), batch=batch)
-    updater, masks = Updater(network, recipe), MaskSampler(layout, None)
-    state = updater.start(network.initialize(rng, simulate(rng, 4000)))
-    size, shape = updater.block * recipe.batch, (updater.block, recipe.batch, -1)
-    for first in range(0, updates, updater.block):
-        left = 1 - (first + np.arange(updater.block)) / updates
-        data = simulate(rng, size).reshape(shape), masks.draw(rng, size)[0].reshape(shape)
-        state, _ = updater.advance(state, *data, recipe.rate * left, first, 0, updater.block, 0)
-    return network, averaged(state)
+    usual = dataclasses.replace(network.hyperparameters(None), batch=batch, updates=updates)
+    start = initial_state(network.initialize(rng, simulate(rng, 4000)), "float32")
+    masks = MaskSampler(layout, None)
+
+    def block(number, count):
+        return stacked(simulate(rng, count * batch), masks.draw(rng, count * batch)[0], batch)
+
+    def work(job):
+        rows = SimpleNamespace(block=block, refills=lambda *_: False)
+        schedule = Schedule(Budget(), usual, None)
+        return fit(
+            network, rows, None, Trained(start), schedule=schedule, cases=None, seed=0, job=job
+        )
+
+    return network, averaged(anyio.run(jobs.run, work).state)
 
 
 def test_it_learns_the_conditionals_and_marginals_of_a_normal():

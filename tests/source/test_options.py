@@ -7,6 +7,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async.source import learning
+from foerster_async.training.updates import Updater
 from tests.source.populations import BlackBox, em_iterates
 from tests.source.samples import make
 
@@ -22,9 +23,9 @@ def fits(monkeypatch):
     """The rows and the receipt of each fit of a network."""
     found, run = [], learning.run
 
-    def recorded(network, recipe, state, feed, *rest):
-        result = run(network, recipe, state, feed, *rest)
-        found.append((feed.rows, result[1].updates, recipe.batch))
+    def recorded(network, usual, state, feed, *rest):
+        result = run(network, usual, state, feed, *rest)
+        found.append((feed.rows, result[1].updates, usual.batch))
         return result
 
     monkeypatch.setattr(learning, "run", recorded)
@@ -86,14 +87,14 @@ async def test_the_budget_holds_for_each_fit_also_after_loading(readings, fits, 
 async def test_compiling_takes_nothing_from_a_budget_in_seconds(
     noisy_task, readings, fits, monkeypatch
 ):
-    clock, advance, compiled = [0.0], learning.Updater.advance, set()
+    clock, advance, compiled = [0.0], Updater.advance, set()
 
-    def timed(updater, state, values, observed, rates, first, start, stop, seed):
-        clock[0] += 0.01 * (stop - start) + 100 * (updater.network not in compiled)
+    def timed(updater, state, block, rates, first, span, seed):
+        clock[0] += 0.01 * len(span) + 100 * (updater.network not in compiled)
         compiled.add(updater.network)
-        return advance(updater, state, values, observed, rates, first, start, stop, seed)
+        return advance(updater, state, block, rates, first, span, seed)
 
-    monkeypatch.setattr(learning.Updater, "advance", timed)
+    monkeypatch.setattr(Updater, "advance", timed)
     monkeypatch.setattr(learning.Job, "seconds", property(lambda job: clock[0]))
     await fa.estimate_source(
         noisy_task, readings, rounds=1, simulations=400, budget=fa.Budget(seconds=0.5)

@@ -58,7 +58,12 @@ async def test_kept_artifacts_open_and_draw_as_they_did(name):
     alone, joined = fa.thaw(kept(name)), fa.thaw(kept(name), await make.compiled())
     for fitted in alone, joined:
         assert fitted.assessment == fa.Assessment(True, {"note": ["kept", 1.5]})
-        assert holds_all_of(payload_of(fa.freeze(fitted)), payload_of(kept(name)))
+        new, old = payload_of(fa.freeze(fitted)), payload_of(kept(name))
+        for part in "scaling", "familiar", "outcome", "receipt", "provenance", "notes":
+            assert holds_all_of(new[part], old[part])
+        assert holds_all_of(new["problem"]["schema"], old["problem"]["schema"])
+        parameters = [pair for pair in old["state"]["pairs"] if "/" in pair[0]]
+        assert new["state"]["pairs"] == parameters
         assert_same_draws(await make.draws(fitted), name)
     posterior = await fa.infer(joined, {}, draws=5, exact=False)
     np.testing.assert_allclose(posterior["wait"], 1 / posterior["rate"])

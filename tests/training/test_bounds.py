@@ -9,8 +9,8 @@ import foerster_async as fa
 from examples import influenza
 from examples.benchmarks import tasks
 from foerster_async import dist, sample
-from foerster_async.networks.contract import Recipe
-from foerster_async.training.loop import Loop
+from foerster_async.networks.contract import Hyperparameters
+from foerster_async.training import session
 from foerster_async.training.schedule import Schedule
 
 train = importlib.import_module("foerster_async.training.train")
@@ -28,15 +28,15 @@ def planned(monkeypatch):
     class Planned(Exception):
         pass
 
-    def run(loop, *_):
-        raise Planned(loop._schedule.end)
+    def fit(*_, schedule, **__):
+        raise Planned(schedule.end)
 
     async def updates(task, **settings):
         with pytest.raises(Planned) as caught:
             await fa.train(task, **settings)
         return caught.value.args[0]
 
-    monkeypatch.setattr(Loop, "run", run)
+    monkeypatch.setattr(session, "fit", fit)
     return updates
 
 
@@ -55,8 +55,8 @@ async def test_larger_rows_and_networks_get_fewer_updates_unless_a_budget_is_giv
 
 
 def test_a_shortened_run_anneals_within_its_own_length():
-    schedule = Schedule(fa.Budget(), Recipe(64, 0.01, 8000), None, 0, None, affordable=500)
-    assert schedule.rates(np.array([100, 300, 500]), 0) == pytest.approx([0.01, 0.005, 0])
+    schedule = Schedule(fa.Budget(), Hyperparameters(64, 0.01, 8000), None, 0, None, affordable=500)
+    assert schedule.rates(np.array([100, 300, 500]), 0, False) == pytest.approx([0.01, 0.005, 0])
 
 
 async def test_a_shortened_run_repeats_and_is_undertrained_until_it_is_made_up(

@@ -8,10 +8,10 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
-from foerster_async.networks.contract import Recipe
+from foerster_async.networks.contract import Hyperparameters
 from foerster_async.runtime.jobs import Job
 from foerster_async.training import feed
-from foerster_async.training.schedule import Schedule, Verdict
+from foerster_async.training.schedule import Schedule, Stall
 from foerster_async.training.updates import Updater
 from tests.models import gaussian
 
@@ -289,8 +289,12 @@ async def test_a_model_that_is_surer_than_its_holdout_allows_is_widened(gaussian
     assert 0.58 < sds[1] < 0.8
 
 
-@pytest.mark.parametrize(("best", "rewinds"), [(400, True), (700, False)])
-def test_overfitting_rewinds_unless_that_would_repeat_the_same_steps(best, rewinds):
-    schedule = Schedule(fa.Budget(), Recipe(batch=64, rate=0.01, updates=1000), 5000, 0, None)
-    verdicts = {schedule.judge(step, abs(step - best)) for step in range(20, 1001, 20)}
-    assert (Verdict.REWIND in verdicts) is rewinds
+@pytest.mark.parametrize(("best", "stop"), [(100, 180), (400, 560), (800, None)])
+def test_a_bank_is_overfitted_once_the_best_check_lies_far_enough_back(best, stop):
+    def stops_at(rows):
+        schedule, stall = Schedule(fa.Budget(), Hyperparameters(64, 0.01, 1000), rows), Stall()
+        for step in range(20, 1001, 20):
+            if schedule.stops(stall := schedule.stall_after(stall, step, abs(step - best)), step):
+                return step
+
+    assert (stops_at(5000), stops_at(None)) == (stop, None)

@@ -100,7 +100,7 @@ async def test_a_checkpoint_never_holds_weights_that_are_not_finite(
 
     def spoiled(*args):
         state, losses = advance(*args)
-        return {name: array * np.nan for name, array in state.items()}, losses
+        return state._replace(weights=state.weights * np.nan), losses
 
     monkeypatch.setattr(Updater, "advance", spoiled)
     with pytest.raises(ZeroDivisionError):

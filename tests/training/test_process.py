@@ -53,9 +53,8 @@ def test_networks_and_their_code_are_let_go(brief):
     for width in range(1, 3 * KEPT_NETWORKS):
         for kind in fa.backends.Flow, fa.backends.GSDM:
             backend = kind(width=width).sized(layout, None)
-            references += map(
-                weakref.ref, (backend.build(layout), updates._compiled(backend, layout, 1))
-            )
+            *_, loop = updates._compiled(network := backend.build(layout), None, 0.0, 1)
+            references += map(weakref.ref, (network, loop))
     gc.collect()
     assert sum(reference() is not None for reference in references) <= 3 * KEPT_NETWORKS
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from foerster_async.data.layout import Layout
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import FIXED, Network, Parameters, Recipe
+from foerster_async.networks.contract import FIXED, Hyperparameters, Network, Parameters
 from foerster_async.networks.devices import jitted, on_cpu, placed
 from foerster_async.networks.diffusion import GSDM
 from foerster_async.networks.diffusion.gaussian import STORED, Gaussian
@@ -74,14 +74,16 @@ class Diffusion(Network):
         tokens, most = (tokens, 512) if on_cpu(self.backend) else (_ACCELERATOR_TOKENS, 1024)
         return int(np.clip(tokens // self._cost, 2, most))
 
-    def recipe(self, rows: int | None) -> Recipe:
+    def hyperparameters(self, rows: int | None) -> Hyperparameters:
         batch = int(np.clip(max(2048 / self._cost, 256 / self._cost**0.5), 2, 384))
         size = (self.backend.width or 32) / 32 * (self.backend.layers or 4) / 4
         parts = min(math.ceil(batch * self._cost * size / _TRAINED_TOKENS), batch)
         rate = 0.005 * min(1, 32 / (self.backend.width or 32)) ** 0.5
         sound = self.backend.attention != "masked" and not self._finite.any()
         updates = 1800 if rows else 2500
-        return Recipe(batch // parts * parts, rate, updates, parts=parts, starts_sound=sound)
+        return Hyperparameters(
+            batch // parts * parts, rate, updates, parts=parts, starts_sound=sound
+        )
 
     def shapes(self) -> Shapes:
         channels, order = len(self._tokens.slot), self._regressions.order
@@ -96,9 +98,8 @@ class Diffusion(Network):
         fixed = {FIXED + name: value.astype(dtype) for name, value in base.items()}
         return self._transformer.initialize(rng, dtype) | fixed
 
-    def loss(
-        self, parameters: Parameters, values: jax.Array, observed: jax.Array, key: jax.Array
-    ) -> jax.Array:
+    def loss(self, parameters: Parameters, batch: Any, key: jax.Array) -> jax.Array:
+        values, observed = batch
         data = self._channels(values)
         rows = len(values)
         normals = jax.random.normal(key, (2 * len(data) + 1, rows), values.dtype)

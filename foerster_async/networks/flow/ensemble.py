@@ -32,11 +32,11 @@ class Ensemble(FlowNetwork):
             for name, first in members[0].items()
         }
 
-    def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any:
+    def loss(self, parameters: Parameters, batch: Any, key: Any) -> Any:
         """The value is the mixture's, which the holdout judges. Each member learns on its own."""
         import jax
 
         axes = {name: None if name.startswith(FIXED) else 0 for name in parameters}
-        each = jax.vmap(super().loss, (axes, None, None, None))(parameters, values, observed, key)
+        each = jax.vmap(super().loss, (axes, None, None))(parameters, batch, key)
         still = jax.lax.stop_gradient(each)
         return math.log(self.flows) - log_sum_exp(-still) + (each - still).sum(0)

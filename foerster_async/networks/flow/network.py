@@ -8,7 +8,7 @@ import numpy as np
 
 from foerster_async.data.layout import Layout, probits_of
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Network, Parameters, Recipe
+from foerster_async.networks.contract import Hyperparameters, Network, Parameters
 from foerster_async.networks.flow import box
 from foerster_async.networks.flow.decoder import Decoder
 from foerster_async.networks.flow.encoder import Encoder
@@ -46,7 +46,7 @@ class FlowNetwork(Network):
         most = min(_CHUNK_COLUMNS // len(self.structure.column_place), _CHUNK)
         self._most_rows = max(most // self.flows, 1)
 
-    def recipe(self, rows: int | None) -> Recipe:
+    def hyperparameters(self, rows: int | None) -> Hyperparameters:
         return default_recipe(self.layout, rows, self.encoder.width, self.encoder.depth, self.flows)
 
     def shapes(self) -> Shapes:
@@ -60,9 +60,10 @@ class FlowNetwork(Network):
         parameters |= self.encoder.fit(x)
         return {name: value.astype(self.backend.dtype) for name, value in parameters.items()}
 
-    def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any:
+    def loss(self, parameters: Parameters, batch: Any, key: Any) -> Any:
         from foerster_async.networks.flow.loss import loss
 
+        values, observed = batch
         return loss(self.encoder, self.decoder, parameters, values, observed, key)
 
     def prepared(self, parameters: Parameters) -> Parameters:

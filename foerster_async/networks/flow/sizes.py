@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from foerster_async.data.layout import TARGET, Layout
-from foerster_async.networks.contract import Recipe
+from foerster_async.networks.contract import Hyperparameters
 
 _TINY, _SMALL = 3, 6
 """Breadths up to which a task gets a smaller network."""
@@ -52,7 +52,7 @@ def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> di
 
 def default_recipe(
     layout: Layout, rows: int | None, width: int, depth: int, members: int
-) -> Recipe:
+) -> Hyperparameters:
     rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
     batch = 512 if layout.slots <= _TINY else 256 if layout.slots <= _FEW_SLOTS else 128
     if (columns := int(np.maximum(layout.classes, 1).sum())) > _LONG_ROW:
@@ -62,10 +62,10 @@ def default_recipe(
     updates = min(500 * max(_breadth(layout), _TINY) * harder, _MOST_UPDATES)
     size = members * max(width * depth / _LARGE_ENCODER, 1)
     recipe = functools.partial(
-        Recipe, batch, rate, parts=2 ** max(math.ceil(math.log2(size / 2)), 0)
+        Hyperparameters, batch, rate, parts=2 ** max(math.ceil(math.log2(size / 2)), 0)
     )
     if rows is None and updates == _MOST_UPDATES:  # what is left at the end is mostly noise
-        return recipe(updates, memory=500, annealed=0.95)
+        return recipe(updates, average_span=500, annealed=0.95)
     if rows is None:
         return recipe(updates)
     updates = min(max(_PASSES * rows // batch, 300), 2 * updates)

@@ -9,6 +9,7 @@ import numpy as np
 
 from foerster_async.data.codec import Codec, Columns
 from foerster_async.data.tables import Table
+from foerster_async.fitted.state import averaged, initial_state
 from foerster_async.model.supports import Array
 from foerster_async.networks.contract import FIXED, Parameters
 from foerster_async.runtime.jobs import Job
@@ -21,7 +22,6 @@ from foerster_async.source.baselines.surrogate import Surrogate
 from foerster_async.source.randomness import new_seed
 from foerster_async.source.state import SINGLE_ROUND, Plan, State
 from foerster_async.training.feed import Cases, Encoded, Feed
-from foerster_async.training.updates import Updater, averaged
 
 SURROGATE_PASSES, SURROGATE_UPDATES = 40, (200, 2000)
 UPDATES_A_ROUND, UPDATES_IN_ALL = 250, 2000
@@ -36,7 +36,9 @@ def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
 
     surrogate, simulated = Surrogate(layout), _continuous(codec, rows, rng)
     masks = learning.masks_of(problem, real, MASKS) if generator.reads_gaps else ~targets[None]
-    feed, cases = learning.masked_feed(codec, Encoded(simulated, simulated), masks, rng)
+    feed, cases = learning.masked_feed(
+        codec, Encoded(simulated, simulated), masks, surrogate.batch, rng
+    )
     updates = int(np.clip(SURROGATE_PASSES * count // surrogate.batch, *SURROGATE_UPDATES))
     likelihood = _minimised(surrogate, {}, feed, cases, updates, count, plan, rng, job)
 
@@ -51,7 +53,7 @@ def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
     observed = codec.slots.mask(real.present, real.rows)[order]
     fixed = {FIXED + name: value for name, value in likelihood.items()}
     updates = UPDATES_IN_ALL if method in SINGLE_ROUND else UPDATES_A_ROUND
-    pairs = learning.Pairs(values, observed, new_seed(rng))
+    pairs = learning.Pairs(values, observed, new_seed(rng), generator.batch)
     weights = _minimised(generator, fixed, pairs, None, updates, size, plan, rng, job)
 
     old = values[:, targets]
@@ -79,6 +81,7 @@ def _minimised(
     rng: np.random.Generator,
     job: Job,
 ) -> Parameters:
-    network, recipe = objective.as_network(), objective.recipe(updates, rows)
-    state = Updater(network, recipe).start(objective.initialize(rng) | fixed)
-    return averaged(learning.run(network, recipe, state, feed, cases, plan.budget, rng, job)[0])
+    usual = objective.hyperparameters(updates, rows)
+    state = initial_state(objective.initialize(rng) | fixed, objective.backend.dtype)
+    trained = learning.run(objective, usual, state, feed, cases, plan.budget, rng, job)
+    return averaged(trained.state)

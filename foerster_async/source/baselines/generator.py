@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 
-from foerster_async.networks.contract import FIXED, Parameters
+from foerster_async.networks.contract import FIXED, Batch, Parameters
 from foerster_async.networks.layers import Shapes
 from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
 from foerster_async.source.baselines.surrogate import Surrogate
@@ -31,7 +31,8 @@ class Generator(Objective):
             parameters, draws.__array_namespace__().concat([draws, noise], axis=1)
         )
 
-    def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any:
+    def loss(self, parameters: Parameters, batch: Batch, key: Any) -> Any:
+        values, observed = batch
         first, second = jax.random.split(key)
         draws = values[:, self.targets]
         targets = self.move(parameters, draws, jax.random.normal(first, draws.shape))

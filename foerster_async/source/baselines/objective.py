@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
+from foerster_async.backends import Flow
 from foerster_async.data.layout import TARGET, Layout
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import FIXED, Network, Parameters, Recipe
+from foerster_async.networks.contract import FIXED, Backend, Batch, Hyperparameters, Parameters
 from foerster_async.networks.layers import Shapes, dense, dense_shapes, initial, silu
 
 WIDTH = 64
@@ -17,11 +18,11 @@ _PRIOR_PRECISION = 10
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """It stands in for both the settings and the network, so equal ones share compiled code."""
+    """Equal ones share compiled code."""
 
     layout: Layout
-    dtype: ClassVar[str] = "float32"
-    device: ClassVar[None] = None
+    backend: ClassVar[Backend] = Flow()
+    """Only for its precision and its device."""
     rate: ClassVar[float]
 
     @property
@@ -32,14 +33,14 @@ class Objective(ABC):
     def shapes(self) -> Shapes: ...
 
     @abstractmethod
-    def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any: ...
+    def loss(self, parameters: Parameters, batch: Batch, key: Any) -> Any: ...
 
     def initialize(self, rng: np.random.Generator) -> Parameters:
         trained = {name: s for name, s in self.shapes().items() if not name.startswith(FIXED)}
-        return initial(rng, trained, self.dtype, zero=("last", "skip"))
+        return initial(rng, trained, self.backend.dtype, zero=("last", "skip"))
 
-    def recipe(self, updates: int, rows: int) -> Recipe:
-        return Recipe(self.batch, self.rate, updates, penalty=_PRIOR_PRECISION / rows)
+    def hyperparameters(self, updates: int, rows: int) -> Hyperparameters:
+        return Hyperparameters(self.batch, self.rate, updates, penalty=_PRIOR_PRECISION / rows)
 
     @property
     def targets(self) -> Array:
@@ -48,16 +49,6 @@ class Objective(ABC):
     @property
     def data(self) -> Array:
         return np.flatnonzero(self.layout.role != TARGET)
-
-    @property
-    def backend(self) -> Self:
-        return self
-
-    def build(self, layout: Layout) -> Self:
-        return self
-
-    def as_network(self) -> Network:
-        return cast(Network, self)
 
 
 def perceptron_shapes(inputs: int, outputs: int) -> Shapes:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.networks.contract import Parameters
+from foerster_async.networks.contract import Batch, Parameters
 from foerster_async.networks.layers import Shapes
 from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
 
@@ -38,7 +38,8 @@ class Surrogate(Objective):
         parameters["last/b"] += 0.1 * rng.standard_normal(parameters["last/b"].shape, np.float32)
         return parameters
 
-    def loss(self, parameters: Parameters, values: Any, observed: Any, key: Any) -> Any:
+    def loss(self, parameters: Parameters, batch: Batch, key: Any) -> Any:
+        values, observed = batch
         x, seen = (part[:, None, self.data] for part in (values, observed))
         return -self.log_density(parameters, values[:, self.targets], x, seen)[:, 0]
 

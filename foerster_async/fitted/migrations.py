@@ -1,0 +1,22 @@
+"""Brings a model's record from formats 1 and 2 to today's, while it is still plain data.
+
+The reader calls `model_from_2` on each older model, also those inside a source. Format 1 differs
+from format 2 only by fields that it lacks, which take their defaults. The records of the problem
+and the program have their own steps, in `compiler/migration.py`.
+"""
+
+from typing import Any
+
+Record = dict[str, Any]
+
+_OLD_OPTIMIZER = "momentum", "square", "tile_momentum", "tile_square", "axes", "spread"
+
+
+def model_from_2(model: Record) -> None:
+    """Changes the record in place."""
+    # The optimizer's arrays had another layout. Without them, training starts its moments afresh.
+    state = model["state"]
+    state["pairs"] = [pair for pair in state["pairs"] if pair[0] not in _OLD_OPTIMIZER]
+    provenance = model["provenance"]
+    if provenance["bank"] == "source":  # which stood where a bank's fingerprint does
+        provenance |= {"bank": None, "from_source": True}
