@@ -10,7 +10,7 @@ import numpy as np
 
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
-from foerster_async.data.bank import by_stem, lookup
+from foerster_async.data.bank import lookup
 from foerster_async.data.frames import json_ready, to_pandas
 from foerster_async.data.members import Members
 from foerster_async.data.ordering import in_given_order
@@ -24,7 +24,6 @@ from foerster_async.model import supports
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, Names, as_name, label
 from foerster_async.model.supports import Array
-from foerster_async.parsing.containers import without_labels
 from foerster_async.runtime import jobs
 from foerster_async.runtime.display import Card, Displayed
 
@@ -266,24 +265,16 @@ class Posterior(Displayed):
     ) -> Any:
         """The draws, stems stacked, and the observed values with NaN at their gaps.
 
-        In a task with targets, data whose gaps were filled in are in `predictions`.
-        An axis is named for its `repeat` or its site, unless `dims` names a site's axes. `coords`
-        labels the entries of an axis.
+        In a task with targets, data whose gaps were filled in are in `predictions`. `fa.to_arviz`
+        adds what ArviZ's predictive plots, `loo` and sensitivity tools need.
+
+        Args:
+            dims: For some sites, a name for each axis. A plate's axis has its name by default.
+            coords: For some axes, a label for each entry. A plate's has its members' labels.
         """
-        names = self.problem.names
-        seen = {
-            name: self.without_absent(
-                name, without_labels(np.ma.masked_array(values, ~self.observation.present[name]))
-            )
-            for name, values in self.observation.values.items()
-        }
-        observed = exports.observed_data(self.problem, seen)
-        drawn = by_stem(
-            {n: self.without_absent(n, c) for n, c in self.columns.items()}, self, names
-        )
-        filled = {n: drawn.pop(n) for n in observed if n in drawn and self.problem.targets}
-        groups = {"posterior": drawn, "predictions": filled}
-        return exports.to_arviz(self.problem, groups, observed, dims or {}, coords or {})
+        export = exports.of_posterior(self, dims, coords, bool(self.problem.targets))
+        export.add("observed_data", exports.observed(self, export))
+        return export.container()
 
     def _card(self) -> Card:
         return self.summary()._card(f"Posterior of {self.draws:,} draws")

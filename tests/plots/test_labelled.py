@@ -9,7 +9,6 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
-from foerster_async.inference.exports import observed_data
 from foerster_async.inference.summary import Statistics, Summary
 from tests.inference.untrained import untrained
 
@@ -63,7 +62,9 @@ def test_a_summary_says_its_kind_between_its_table_and_its_warnings():
     assert "Exact: &lt;weighed&gt;.</p><p" in summary._repr_html_()
 
 
-def test_a_site_that_was_left_out_is_a_gap_in_its_observed_stem():
+async def test_a_site_that_was_left_out_is_a_gap_in_its_observed_stem():
     task = fa.boundary(None, id="y", schema={n: fa.support.Real() for n in ("t", *DRAWS)})
-    data = observed_data(task.problem, {("size", 10): np.array([5.0]), ("size", 2): np.ones(1)})
-    np.testing.assert_equal(data, {"size": np.array([np.nan, 1, np.nan, 5])})
+    draws = {name: [0.0] for name in ("t", ("size", 1), ("size", 3))}
+    posterior = await fa.Posterior.from_columns(task, draws, {("size", 10): 5, ("size", 2): 1})
+    data = posterior.to_arviz().observed_data["size"]
+    np.testing.assert_equal(data.to_numpy(), [np.nan, 1, np.nan, 5])
