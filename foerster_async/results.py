@@ -22,15 +22,21 @@ from foerster_async.training.optimizers import Optimizer
 
 
 def freeze(fitted: Fitted | Source) -> bytes:
-    """A model or a source as bytes that hold data only: no pickle, no code, no device handle."""
+    """A model or a source as bytes that hold data only: no pickle, no code, no device handle.
+
+    Args:
+        fitted: What `train` or `estimate_source` gave.
+    """
     return storage.freeze(fitted.state) if isinstance(fitted, Source) else files.freeze(fitted)
 
 
 def thaw(data: bytes, task: Task | None = None, *, device: str | None = None) -> Any:
-    """The `Fitted` or `Source` that `freeze` wrote. With its `task` it can also be resumed.
+    """The `Fitted` or `Source` that `freeze` wrote.
 
-    A model runs on `device`, or else on JAX's default one, unless it was trained with
-    `device="cpu"`.
+    Args:
+        data: The bytes.
+        task: The task that it was made for. Only resuming, simulating and encoders need it.
+        device: Where a model runs. The default is JAX's, unless it was trained with `device="cpu"`.
     """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidTypeError(
@@ -40,15 +46,23 @@ def thaw(data: bytes, task: Task | None = None, *, device: str | None = None) ->
 
 
 async def save(fitted: Fitted | Source, path: PathLike) -> None:
-    """Write a model or a source. The file is replaced whole or not at all, even if cancelled."""
+    """Write a model or a source. The file is replaced whole or not at all, even if cancelled.
+
+    Args:
+        fitted: What `train` or `estimate_source` gave.
+        path: The file to write. Missing folders are made.
+    """
     target = as_path("path", path)
     await jobs.run(lambda _: write_atomically(target, freeze(fitted)))
 
 
 async def load(path: PathLike, task: Task | None = None, *, device: str | None = None) -> Any:
-    """`thaw` a saved `Fitted` or `Source`, or a checkpoint. Cancellation propagates.
+    """Read a saved `Fitted` or `Source`, or a checkpoint. Cancellation propagates.
 
-    `infer`, `sample` and `log_prob` need no `task`.
+    Args:
+        path: The file.
+        task: The task that it was made for. Only resuming, simulating and encoders need it.
+        device: Where a model runs. The default is JAX's, unless it was trained with `device="cpu"`.
     """
     target = as_path("path", path)
     return await jobs.run(
@@ -86,12 +100,16 @@ async def resume(
 async def resume(fitted: Fitted | Source, **options: Any) -> Fitted | Source:
     """Continue a model or a source. Cancellation writes `checkpoint`, then propagates.
 
-    A model trains for `budget` more, from its selected state, with its scaling and optimizer state.
-    Generated rows are made again; a bank that was supplied must be given again, as `simulations`,
-    and so must a `holdout` bank. Any validation is cleared.
+    A model goes on from its selected state, with its scaling and its optimizer's state, and loses
+    any validation. A source finishes as it was planned.
 
-    A source finishes as it was planned, or runs `rounds` more than it has, on `executor`. It needs
-    its `observations` again only if they were too large to be saved with it.
+    Args:
+        fitted: A model or a source that has its task.
+        **options: Both take `executor`, `concurrency`, `on_progress` and `checkpoint`, as at first.
+            A model takes a `budget` for this run, and `optimizer` and `failures`, which default to
+            the last run's. A bank, a holdout bank or a store that it learned from must be given
+            again, as `simulations`, `holdout` or `store`. A source takes a number of further
+            `rounds`, and its `observations` and `nan` if they were too large to be saved with it.
     """
     carry_on: Any = resume_source if isinstance(fitted, Source) else train.resume
     for name in options.keys() - carry_on.__kwdefaults__.keys():

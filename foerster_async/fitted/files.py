@@ -23,7 +23,7 @@ from foerster_async.fitted.model import MAX_CASES, OUTCOMES, Assessment, Fitted,
 from foerster_async.fitted.novelty import Familiar
 from foerster_async.fitted.state import OPTIMIZER, names_in_state
 from foerster_async.model import supports
-from foerster_async.model.supports import Array, Embedding, Finite, Simplex
+from foerster_async.model.supports import Array, Embedding, Finite
 from foerster_async.networks.contract import Backend
 from foerster_async.networks.devices import find_device
 from foerster_async.runtime import records
@@ -37,11 +37,9 @@ KIND = "model"
 MAX_COLUMNS = 2**22
 """Of numbers and labels in a row. Building a network's description takes memory for each."""
 
-VARIANTS: dict[str, tuple[type, Any]] = {
-    **{k.__name__: (k, k) for k in (Flow, GSDM, supports.Real, supports.Positive)},
-    **{k.__name__: (k, k) for k in (supports.Interval, supports.Finite, supports.Count)},
-    "Simplex": (Simplex, lambda k, shape: Simplex(k, shape[:-1])),
-    "Embedding": (Embedding, lambda size, encoder, shape: Embedding(size, encoder)),
+VARIANTS: records.Variants = {
+    **{kind.__name__: (kind, kind) for kind in (Flow, GSDM)},
+    **supports.STORED,
 }
 
 
@@ -198,7 +196,7 @@ def _check_size(problem: Problem, scaling: Scaling) -> None:
         for v in problem.schema.values()
     ]
     elements = sum(size for size, _ in sizes)
-    require(elements <= min(MAX_ELEMENTS, 2 * scaling.centre.size), "size")
+    require(elements <= min(MAX_ELEMENTS, 4 * scaling.centre.size), "size")
     require(sum(size * labels for size, labels in sizes) <= MAX_COLUMNS, "size")
 
 

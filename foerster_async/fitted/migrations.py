@@ -1,4 +1,4 @@
-"""Brings a model's record from formats 1 and 2 to today's, while it is still plain data.
+"""Brings the records of models and sources from formats 1 and 2 to today's, as plain data.
 
 The reader calls `model_from_2` on each older model, also those inside a source. Format 1 differs
 from format 2 only by fields that it lacks, which take their defaults. The records of the problem
@@ -10,6 +10,12 @@ from typing import Any
 Record = dict[str, Any]
 
 _OLD_OPTIMIZER = "momentum", "square", "tile_momentum", "tile_square", "axes", "spread"
+_SOURCE_FIELDS = {
+    "plan": "settings",
+    "reach": "margins",
+    "origin": "initial_moments",
+    "spare": "reusable_rows",
+}
 
 
 def model_from_2(model: Record) -> None:
@@ -20,3 +26,10 @@ def model_from_2(model: Record) -> None:
     provenance = model["provenance"]
     if provenance["bank"] == "source":  # which stood where a bank's fingerprint does
         provenance |= {"bank": None, "from_source": True}
+
+
+def source_from_2(source: Record) -> None:
+    """Changes the record in place. Only names differ."""
+    for old, new in _SOURCE_FIELDS.items():
+        source[new] = source.pop(old)
+    source["settings"]["type"] = "Settings"

@@ -1,6 +1,8 @@
 """Dataclasses as versioned, checksummed msgpack that holds data only.
 
 Reading follows the type annotations, so a file can only ever become the types that were asked for.
+A record of an older version first passes through its class's `from_older`, if it has one, which
+changes the plain data in place.
 """
 
 import contextlib
@@ -14,7 +16,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgpack
@@ -23,6 +25,8 @@ import numpy as np
 from foerster_async.errors import FoersterError, StorageError
 
 T = TypeVar("T")
+Variants = Mapping[str, tuple[type, Callable[..., object]]]
+"""For each stored subclass of an abstract class, by name: the class, and what builds it."""
 
 FORMAT, VERSION = "foerster_async", 3
 """One version for all kinds of file. A changed field of any stored record raises it."""
@@ -38,10 +42,11 @@ _SCALARS = (bool, int, float, str, bytes, types.NoneType)
 _DTYPES = "|b1 |i1 <i2 <i4 <i8 |u1 <u2 <u4 <u8 <f2 <f4 <f8 <c8 <c16".split()  # noqa: SIM905
 _COLLECTIONS = {"list": list, "set": set, "frozenset": frozenset}
 _ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
+_CAUSED_BY_DATA = FoersterError, ValueError, TypeError, IndexError, AttributeError, ArithmeticError
 _UNICODE = "surrogatepass"
 
 
-def seal(kind: str, version: int, record: Any) -> bytes:
+def seal(kind: str, version: int, record: object) -> bytes:
     payload = msgpack.packb(_plain(record, 0), default=_piece, unicode_errors=_UNICODE)
     if len(payload) > MAX_BYTES:
         raise StorageError(f"This {kind} is over the limit of {MAX_BYTES // 2**20:,} MiB.")
@@ -84,9 +89,9 @@ def unseal(data: bytes, kind: str, version: int, source: str) -> tuple[int, Any]
 
 
 def read(
-    unsealed: tuple[int, Any], kind: type[T], source: str, variants: Mapping[str, Any] | None = None
+    unsealed: tuple[int, Any], kind: type[T], source: str, variants: Variants | None = None
 ) -> T:
-    """What `unseal` gave, as a `kind`. `variants` builds the subclasses of abstract classes."""
+    """What `unseal` gave, as a `kind`."""
     version, plain = unsealed
     with checking(source):
         return _Reader(variants or {}, older=version < VERSION).read(plain, kind, 0)
@@ -99,17 +104,17 @@ def checking(source: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise malformed(source, f"it lacks {error}") from error
-    except (FoersterError, ValueError, TypeError, IndexError, ArithmeticError) as error:
+    except _CAUSED_BY_DATA as error:
         raise malformed(source, error) from error
 
 
-def require(fits: Any, part: str) -> None:
+def require(fits: object, part: str) -> None:
     """For use inside `checking`."""
     if not fits:
         raise ValueError(f"its {part} does not fit the rest")
 
 
-def require_storable(value: Any, depth: int) -> None:
+def require_storable(value: object, depth: int) -> None:
     """Fail now if `seal` would on `value`, when it lies `depth` levels inside a record."""
     _plain(value, depth)
 
@@ -129,15 +134,15 @@ def _header(kind: str, version: int, payload: bytes) -> bytes:
     return msgpack.packb(fields | {"payload": b""}).removesuffix(empty_bin) + bin32
 
 
-def _piece(piece: Any) -> bytes:
+def _piece(piece: np.ndarray) -> bytes:
     """Being Python, it lets other threads run between two pieces of an array."""
     return piece.tobytes()
 
 
-def _counter(limit: int) -> Any:
+def _counter(limit: int) -> Callable[[object], object]:
     seen = itertools.count(1)
 
-    def count(container: Any) -> Any:
+    def count(container: object) -> object:
         if next(seen) > limit:
             raise ValueError("it has too many parts")
         return container
@@ -226,7 +231,7 @@ def _former_values(kind: Any) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, variants: Mapping[str, Any], older: bool) -> None:
+    def __init__(self, variants: Variants, older: bool) -> None:
         self._variants = variants
         self._older = older
 

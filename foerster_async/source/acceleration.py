@@ -1,10 +1,11 @@
-"""Whether the source is still moving, and a longer step in the direction that it moves.
+"""A test of whether the source is still moving, and a longer step in the direction that it moves.
 
-Averaging closes only the share of the gap that one observation reveals about its parameters, so it
-crawls where that share is small. Take a few features of the targets. Their posterior means are
-statistics of an observation, which must average the same over real and simulated ones, however
-good the network is. The difference gives a test, and one Gauss-Newton step on it gives the feature
-means that the next source should have. The pooled draws are reweighted to have them.
+A round of averaging closes the gap to the true source only by the fraction of the targets' variance
+that one observation explains, so it is slow where that fraction is small. This module takes a few
+features of the targets, and their posterior means for each row. If the source is right, these have
+the same average over real and simulated rows, however good the network is. The difference between
+the two averages gives a test, and one Gauss-Newton step on it gives the feature means that the next
+source should have. The pooled draws are then reweighted, by exponential tilting, to have them.
 """
 
 import itertools
@@ -16,18 +17,23 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 
 FALSE_ALARMS = 0.01
+"""The level of the test."""
 ROWS_A_FEATURE, FEWEST_FEATURES, MOST_FEATURES = 16, 4, 256
 _KNOTS = np.linspace(-3, 3, 25)
 _CHUNK_VALUES = 2**19
-_FIT_NOISE = 1 / 30_000
+_FIT_VARIANCE = 1 / 30_000
 """The variance that fitting a flow adds to a feature's mean, however many rows there are."""
 _LEAST_REVEALED, _WELL_REVEALED = 0.003, 0.3
+"""Fractions of variance explained: below the first an axis is ignored, and above the second plain
+averaging is fast enough along it."""
 _RIDGE_ROWS = 20
+"""The step is damped by this over the number of observations."""
 _CLEAR_GAP = 12
 """In squared standard errors."""
 _FAR, _LONGEST_STEP = 0.7, 0.7
 """In standard deviations of the features."""
 _MOST_WEIGHT = 3
+"""No draw is weighted up or down by more than this factor."""
 _TILT_RIDGE = 0.02
 
 
@@ -82,7 +88,7 @@ class Features:
         return raw.T
 
 
-class Score:
+class MomentGap:
     """Compares the statistics of the observations with those of simulations, each (rows, k).
 
     `truth` holds the features of the targets behind the simulations.
@@ -102,9 +108,9 @@ class Score:
         by_chance = max(_LEAST_REVEALED, 2 * truth.shape[1] / len(truth))
         ridge = max(by_chance, _RIDGE_ROWS / len(real))
         self._newton = correlations * gaps / (self._revealed + ridge)
-        self._surprises = gaps**2 / (1 / len(real) + 1 / len(truth) + _FIT_NOISE)
+        self._z_squared = gaps**2 / (1 / len(real) + 1 / len(truth) + _FIT_VARIANCE)
 
-        tested, chances = self._surprises[self._revealed > by_chance], [1.0]
+        tested, chances = self._z_squared[self._revealed > by_chance], [1.0]
         if len(tested):  # many small gaps, or one large one
             chances.append(scipy.special.chdtrc(len(tested), tested.sum()))
             chances.append(len(tested) * scipy.special.chdtrc(1, tested.max()))
@@ -112,25 +118,25 @@ class Score:
         self.significant = bool(min(chances) < FALSE_ALARMS / 2)
 
     def revealed(self, axes: int) -> float:
-        """The median share of variance explained, along the leading `axes`."""
+        """The median fraction of variance explained, along the leading `axes`."""
         return float(np.median(np.r_[self._revealed, np.zeros(axes)][:axes]))
 
-    def aim(self, averaged: Array, quiet_rounds: int) -> Array:
+    def target_means(self, averaged: Array, quiet_rounds: int) -> Array:
         """The feature means for the next source, given those that plain averaging gives it."""
         # Near the fixed point a gap is mostly noise, which shrinking steps average away.
-        gain = np.where(self._surprises > _CLEAR_GAP, 1, 1 / (1 + quiet_rounds))
+        gain = np.where(self._z_squared > _CLEAR_GAP, 1, 1 / (1 + quiet_rounds))
         # Where observations reveal much, averaging is fast already, and has less noise.
         trust = np.minimum(self._revealed / _WELL_REVEALED, 1) ** 2
         along = trust * (self._axes @ averaged) + (1 - trust) * gain * self._newton
         return along @ self._axes
 
 
-def tilt(features: Array, score: Score, quiet_rounds: int, job: Job) -> Array:
-    """Weights for the pooled draws that bring the means of their `features` near the aim."""
+def tilt(features: Array, score: MomentGap, quiet_rounds: int, job: Job) -> Array:
+    """Weights for the pooled draws that bring the means of their `features` near their targets."""
     mean = features.mean(0, dtype=float)
     if not len(mean) or np.linalg.norm(mean) > _FAR:  # the step is only valid nearby
         return np.ones(len(features))
-    beyond = score.aim(mean, quiet_rounds) - mean
+    beyond = score.target_means(mean, quiet_rounds) - mean
     beyond *= min(1, _LONGEST_STEP / (np.linalg.norm(beyond) + 1e-12))
     centred = features - (mean + beyond).astype(np.float32)
 

@@ -15,8 +15,9 @@ from foerster_async.source import flows, population
 FEWEST_COMPARED = 8
 NEIGHBOURS, MOST_AXES = 15, 48
 TOLERATED = 0.55
+"""A C2ST up to this never counts as a mismatch."""
 CLOSE, PILED = 0.025, 0.15
-"""A source may be piled up once the second share of it lies within the first of a bound."""
+"""`CLOSE` is a fraction of the support's width. More than `PILED` of a source there is suspect."""
 SMEARED = 0.7
 """The sd of the log distance to a bound is 1 where the density is flat, and less if it fades."""
 
@@ -81,8 +82,11 @@ def mismatched(accuracy: float | None, compared: int) -> bool:
     return accuracy is not None and accuracy > max(TOLERATED, 0.5 + 4 * standard_error(compared))
 
 
-def reach(problem: Problem, initial: Columns) -> dict[Name, Array]:
-    """A share of each target's width, or where that is infinite, of how far out it started."""
+def margins(problem: Problem, initial: Columns) -> dict[Name, Array]:
+    """For each bounded target, the distance that counts as close to a bound.
+
+    It is a fraction of the width of its support or, if that is infinite, of its initial distance.
+    """
     found = {}
     for name, low, high in _bounded(problem):
         started = np.median(np.minimum(initial[name] - low, high - initial[name]), 0)
@@ -91,25 +95,28 @@ def reach(problem: Problem, initial: Columns) -> dict[Name, Array]:
     return found
 
 
-def piles(
+def boundary_warnings(
     problem: Problem, draws: Columns, close: Mapping[Name, Array], mismatch: bool
 ) -> Iterator[str]:
-    """Being near a bound is not enough: the source must touch it, or fail to match from there."""
+    """A warning for each bound at which the source piles up.
+
+    Lying near a bound is fine if the density fades towards it and the simulations match the data.
+    """
     for name, low, high in _bounded(problem):
         for side, bound in ("lower", low), ("upper", high):
             distance = np.abs(draws[name] - bound)
             near = distance < close[name]
             logs = np.ma.masked_array(np.log(np.clip(distance, 1e-300, 1e300)), ~near)
             touches = (np.ma.filled(logs.std(0), 0) > SMEARED) | (logs.data < -30).any(0)
-            share = np.where(touches | mismatch, near.mean(0), 0)
-            if share.max() > PILED:
-                element = np.unravel_index(share.argmax(), share.shape)
+            fraction = np.where(touches | mismatch, near.mean(0), 0)
+            if fraction.max() > PILED:
+                element = np.unravel_index(fraction.argmax(), fraction.shape)
                 place = f" (element {list(map(int, element))})" if element else ""
                 yield (
                     f"The source of {name!r}{place} piles up at its {side} bound, "
-                    f"{np.broadcast_to(bound, share.shape)[element]:g}: {share.max():.0%} of it is "
-                    "close by. If values beyond it make sense, widen the support in the task's "
-                    "schema=."
+                    f"{np.broadcast_to(bound, fraction.shape)[element]:g}: {fraction.max():.0%} of "
+                    "it is close by. If values beyond it make sense, widen the support in the "
+                    "task's schema=."
                 )
 
 

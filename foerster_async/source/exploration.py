@@ -12,19 +12,21 @@ from foerster_async.data.codec import Columns, Slots
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.source import flows, population
-from foerster_async.source.state import AVERAGING, State
+from foerster_async.source.state import AVERAGING, SourceState
 
 MOST_TRIES, ROUNDS_TO_RECOVER = 2, 2
 MISMATCH, SLOW = 0.6, 0.3
-"""A source is stalled above this C2ST, if its round closed less than this share of the excess."""
+"""A source has stalled if its C2ST is above the first, and its round removed less than the second
+fraction of the C2ST's excess over one half."""
 SMALL_STEP = 3.5
-"""Times the excess. A normal model moves its source further than this, if it reveals enough."""
+"""Its step must also be below this times the excess, which a Gaussian model's step would exceed."""
 REVEALING = 0.3
+"""And observations must have explained this fraction of the variance, or slow steps are normal."""
 ONWARD, WIDER = (0.0, 2.0), (1.5, 3.5)
 """The ranges of a wide draw's shift, in distances travelled so far, and of its spread, in sds."""
 
 
-def outline(problem: Problem, columns: Columns) -> Array:
+def robust_moments(problem: Problem, columns: Columns) -> Array:
     """(2, target slots): the median and a robust sd, on the real line."""
     reals = Slots(flows.of_targets(problem)).reals(columns, population.length(columns))
     low, centre, high = np.quantile(reals, [0.1, 0.5, 0.9], 0)
@@ -32,7 +34,7 @@ def outline(problem: Problem, columns: Columns) -> Array:
 
 
 def step_size(before: Array, after: Array) -> float:
-    """The largest change between two outlines: of a centre in sds, or of a log variance."""
+    """The largest change between two `robust_moments`: of a centre in sds, or of a log variance."""
     (old, old_sd), (new, new_sd) = before, after
     if not (varies := (old_sd > 0) & (new_sd > 0)).any():
         return 0.0
@@ -40,12 +42,12 @@ def step_size(before: Array, after: Array) -> float:
     return float(max(shift.max(), 2 * np.abs(np.log(new_sd[varies] / old_sd[varies])).max()))
 
 
-def wanted(state: State) -> bool:
+def wanted(state: SourceState) -> bool:
     """Whether the next round should explore. Slow progress alone is what exact averaging makes."""
-    history, plan = state.history, state.plan
-    if not plan.explore or plan.method not in AVERAGING:
+    history, settings = state.history, state.settings
+    if not settings.explore or settings.method not in AVERAGING:
         return False
-    if not 2 <= len(history) < plan.rounds - ROUNDS_TO_RECOVER:
+    if not 2 <= len(history) < settings.rounds - ROUNDS_TO_RECOVER:
         return False
     tries = [entry.round for entry in history if entry.explored]
     if len(tries) >= MOST_TRIES or len(history) < max(tries, default=0) + ROUNDS_TO_RECOVER:
@@ -58,12 +60,12 @@ def wanted(state: State) -> bool:
     return stalled and last.step < SMALL_STEP * excess and revealed > REVEALING
 
 
-def spread_out(state: State, draws: Columns, rng: np.random.Generator) -> dict[Name, Array]:
+def spread_out(state: SourceState, draws: Columns, rng: np.random.Generator) -> dict[Name, Array]:
     """`draws` of the source, with those after the round's check rows replaced by wide ones."""
     slots, count = Slots(flows.of_targets(state.problem)), population.length(draws)
-    centre, sd = outline(state.problem, draws)
+    centre, sd = robust_moments(state.problem, draws)
     onward, wider = (rng.uniform(*ends, (count, 1)) for ends in (ONWARD, WIDER))
-    reals = centre + onward * (centre - state.origin[0])
+    reals = centre + onward * (centre - state.initial_moments[0])
     reals += wider * sd * rng.standard_normal(reals.shape)
     wide = {
         name: draws[name]
@@ -72,5 +74,5 @@ def spread_out(state: State, draws: Columns, rng: np.random.Generator) -> dict[N
         for name, transform in slots.transforms.items()
     }
     rows = np.arange(count)
-    replaced = flows.within_bounds(state.problem, wide) & (rows >= state.plan.check_rows)
+    replaced = flows.within_bounds(state.problem, wide) & (rows >= state.settings.check_rows)
     return population.pick(population.join(draws, wide), rows + count * replaced)

@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.problem import Problem, Structure, Variable
+from foerster_async.compiler.problem import Formula, Problem, Structure, Variable
 from foerster_async.data.codec import Codec, Columns, Slots
 from foerster_async.data.layout import TARGET
 from foerster_async.data.tables import Table
@@ -45,7 +44,7 @@ def under_any_source(problem: Problem) -> Problem:
 def of_targets(problem: Problem) -> Problem:
     """The targets alone, with the bounds that they set for each other."""
 
-    def own(formula: Any) -> Any:
+    def own(formula: Formula | None) -> Formula | None:
         return formula if set(_sites(formula)) <= set(problem.targets) else None
 
     schema = {
@@ -58,7 +57,7 @@ def of_targets(problem: Problem) -> Problem:
     return Problem(schema, structure, problem.fingerprint, problem.targets)
 
 
-def _sites(formula: Any) -> Iterator[Name]:
+def _sites(formula: Formula | None) -> Iterator[Name]:
     match formula:
         case ("site", name):
             yield name

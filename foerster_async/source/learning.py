@@ -1,4 +1,4 @@
-"""Short runs of the one training loop, which start from the last round's weights. Imports JAX."""
+"""Short runs of `fit`, which start from the last round's weights. Imports JAX."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ from foerster_async.networks.contract import Backend, Batch, Hyperparameters
 from foerster_async.runtime.jobs import Job
 from foerster_async.source import flows, population
 from foerster_async.source.randomness import new_seed
-from foerster_async.source.state import Plan
+from foerster_async.source.state import Settings
 from foerster_async.training.budget import Budget
 from foerster_async.training.feed import Cases, Encoded, Feed, stacked
 from foerster_async.training.fit import Trained, fit
@@ -30,13 +30,13 @@ from foerster_async.training.updates import Trainable, rows_per_batch
 SOURCE_FLOW = Flow(width=32, depth=1, decoder_width=16, components=8)
 SOURCE_UPDATES, SOURCE_BATCH = 150, 512
 UPDATES_BY_ROOT, FEWEST_UPDATES = 5, 100
-"""A posterior trains for the first times the square root of its rows."""
-FRESH_START = 1.5
+"""A posterior's updates are this times the square root of its rows, but no fewer than that."""
+FRESH_FACTOR = 1.5
 """A network that starts from nothing gets this many times the updates."""
-HOLDOUT_SHARE, HOLDOUT_CASES, CHECKS = 0.1, 1024, 5
+HOLDOUT_FRACTION, HOLDOUT_CASES, CHECKS = 0.1, 1024, 5
 RESCALED_AT, RECENTRED_AT = 2.5, 3.0
 """A network starts afresh once a slot's spread has changed by this factor, or its centre by this
-many spreads. It could not resolve a source that has shrunk to a speck in its old units."""
+many spreads. In its old units it could not resolve a source that has shrunk so far."""
 
 
 class Pairs:
@@ -102,7 +102,7 @@ def masked_feed(
 ) -> tuple[Feed, Cases]:
     """The rows under masks drawn from `masks`. The last few are held out to notice overfitting."""
     sampler, seed = MaskSampler(codec.layout, masks), new_seed(rng)
-    cut = len(rows.seen) - max(min(int(HOLDOUT_SHARE * len(rows.seen)), HOLDOUT_CASES), 1)
+    cut = len(rows.seen) - max(min(int(HOLDOUT_FRACTION * len(rows.seen)), HOLDOUT_CASES), 1)
     kept, held = (Encoded(rows.seen[s], rows.drawn[s]) for s in (slice(cut), slice(cut, None)))
     cases = Cases.of(held, min(2 * len(held.seen), HOLDOUT_CASES), sampler, seed, batch)
     one_kind = Cases(cases.batches, 0 * cases.kind, ("as in the observations",))
@@ -115,7 +115,7 @@ def fit_posterior(
     rows: Columns,
     real: Columns,
     masks: Array,
-    plan: Plan,
+    settings: Settings,
     rng: np.random.Generator,
     job: Job,
     last: bool = False,
@@ -126,21 +126,21 @@ def fit_posterior(
     """
     count = population.length(rows)
     both = population.join(rows, population.pick(real, slice(count)))
-    backend = (plan.backend or Flow()) if before is None else before.backend
-    flow, encoded, factor = _ready(problem, backend, before, both, rows, plan.seed, rng, job)
+    backend = (settings.backend or Flow()) if before is None else before.backend
+    flow, encoded, factor = _ready(problem, backend, before, both, rows, settings.seed, rng, job)
     usual = flow.network.hyperparameters(count)
     longest = flow.network.hyperparameters(None).updates // (1 if last else 4)
     updates = max(min(UPDATES_BY_ROOT * math.sqrt(count), longest), FEWEST_UPDATES)
     feed, cases = masked_feed(flow.codec, encoded, masks, rows_per_batch(flow.network, usual), rng)
     usual = dataclasses.replace(usual, updates=int(factor * updates))
-    return _trained(flow, usual, feed, cases, plan, rng, job)
+    return _trained(flow, usual, feed, cases, settings, rng, job)
 
 
 def fit_source(
     problem: Problem,
     before: Fitted | None,
     draws: Columns,
-    plan: Plan,
+    settings: Settings,
     rng: np.random.Generator,
     job: Job,
     like: Backend = SOURCE_FLOW,
@@ -148,14 +148,14 @@ def fit_source(
     """A flow of the targets alone, by maximum likelihood, in the precision and place of `like`."""
     backend = dataclasses.replace(SOURCE_FLOW, dtype=like.dtype, device=like.device)
     problem = flows.of_targets(problem)
-    flow, encoded, factor = _ready(problem, backend, before, draws, draws, plan.seed, rng, job)
+    flow, encoded, factor = _ready(problem, backend, before, draws, draws, settings.seed, rng, job)
     usual = dataclasses.replace(
         flow.network.hyperparameters(len(encoded.drawn)),
         batch=SOURCE_BATCH,
         updates=int(factor * SOURCE_UPDATES),
     )
     nothing = np.zeros(encoded.drawn.shape, bool)
-    return _trained_on_pool(flow, usual, encoded.drawn, nothing, plan, rng, job)
+    return _trained_on_pool(flow, usual, encoded.drawn, nothing, settings, rng, job)
 
 
 def fit_null_branch(
@@ -163,7 +163,7 @@ def fit_null_branch(
     pooled: Columns,
     rows: Columns,
     masks: Array,
-    plan: Plan,
+    settings: Settings,
     rng: np.random.Generator,
     job: Job,
 ) -> Fitted:
@@ -172,12 +172,12 @@ def fit_null_branch(
     null = Encoded.of(codec, pooled, dtype, rng, job).drawn
     simulated = Encoded.of(codec, rows, dtype, rng, job)
     seen = masks[rng.integers(len(masks), size=count // 4)]
-    reminders = simulated.masked(rng.integers(len(simulated.seen), size=len(seen)), seen)
+    replayed = simulated.masked(rng.integers(len(simulated.seen), size=len(seen)), seen)
     observed = np.concatenate([np.zeros(null.shape, bool), seen])
     usual = flow.network.hyperparameters(len(observed))
     usual = dataclasses.replace(usual, updates=2 * SOURCE_UPDATES, rate=usual.rate / 2)
     return _trained_on_pool(
-        flow, usual, np.concatenate([null, reminders]), observed, plan, rng, job
+        flow, usual, np.concatenate([null, replayed]), observed, settings, rng, job
     )
 
 
@@ -186,15 +186,15 @@ def _trained_on_pool(
     usual: Hyperparameters,
     values: Array,
     observed: Array,
-    plan: Plan,
+    settings: Settings,
     rng: np.random.Generator,
     job: Job,
 ) -> Fitted:
     feed = Pairs(values, observed, new_seed(rng), rows_per_batch(flow.network, usual))
-    if plan.draws:  # every draw that was asked for is read
+    if settings.draws:  # every draw that was asked for is read
         updates = max(usual.updates, math.ceil(feed.rows / usual.batch))
         usual = dataclasses.replace(usual, updates=updates)
-    return _trained(flow, usual, feed, None, plan, rng, job)
+    return _trained(flow, usual, feed, None, settings, rng, job)
 
 
 def _trained(
@@ -202,11 +202,11 @@ def _trained(
     usual: Hyperparameters,
     feed: Feed | Pairs,
     cases: Cases | None,
-    plan: Plan,
+    settings: Settings,
     rng: np.random.Generator,
     job: Job,
 ) -> Fitted:
-    trained = run(flow.network, usual, flow.state, feed, cases, plan.budget, rng, job)
+    trained = run(flow.network, usual, flow.state, feed, cases, settings.budget, rng, job)
     return dataclasses.replace(flow, **trained._asdict())
 
 
@@ -227,9 +227,9 @@ def _ready(
         familiar = Familiar.fit(before.codec, encoded.seen)
         return dataclasses.replace(before, familiar=familiar), encoded, 1
     encoded = Encoded.of(codec, rows, backend.dtype, rng, job)
-    origin = Provenance(seed, count, from_source=True)
-    flow = untrained(codec, backend.sized(codec.layout, count), encoded, origin, rng)
-    return flow, encoded, FRESH_START
+    provenance = Provenance(seed, count, from_source=True)
+    flow = untrained(codec, backend.sized(codec.layout, count), encoded, provenance, rng)
+    return flow, encoded, FRESH_FACTOR
 
 
 def _similar(old: Codec, new: Codec) -> bool:

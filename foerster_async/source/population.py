@@ -1,7 +1,6 @@
 """The real observations: reading them, and taking the bounded samples that a round works on."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
 
@@ -10,13 +9,14 @@ from foerster_async.data.codec import Codec, Columns
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError
 from foerster_async.inference.query import read_observations
+from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime.jobs import Job
 
 _HASHED_ROWS = 2**14
 
 
-def read(problem: Problem, observations: Any, nan: str, job: Job) -> Table:
+def read(problem: Problem, observations: object, nan: str, job: Job) -> Table:
     table = read_observations(problem, observations, nan, job, many=True)
     data = [name for name in table.present if name not in problem.known_inputs]
     if not table.rows or not any(table.present[name].any() for name in data):
@@ -53,11 +53,11 @@ def take(table: Table, rows: Array) -> Table:
     return Table(len(rows), pick(table.values, rows), pick(table.present, rows))
 
 
-def pick(columns: Columns, rows: Array | slice) -> dict[Any, Array]:
+def pick(columns: Columns, rows: Array | slice) -> dict[Name, Array]:
     return {name: column[rows] for name, column in columns.items()}
 
 
-def join(*parts: Columns) -> dict[Any, Array]:
+def join(*parts: Columns) -> dict[Name, Array]:
     filled = [part for part in parts if part]
     return {
         name: np.concatenate([part[name] for part in filled]) for name in next(iter(filled), ())
@@ -68,7 +68,7 @@ def length(columns: Columns) -> int:
     return len(next(iter(columns.values()), ()))
 
 
-def completed(table: Table, simulated: Columns) -> dict[Any, Array]:
+def completed(table: Table, simulated: Columns) -> dict[Name, Array]:
     """The observations as whole rows: simulated rows, in turn, supply whatever they lack."""
     rows = pick(simulated, np.arange(table.rows) % length(simulated))
     for name, values in table.values.items():

@@ -19,27 +19,35 @@ from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 from foerster_async.simulation.executors import ExecutorLike
 from foerster_async.simulation.simulate import Options
-from foerster_async.source import batches, flows
-from foerster_async.source.state import AVERAGING, SINGLE_ROUND, Round, State
+from foerster_async.source import flows, simulations
+from foerster_async.source.state import AVERAGING, SINGLE_ROUND, Round, SourceState
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Source(Displayed):
     """An estimated distribution of the targets. Immutable: `fa.resume` gives a new one."""
 
-    state: State
+    state: SourceState
 
     async def sample(self, count: int, *, seed: int | None = None) -> Draws:
-        """`count` draws of the targets, inside their supports. Cancellation propagates."""
+        """Draw the targets, inside their supports. Cancellation propagates.
+
+        Args:
+            count: The number of draws.
+            seed: Fixes the draws. By default they are fresh.
+        """
         flow, count = self._flow, self._checked_count(count)
         rng = generator(resolve_seed(seed), Stream.INFER)
         columns = await jobs.run(lambda job: flows.sample(flow, count, rng, job))
         return Draws(columns, "The source", warnings=self.warnings)
 
     async def log_prob(self, values: Any, *, nan: str = "error") -> Any:
-        """The log density of `values` in the user's units, as `fa.log_prob` reads and gives them.
+        """The log density of `values` in the user's units. Cancellation propagates.
 
-        Targets that are left out are marginalised. Cancellation propagates.
+        Args:
+            values: One value of each target, which gives a float, or many along a leading axis,
+                which gives an array. Targets that are left out are marginalised.
+            nan: `"missing"` reads NaN as a value that is left out, and `"error"` refuses it.
         """
         flow = self._flow
 
@@ -64,13 +72,22 @@ class Source(Displayed):
         concurrency: int | None = None,
         on_progress: OnProgress | None = None,
     ) -> Bank:
-        """`fa.simulate`, with the targets drawn from this source. Cancellation propagates."""
+        """`fa.simulate`, with the targets drawn from this source. Cancellation propagates.
+
+        Args:
+            count: The number of rows.
+            seed: Fixes the rows. By default they are fresh.
+            executor: Where the simulator runs.
+            concurrency: How many simulations may run at once.
+            on_progress: Gets a `Progress` now and then.
+        """
         state, flow, chosen = self.state, self._flow, resolve_seed(seed)
         state.require_task("Simulating")
         count = self._checked_count(count)
-        options = Options(state.plan.failures, concurrency, executor=executor)
+        options = Options(state.settings.failures, concurrency, executor=executor)
         return await jobs.run(
-            lambda job: batches.fresh_bank(state, flow, count, chosen, options, job), on_progress
+            lambda job: simulations.fresh_bank(state, flow, count, chosen, options, job),
+            on_progress,
         )
 
     def _checked_count(self, count: int) -> int:
@@ -81,7 +98,7 @@ class Source(Displayed):
     @property
     def method(self) -> str:
         """The method that estimated it."""
-        return self.state.plan.method
+        return self.state.settings.method
 
     @property
     def history(self) -> tuple[Round, ...]:

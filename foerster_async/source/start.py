@@ -1,7 +1,6 @@
 """What must hold before anything is simulated, and the draws from `initial`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from foerster_async.networks.contract import Network
 from foerster_async.networks.devices import find_device
 from foerster_async.simulation.rows import no_simulator, require_parameters
 from foerster_async.source import flows
-from foerster_async.source.state import AVERAGING, MOST_POOLED_VALUES, Plan
+from foerster_async.source.state import AVERAGING, MOST_POOLED_VALUES, Settings
 
 MOST_PARAMETERS = 1024
 MOST_BASELINE_SLOTS = 128
@@ -62,36 +61,37 @@ def require_suitable(task: Task, method: str) -> None:
         )
 
 
-def require_suitable_backend(problem: Problem, plan: Plan) -> None:
-    if plan.backend is None:
+def require_suitable_backend(problem: Problem, settings: Settings) -> None:
+    if settings.backend is None:
         return
-    if plan.backend.device is not None:
-        find_device(plan.backend.device)
+    if settings.backend.device is not None:
+        find_device(settings.backend.device)
     layout = Slots(flows.under_any_source(problem)).layout
-    sized = plan.backend.sized(layout, plan.simulations)
-    if plan.method == "pa-shared" and type(sized.build(layout)).log_prob is Network.log_prob:
+    sized = settings.backend.sized(layout, settings.simulations)
+    if settings.method == "pa-shared" and type(sized.build(layout)).log_prob is Network.log_prob:
         raise UnsupportedError(
             f"With 'pa-shared' the backend is also the source, and {type(sized).__name__} gives no "
             "density. Use method='pa', whose source is a separate flow."
         )
 
 
-def require_room_for_draws(problem: Problem, plan: Plan, observations: int) -> None:
-    if plan.draws is None:
+def require_room_for_draws(problem: Problem, settings: Settings, observations: int) -> None:
+    if settings.draws is None:
         return
     slots = Slots(problem)
-    rows = min(observations, plan.most_observations(slots.count))
-    pooled = slots.count if plan.method == "pa-shared" else slots.mask_of(problem.targets).sum()
+    rows = min(observations, settings.most_observations(slots.count))
+    pooled = slots.count if settings.method == "pa-shared" else slots.mask_of(problem.targets).sum()
     # The network draws whole rows, for one observation at least.
-    if plan.draws > (most := MOST_POOLED_VALUES // max(rows * int(pooled), slots.count)):
+    if settings.draws > (most := MOST_POOLED_VALUES // max(rows * int(pooled), slots.count)):
         raise InvalidValueError(
-            f"With draws={plan.draws:,} for each of {rows:,} observations, a round would pool more "
-            f"than the limit of {MOST_POOLED_VALUES:,} numbers. Ask for at most {most:,} draws."
+            f"With draws={settings.draws:,} for each of {rows:,} observations, a round would pool "
+            f"more than the limit of {MOST_POOLED_VALUES:,} numbers. Ask for at most {most:,} "
+            "draws."
         )
 
 
 def draw_initial(
-    task: Task, initial: Any, count: int, rng: np.random.Generator
+    task: Task, initial: object, count: int, rng: np.random.Generator
 ) -> dict[Name, Array]:
     """`count` draws of each target in `initial`. The simulator's priors draw the others."""
     if initial is None:
@@ -118,7 +118,9 @@ def draw_initial(
     }
 
 
-def _draws(name: Name, given: Any, support: Support, count: int, rng: np.random.Generator) -> Array:
+def _draws(
+    name: Name, given: object, support: Support, count: int, rng: np.random.Generator
+) -> Array:
     distribution = concrete(name, given)
     batch = support.shape[: len(support.shape) - len(distribution.event_shape)]
     try:

@@ -1,4 +1,4 @@
-"""An estimation between two steps. The next step is a function of this and the simulator alone."""
+"""The settings of an estimation, and all that one of its steps passes to the next."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,25 +22,29 @@ AVERAGING = ("pa", "pa-shared")
 SINGLE_ROUND = ("neb", "sourcerer")
 METHODS = (*AVERAGING, *SINGLE_ROUND, "neb-it", "sourcerer-it")
 
-PAID_ROUNDS, MOST_ROUNDS = 8, 40
+COSTLY_ROUNDS, MOST_ROUNDS = 8, 40
+"""The default rounds of a simulator that is not traced, and the most for one that is."""
 QUIET_ROUNDS = 5
 """A source has settled after this many rounds in a row that did not move it beyond chance."""
-PAID_ROWS, FREE_ROWS, FREE_VALUES = 4000, 16_000, 2**23
+COSTLY_ROWS, TRACED_ROWS, TRACED_VALUES = 4000, 16_000, 2**23
+"""The default simulations of a round, and the most numbers in those of a traced simulator."""
 CHECK_ROWS = 1000
 REAL_ROWS, REAL_VALUES = 2**14, 2**22
+"""A round reads a sample of the observations, of at most so many rows and numbers."""
 MOST_POOLED_VALUES = 2**25
 MOVED = 0.2
-"""A larger step is a move, also for a method with no test of its own."""
+"""A step of this size counts as a move, also for a method with no significance test."""
 LEAST_PROGRESS = 0.25
+"""A source has also settled if those rounds did not narrow its gap by this fraction."""
 
 
-def free_rows(problem: Problem, most: int = FREE_ROWS) -> int:
+def traced_rows(problem: Problem, most: int = TRACED_ROWS) -> int:
     """How many rows to take from a traced simulator where the user set no number."""
-    return min(most, max(FREE_VALUES // Slots(problem).count, PAID_ROWS))
+    return min(most, max(TRACED_VALUES // Slots(problem).count, COSTLY_ROWS))
 
 
 @dataclass(frozen=True)
-class Plan:
+class Settings:
     """What the user asked for."""
 
     method: str
@@ -85,7 +89,7 @@ class Round:
     gap: float | None
     """Between the observations and the round's simulations, in squared standard errors."""
     revealed: float | None
-    """The share of the targets' variance that an observation explains, along a typical axis."""
+    """The fraction of the targets' variance that an observation explains, along a typical axis."""
     explored: bool
     """Whether it simulated well beyond the source, which had stalled."""
     mean: Mapping[Name, Array]
@@ -99,8 +103,10 @@ class Round:
 
 
 @dataclass(frozen=True)
-class State:
-    plan: Plan
+class SourceState:
+    """An estimation between two steps. The next step depends on this and the simulator alone."""
+
+    settings: Settings
     problem: Problem
     task: Task | None
     observations: Table | None
@@ -109,15 +115,15 @@ class State:
     """Of the observations."""
     start: Columns = field(default_factory=dict)
     """Draws from `initial`, until the first round has used them."""
-    reach: Mapping[Name, Array] = field(default_factory=dict)
+    margins: Mapping[Name, Array] = field(default_factory=dict)
     """For each bounded target, the distance that counts as close to a bound."""
-    origin: Array = field(default_factory=lambda: np.zeros((2, 0)))
-    """The outline of the initial distribution."""
+    initial_moments: Array = field(default_factory=lambda: np.zeros((2, 0)))
+    """(2, target slots): the medians and robust sds of the initial distribution."""
     flow: Fitted | None = None
     """The source, with nothing observed."""
     posterior: Fitted | None = None
     """The last E-step's, for the next to start from."""
-    spare: Columns = field(default_factory=dict)
+    reusable_rows: Columns = field(default_factory=dict)
     """The last round's costly rows, resampled to follow the new source."""
     pieces: tuple[Piece, ...] = ()
     """The costly rows simulated from the current source so far."""
@@ -147,10 +153,12 @@ class State:
 
     @property
     def settled(self) -> bool:
-        return self.plan.until_settled and (self.quiet_rounds >= QUIET_ROUNDS or self._levelled)
+        return self.settings.until_settled and (
+            self.quiet_rounds >= QUIET_ROUNDS or self._plateaued
+        )
 
     @property
-    def _levelled(self) -> bool:
+    def _plateaued(self) -> bool:
         """With many targets, the networks' own errors leave a gap that no round closes."""
         earlier, recent = self.history[:-QUIET_ROUNDS], self.history[-QUIET_ROUNDS:]
         if not earlier or any(entry.gap is None or entry.step > MOVED for entry in recent):
@@ -160,4 +168,4 @@ class State:
 
     @property
     def wants_round(self) -> bool:
-        return len(self.history) < self.plan.rounds and not self.settled
+        return len(self.history) < self.settings.rounds and not self.settled

@@ -13,7 +13,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.codec import Columns, Slots
 from foerster_async.data.failures import Dropped, FailedRow
 from foerster_async.data.tables import Table
-from foerster_async.fitted import files
+from foerster_async.fitted import files, migrations
 from foerster_async.fitted.files import Model
 from foerster_async.fitted.model import Fitted
 from foerster_async.model.names import Name
@@ -22,7 +22,14 @@ from foerster_async.runtime import records
 from foerster_async.runtime.records import VERSION, require
 from foerster_async.simulation.pieces import Piece
 from foerster_async.source import flows, population
-from foerster_async.source.state import AVERAGING, METHODS, MOST_POOLED_VALUES, Plan, Round, State
+from foerster_async.source.state import (
+    AVERAGING,
+    METHODS,
+    MOST_POOLED_VALUES,
+    Round,
+    Settings,
+    SourceState,
+)
 
 KIND = "source"
 MOST_OBSERVED_VALUES = 2**21
@@ -41,19 +48,19 @@ class Finished:
 
 @dataclass(frozen=True)
 class Estimation:
-    """A `State` as it is stored, with labels as their codes. A changed field is a new format."""
+    """A stored `SourceState`, with labels as their codes. A changed field is a new format."""
 
-    plan: Plan
+    settings: Settings
     problem: Problem
     values: Mapping[Name, Array]
     present: Mapping[Name, Array]
     digest: str
     start: Mapping[Name, Array]
-    reach: Mapping[Name, Array]
-    origin: Array
+    margins: Mapping[Name, Array]
+    initial_moments: Array
     flow: Model | None
     posterior: Model | None
-    spare: Mapping[Name, Array]
+    reusable_rows: Mapping[Name, Array]
     rows: Finished
     dropped: Dropped
     history: tuple[Round, ...]
@@ -62,11 +69,13 @@ class Estimation:
     fitted: Model | None
     finished: bool
 
+    from_older = staticmethod(migrations.source_from_2)
+
 
 _AS_THEY_ARE = (
     "digest",
-    "reach",
-    "origin",
+    "margins",
+    "initial_moments",
     "dropped",
     "history",
     "checked",
@@ -75,12 +84,16 @@ _AS_THEY_ARE = (
 )
 
 
-def freeze(state: State) -> bytes:
+def freeze(state: SourceState) -> bytes:
     problem, table, pieces = state.problem, state.observations, state.pieces
-    plan = state.plan
-    files.require_storable(problem, plan.backend)
-    if plan.backend and plan.backend.device != "cpu":  # as for a model: the reader may lack it
-        plan = dataclasses.replace(plan, backend=dataclasses.replace(plan.backend, device=None))
+    settings = state.settings
+    files.require_storable(problem, settings.backend)
+    if (
+        settings.backend and settings.backend.device != "cpu"
+    ):  # as for a model: the reader may lack it
+        settings = dataclasses.replace(
+            settings, backend=dataclasses.replace(settings.backend, device=None)
+        )
     if table is None or sum(column.size for column in table.values.values()) > MOST_OBSERVED_VALUES:
         table = Table(0, {}, {})
 
@@ -97,14 +110,14 @@ def freeze(state: State) -> bytes:
         tuple(example for piece in pieces for example in piece.examples),
     )
     record = Estimation(
-        plan=plan,
+        settings=settings,
         problem=files.with_plain_labels(problem),
         values=coded(table.values),
         present=table.present,
         start=coded(state.start),
         flow=model(state.flow),
         posterior=model(state.posterior),
-        spare=coded(state.spare),
+        reusable_rows=coded(state.reusable_rows),
         rows=rows,
         fitted=model(state.fitted),
         **{name: getattr(state, name) for name in _AS_THEY_ARE},
@@ -112,7 +125,7 @@ def freeze(state: State) -> bytes:
     return records.seal(KIND, VERSION, record)
 
 
-def thaw(data: bytes, task: Task | None, where: str) -> State:
+def thaw(data: bytes, task: Task | None, where: str) -> SourceState:
     unsealed = records.unseal(data, KIND, VERSION, where)
     stored = records.read(unsealed, Estimation, where, files.VARIANTS)
     problem = stored.problem if task is None else files.joined(stored.problem, task, where)
@@ -129,16 +142,16 @@ def thaw(data: bytes, task: Task | None, where: str) -> State:
     rows, fitted = stored.rows, flow(stored.fitted, whole)
     piece = Piece(rows.indices, labelled(rows.columns), rows.dropped.tolist(), list(rows.examples))
     table = Table(population.length(stored.values), labelled(stored.values), dict(stored.present))
-    shared = stored.plan.method == "pa-shared"
-    return State(
-        plan=stored.plan,
+    shared = stored.settings.method == "pa-shared"
+    return SourceState(
+        settings=stored.settings,
         problem=problem,
         task=task,
         observations=table if table.rows else None,
         start=labelled(stored.start),
         flow=flow(stored.flow, whole if shared else flows.of_targets(whole)),
         posterior=flow(stored.posterior, whole),
-        spare=labelled(stored.spare),
+        reusable_rows=labelled(stored.reusable_rows),
         pieces=(piece,),
         fitted=fitted and dataclasses.replace(fitted, task=task),
         **{name: getattr(stored, name) for name in _AS_THEY_ARE},
@@ -166,24 +179,26 @@ def _check(stored: Estimation, problem: Problem) -> None:
 
     require(sum(math.prod(v.shape) for v in problem.schema.values()) <= MAX_ELEMENTS, "size")
     problem.check()
-    plan, done, rows = stored.plan, len(stored.history), stored.rows
-    require(plan.method in METHODS and problem.targets and plan.seed >= 0, "plan")
-    require(plan.check_rows > 0 and plan.rounds >= max(done, 1), "plan")
-    require(plan.draws is None or 0 < plan.draws <= MOST_POOLED_VALUES, "plan")
+    settings, done, rows = stored.settings, len(stored.history), stored.rows
+    require(settings.method in METHODS and problem.targets and settings.seed >= 0, "plan")
+    require(settings.check_rows > 0 and settings.rounds >= max(done, 1), "plan")
+    require(settings.draws is None or 0 < settings.draws <= MOST_POOLED_VALUES, "plan")
     require(max(done - 1, 0) <= stored.checked <= done, "history")
     require(done or not stored.finished, "history")
     require((stored.flow is None) == (done == 0), "source")
     slots = Slots(flows.of_targets(problem)).count
     require(
-        stored.origin.shape == (2, slots * bool(done)) and stored.origin.dtype == float, "start"
+        stored.initial_moments.shape == (2, slots * bool(done))
+        and stored.initial_moments.dtype == float,
+        "start",
     )
-    expected = stored.finished and plan.method in AVERAGING
+    expected = stored.finished and settings.method in AVERAGING
     require((stored.fitted is not None) == expected, "posterior")
     observed = population.length(stored.values)
     require(stored.values.keys() == stored.present.keys(), "table")
     require(fit(stored.values, observed, "bif") and fit(stored.present, observed, "b"), "table")
-    require(fit(stored.start, plan.simulations, "if"), "start")
-    require(fit(stored.spare, population.length(stored.spare), "if"), "bank")
+    require(fit(stored.start, settings.simulations, "if"), "start")
+    require(fit(stored.reusable_rows, population.length(stored.reusable_rows), "if"), "bank")
     require(rows.indices.ndim == rows.dropped.ndim == 1, "bank")
     require(rows.indices.dtype.kind == rows.dropped.dtype.kind == "i", "bank")
     require(fit(rows.columns, len(rows.indices), "if"), "bank")

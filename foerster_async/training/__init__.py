@@ -1,1 +1,7 @@
-"""From a `Bank` to a `Fitted`: the one training loop, budgets, holdout and artifacts."""
+"""From simulated rows to a `Fitted`.
+
+`train` checks the request, `data` gathers the rows, and `session` builds the network and its
+batches (`feed`) and keeps the checkpoint. `fit` is the loop, which source estimation uses too. It
+follows a `schedule`, runs the compiled `updates`, and scores its states on the `holdout`. `soap` is
+the default optimizer, and `cost` says how many updates training can afford without a budget.
+"""

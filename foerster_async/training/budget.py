@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from foerster_async.data.bank import Bank
 from foerster_async.errors import InvalidTypeError, InvalidValueError
@@ -12,14 +11,19 @@ from foerster_async.runtime.arguments import instance, positive_number, whole_nu
 MAX_UPDATES = 2**31 - 1
 
 
-def _count(owner: Any, name: str, high: int = MAX_UPDATES) -> None:
+def _count(owner: object, name: str, high: int = MAX_UPDATES) -> None:
     if (value := getattr(owner, name)) is not None:
         object.__setattr__(owner, name, whole_number(name, value, low=1, high=high))
 
 
 @dataclass(frozen=True)
 class Stage:
-    """So many updates at one learning rate."""
+    """A part of training at one learning rate.
+
+    Args:
+        updates: The number of gradient updates.
+        rate: Their learning rate.
+    """
 
     updates: int
     rate: float
@@ -35,12 +39,18 @@ class Stage:
 class Budget:
     """Training stops at the first limit that it meets.
 
-    `seconds` covers preparation, checks and updates, but not collecting a bank beforehand. The
-    rate anneals within `updates` or `seconds`, unless `stages` set it. `patience` is the number of
-    holdout checks in a row that may fail to improve by `min_delta`; left out, a finite bank is
-    watched for overfitting unless `updates` or `stages` are given. `restore_best` selects the state
-    with the best holdout loss, with its optimizer state and step. Without `updates`, `seconds` or
-    `stages`, training takes the backend's usual updates, or fewer where those would take long.
+    Without `updates`, `seconds` or `stages`, it makes the backend's usual number of updates, or
+    fewer where those would take long.
+
+    Args:
+        updates: The number of gradient updates, within which the learning rate anneals.
+        seconds: The time, within which the rate anneals too. It covers preparation, updates and
+            checks, but not collecting a bank beforehand.
+        stages: A list of `Stage`, which sets the learning rates in place of annealing.
+        patience: How many holdout checks in a row may fail to improve. Left out, training on a bank
+            stops once it overfits, unless `updates` or `stages` are given.
+        min_delta: By how much the holdout loss must fall to count as an improvement.
+        restore_best: Whether to keep the state with the best holdout loss, and not the last.
     """
 
     updates: int | None = None
@@ -70,9 +80,11 @@ class Budget:
 class Holdout:
     """The rows that pick the state to keep. Their noise and masks are fixed.
 
-    `simulations` is a count of extra rows, a `Bank`, or 0 for none. `fraction` instead sets aside
-    the last part of the training bank. `every` is the number of updates between checks, and `cases`
-    the number of (row, mask) pairs in each.
+    Args:
+        simulations: A count of extra rows, a `Bank`, or 0 for no holdout.
+        every: The number of updates between checks.
+        cases: The number of pairs of a row and a mask in each check.
+        fraction: In place of `simulations`, set aside this last part of the training bank.
     """
 
     simulations: int | Bank | None = None

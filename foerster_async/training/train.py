@@ -188,7 +188,13 @@ async def resume(
 
 
 async def validate(fitted: Fitted, validator: Validator) -> Fitted:
-    """A new `Fitted` that carries the validator's assessment. Cancellation propagates."""
+    """A new `Fitted` that carries the validator's assessment. Cancellation propagates.
+
+    Args:
+        fitted: The model to judge.
+        validator: A plain or async function from a model to an `Assessment`, such as
+            `fa.checks.calibration()`.
+    """
     instance("fitted", fitted, Fitted, "fa.train or fa.load")
     told = _require_callable(validator)(fitted)
     verdict = await told if inspect.isawaitable(told) else told

@@ -9,7 +9,7 @@ import foerster_async as fa
 from foerster_async import support
 from foerster_async.data.tables import Table
 from foerster_async.source import diagnostics, flows
-from foerster_async.source.acceleration import Features, Score, tilt
+from foerster_async.source.acceleration import Features, MomentGap, tilt
 
 JOB = SimpleNamespace(check=lambda: None)
 NOISE = 3.0
@@ -27,7 +27,11 @@ def exact_round(true_mean, rng, rows=16_000):
     real, simulated = rng.normal(true_mean, GAIN**-0.5, (rows, 1)), rng.normal(theta, NOISE)
     spread = np.sqrt(1 - GAIN) * rng.normal(size=(1, 8, 1))
     statistics = [features.means(GAIN * x[:, None] + spread, JOB) for x in (real, simulated)]
-    return Score(*statistics, features(theta)), features, rng.normal(GAIN * real, np.sqrt(1 - GAIN))
+    return (
+        MomentGap(*statistics, features(theta)),
+        features,
+        rng.normal(GAIN * real, np.sqrt(1 - GAIN)),
+    )
 
 
 def test_a_matching_source_is_seldom_said_to_move():
@@ -86,8 +90,10 @@ def test_c2st_is_not_fooled_by_gaps_or_ties():
 )
 def test_only_a_source_that_touches_a_bound_is_piled_up(bounds, draw, side):
     rng, problem = np.random.default_rng(4), problem_of(theta=bounds, x=support.Real())
-    close = diagnostics.reach(problem, {"theta": rng.uniform(0, 100, 4000)})
-    found = list(diagnostics.piles(problem, {"theta": draw(rng)}, close, mismatch=False))
+    close = diagnostics.margins(problem, {"theta": rng.uniform(0, 100, 4000)})
+    found = list(
+        diagnostics.boundary_warnings(problem, {"theta": draw(rng)}, close, mismatch=False)
+    )
     assert [f"its {side} bound" in warning for warning in found] == [True] * bool(side)
 
 

@@ -80,7 +80,7 @@ async def test_the_budget_holds_for_each_fit_also_after_loading(readings, fits, 
     source = await fa.resume(await fa.load(path, task=box.task))
     assert [updates for _, updates, _ in fits] == [30] * 5
     assert fits[1][0] == fits[3][0] == 2 * 10_000
-    assert not source.state.plan.explore
+    assert not source.state.settings.explore
     assert source.fitted.backend.device is None
 
 
@@ -111,7 +111,7 @@ async def test_a_rate_that_diverges_is_named(noisy_task, readings):
 
 async def test_a_source_of_format_1_goes_on_with_the_settings_that_it_had():
     old = await fa.load(make.FOLDER / "source-1.msgpack", task=BlackBox().task)
-    plan = dataclasses.asdict(old.state.plan)
+    plan = dataclasses.asdict(old.state.settings)
     assert [plan[name] for name in ("explore", "backend", "budget", "draws")] == [True, *[None] * 3]
     longer = await fa.resume(old, rounds=1)
     assert longer.history[:2] == old.history

@@ -14,21 +14,29 @@ from foerster_async.model.supports import Array
 from foerster_async.networks.contract import FIXED, Parameters
 from foerster_async.runtime.jobs import Job
 from foerster_async.source import flows, learning, population
-from foerster_async.source.averaging import MASKS, POOL_ROWS, Step
+from foerster_async.source.averaging import MASKS, POOL_ROWS, RoundResult
 from foerster_async.source.baselines.neb import MarginalLikelihood
 from foerster_async.source.baselines.objective import Objective
 from foerster_async.source.baselines.sourcerer import Sourcerer
 from foerster_async.source.baselines.surrogate import Surrogate
 from foerster_async.source.randomness import new_seed
-from foerster_async.source.state import SINGLE_ROUND, Plan, State
+from foerster_async.source.state import SINGLE_ROUND, Settings, SourceState
 from foerster_async.training.feed import Cases, Encoded, Feed
 
 SURROGATE_PASSES, SURROGATE_UPDATES = 40, (200, 2000)
+"""The likelihood trains for so many passes over its rows, within this range of updates."""
 UPDATES_A_ROUND, UPDATES_IN_ALL = 250, 2000
+"""Of the generator: for an iterated method, and for one with a single round."""
 
 
-def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, job: Job) -> Step:
-    problem, plan, method = flows.under_any_source(state.problem), state.plan, state.plan.method
+def descend(
+    state: SourceState, rows: Columns, real: Table, rng: np.random.Generator, job: Job
+) -> RoundResult:
+    problem, settings, method = (
+        flows.under_any_source(state.problem),
+        state.settings,
+        state.settings.method,
+    )
     count, filled = population.length(rows), population.completed(real, rows)
     codec = Codec.fit(problem, population.join(rows, population.pick(filled, slice(count))), rng)
     layout, targets = codec.layout, flows.target_slots(codec)
@@ -40,7 +48,7 @@ def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
         codec, Encoded(simulated, simulated), masks, surrogate.batch, rng
     )
     updates = int(np.clip(SURROGATE_PASSES * count // surrogate.batch, *SURROGATE_UPDATES))
-    likelihood = _minimised(surrogate, {}, feed, cases, updates, count, plan, rng, job)
+    likelihood = _minimised(surrogate, {}, feed, cases, updates, count, settings, rng, job)
 
     # Each row pairs an observation with a draw of the current source, for the generator to move.
     size = min(POOL_ROWS, flows.CHUNK_VALUES * 4 // layout.slots)
@@ -54,12 +62,12 @@ def descend(state: State, rows: Columns, real: Table, rng: np.random.Generator, 
     fixed = {FIXED + name: value for name, value in likelihood.items()}
     updates = UPDATES_IN_ALL if method in SINGLE_ROUND else UPDATES_A_ROUND
     pairs = learning.Pairs(values, observed, new_seed(rng), generator.batch)
-    weights = _minimised(generator, fixed, pairs, None, updates, size, plan, rng, job)
+    weights = _minimised(generator, fixed, pairs, None, updates, size, settings, rng, job)
 
     old = values[:, targets]
     new = generator.move(weights, old, rng.standard_normal(old.shape, np.float32))
     pooled = flows.decode(codec, new)
-    return Step(learning.fit_source(problem, state.flow, pooled, plan, rng, job))
+    return RoundResult(learning.fit_source(problem, state.flow, pooled, settings, rng, job))
 
 
 def _continuous(codec: Codec, columns: Columns, rng: np.random.Generator) -> Array:
@@ -77,11 +85,11 @@ def _minimised(
     cases: Cases | None,
     updates: int,
     rows: int,
-    plan: Plan,
+    settings: Settings,
     rng: np.random.Generator,
     job: Job,
 ) -> Parameters:
     usual = objective.hyperparameters(updates, rows)
     state = initial_state(objective.initialize(rng) | fixed, objective.backend.dtype)
-    trained = learning.run(objective, usual, state, feed, cases, plan.budget, rng, job)
+    trained = learning.run(objective, usual, state, feed, cases, settings.budget, rng, job)
     return averaged(trained.state)

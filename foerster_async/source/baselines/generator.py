@@ -1,17 +1,22 @@
 """The source that the baselines train: a network that moves draws of the current one."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 
 from foerster_async.networks.contract import FIXED, Batch, Parameters
 from foerster_async.networks.layers import Shapes
-from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
+from foerster_async.source.baselines.objective import (
+    Objective,
+    Values,
+    perceptron,
+    perceptron_shapes,
+)
 from foerster_async.source.baselines.surrogate import Surrogate
 
 
-class Generator(Objective):
+class SourceGenerator(Objective):
     """Its parameters include the surrogate's, fixed. It starts as the identity."""
 
     rate = 0.003
@@ -26,12 +31,12 @@ class Generator(Objective):
         fixed = {FIXED + name: shape for name, shape in self.surrogate.shapes().items()}
         return perceptron_shapes(2 * len(self.targets), len(self.targets)) | fixed
 
-    def move(self, parameters: Parameters, draws: Any, noise: Any) -> Any:
+    def move(self, parameters: Parameters, draws: Values, noise: Values) -> Values:
         return draws + perceptron(
             parameters, draws.__array_namespace__().concat([draws, noise], axis=1)
         )
 
-    def loss(self, parameters: Parameters, batch: Batch, key: Any) -> Any:
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Values:
         values, observed = batch
         first, second = jax.random.split(key)
         draws = values[:, self.targets]
@@ -41,5 +46,7 @@ class Generator(Objective):
         return jax.numpy.full(len(x), self.misfit(likelihood, targets, x, seen, second))
 
     @abstractmethod
-    def misfit(self, likelihood: Parameters, targets: Any, x: Any, seen: Any, key: Any) -> Any:
-        """One number for a batch of the source's draws and a batch of observations."""
+    def misfit(
+        self, likelihood: Parameters, targets: Values, x: Values, seen: Values, key: jax.Array
+    ) -> Values:
+        """The objective, for a batch of the source's draws and a batch of observations."""

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import jax
 import numpy as np
 
 from foerster_async.backends import Flow
@@ -12,8 +13,10 @@ from foerster_async.model.supports import Array
 from foerster_async.networks.contract import FIXED, Backend, Batch, Hyperparameters, Parameters
 from foerster_async.networks.layers import Shapes, dense, dense_shapes, initial, silu
 
+Values = Array | jax.Array
 WIDTH = 64
 _PRIOR_PRECISION = 10
+"""Of the normal prior on each weight."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Objective(ABC):
     def shapes(self) -> Shapes: ...
 
     @abstractmethod
-    def loss(self, parameters: Parameters, batch: Batch, key: Any) -> Any: ...
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Values: ...
 
     def initialize(self, rng: np.random.Generator) -> Parameters:
         trained = {name: s for name, s in self.shapes().items() if not name.startswith(FIXED)}
@@ -57,7 +60,7 @@ def perceptron_shapes(inputs: int, outputs: int) -> Shapes:
     return {n: shape for layer in (*layers, *ends) for n, shape in dense_shapes(*layer).items()}
 
 
-def perceptron(parameters: Parameters, x: Any) -> Any:
+def perceptron(parameters: Parameters, x: Values) -> Values:
     """Three residual layers beside a linear map, which is what extrapolates."""
     hidden = silu(dense(parameters, "first", x))
     for name in "second", "third":

@@ -1,18 +1,17 @@
 """Sourcerer (Vetter, Moss, Schröder, Gao and Macke, 2024): the broadest source that fits."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from foerster_async.networks.contract import Parameters
-from foerster_async.source.baselines.generator import Generator
+from foerster_async.source.baselines.generator import SourceGenerator
+from foerster_async.source.baselines.objective import Values
 
 _SLICES = 16
 _ENTROPY = 0.02
 
 
-class Sourcerer(Generator):
+class Sourcerer(SourceGenerator):
     """The log of the sliced Wasserstein distance, less a nearest-neighbour entropy."""
 
     reads_gaps = False
@@ -21,7 +20,9 @@ class Sourcerer(Generator):
     def batch(self) -> int:
         return 512
 
-    def misfit(self, likelihood: Parameters, targets: Any, x: Any, seen: Any, key: Any) -> Any:
+    def misfit(
+        self, likelihood: Parameters, targets: Values, x: Values, seen: Values, key: jax.Array
+    ) -> Values:
         noise, slices = jnp.split(jax.random.normal(key, (len(x) + _SLICES, x.shape[1])), [len(x)])
         slices /= jnp.linalg.norm(slices, axis=1, keepdims=True)
         simulated = self.surrogate.draw(likelihood, targets, noise)

@@ -6,7 +6,6 @@ pair costs one small product.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,12 @@ import numpy as np
 
 from foerster_async.networks.contract import Batch, Parameters
 from foerster_async.networks.layers import Shapes
-from foerster_async.source.baselines.objective import Objective, perceptron, perceptron_shapes
+from foerster_async.source.baselines.objective import (
+    Objective,
+    Values,
+    perceptron,
+    perceptron_shapes,
+)
 
 
 class Surrogate(Objective):
@@ -38,31 +42,34 @@ class Surrogate(Objective):
         parameters["last/b"] += 0.1 * rng.standard_normal(parameters["last/b"].shape, np.float32)
         return parameters
 
-    def loss(self, parameters: Parameters, batch: Batch, key: Any) -> Any:
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Values:
         values, observed = batch
         x, seen = (part[:, None, self.data] for part in (values, observed))
         return -self.log_density(parameters, values[:, self.targets], x, seen)[:, 0]
 
-    def log_density(self, parameters: Parameters, targets: Any, x: Any, seen: Any) -> Any:
+    def log_density(
+        self, parameters: Parameters, targets: Values, x: Values, seen: Values
+    ) -> Values:
         """(targets, rows), for `x` and `seen` of shape (targets or 1, rows, data)."""
-        mean, log_sd, coupling = self._law(parameters, targets)
+        mean, log_sd, coupling = self._mixture(parameters, targets)
         x, seen = (part.astype(x.dtype).mT[:, None] for part in (x, seen))
-        # Any gaps leave a triangular map, so a density. Those after a gap learn to be less sure.
+        # Zeroing the gaps keeps the map triangular, so it is still a density. `widening` lets the
+        # values after a gap have a larger sd.
         log_sd = log_sd[..., None] + parameters["widening"] @ (1 - seen)
         z = coupling @ ((x - mean[..., None]) * seen) * jnp.exp(-log_sd)
         terms = -(seen * (log_sd + 0.5 * z * z)).sum(2)
         return jax.nn.logsumexp(terms, 1) - math.log(self.components)
 
-    def draw(self, parameters: Parameters, targets: Any, noise: Any) -> Any:
+    def draw(self, parameters: Parameters, targets: Values, noise: Values) -> Values:
         """(rows, data). The rows take the components in turn."""
         rows = np.arange(len(targets))
         mean, log_sd, coupling = (
-            part[rows, rows % self.components] for part in self._law(parameters, targets)
+            part[rows, rows % self.components] for part in self._mixture(parameters, targets)
         )
         spread = (noise * jnp.exp(log_sd))[..., None]
         return mean + jax.scipy.linalg.solve_triangular(coupling, spread, lower=True)[..., 0]
 
-    def _law(self, parameters: Parameters, targets: Any) -> tuple[Any, Any, Any]:
+    def _mixture(self, parameters: Parameters, targets: Values) -> tuple[Values, Values, Values]:
         size = len(self.data)
         outputs = perceptron(parameters, targets).reshape(len(targets), self.components, -1)
         mean, log_sd, below = jnp.split(outputs, [size, 2 * size], -1)

@@ -1,4 +1,4 @@
-"""Simulations from the current source. Batch k is from the source that round k gave."""
+"""Simulations whose targets are drawn from the current source."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -19,12 +19,12 @@ from foerster_async.simulation.pieces import Piece
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.source import exploration, flows, population
-from foerster_async.source.randomness import Use, new_seed, stream
-from foerster_async.source.state import State
+from foerster_async.source.randomness import Purpose, new_seed, stream
+from foerster_async.source.state import SourceState
 from foerster_async.training.data import streams
 
 
-class Ledger:
+class MemoryStore:
     """A store in memory, from which finished rows go into the checkpoint."""
 
     def __init__(self, task: Task, pieces: tuple[Piece, ...], on_sync: Callable[[], None]) -> None:
@@ -42,23 +42,23 @@ class Ledger:
 
 
 def simulate(
-    state: State, count: int, explore: bool, options: Options, ledger: Ledger, job: Job
+    state: SourceState, count: int, explore: bool, options: Options, kept: MemoryStore, job: Job
 ) -> tuple[Columns, Dropped]:
-    """The first `count` rows of the current batch."""
-    task, seed, number = state.task, state.plan.seed, len(state.history)
+    """The first `count` rows from the source that the latest round gave."""
+    task, seed, number = state.task, state.settings.seed, len(state.history)
     assert task is not None
-    given, most = dict(state.start), max(count, state.plan.simulations)
+    given, most = dict(state.start), max(count, state.settings.simulations)
     if state.flow is not None:
-        rng = stream(seed, Use.PARAMETERS, number)
+        rng = stream(seed, Purpose.PARAMETERS, number)
         given = flows.sample(state.flow, most, rng, job)
         if explore:
             given = exploration.spread_out(state, given, rng)
             # The simulator never promised to work that far out.
             failures = dataclasses.replace(options.failures, drop=True)
             options = dataclasses.replace(options, failures=failures)
-    given |= _inputs(task, state, most, stream(seed, Use.INPUTS, number))
+    given |= _inputs(task, state, most, stream(seed, Purpose.INPUTS, number))
     seeding = Seeding(seed, Stream.SOURCE, (number,), given)
-    store: Any = None if streams(task) else ledger  # traced rows are cheaper to make again
+    store: Any = None if streams(task) else kept  # traced rows are cheaper to make again
     try:
         bank = collect(task, range(count), seeding, options, job, store).bank()
     except Exception as error:
@@ -74,11 +74,11 @@ def simulate(
 
 
 def fresh_bank(
-    state: State, flow: Fitted, count: int, seed: int, options: Options, job: Job
+    state: SourceState, flow: Fitted, count: int, seed: int, options: Options, job: Job
 ) -> Bank:
     """Rows from the source, on a stream that no round uses."""
     assert state.task is not None
-    rng = stream(seed, Use.SIMULATE)
+    rng = stream(seed, Purpose.SIMULATE)
     given = flows.sample(flow, count, rng, job) | _inputs(state.task, state, count, rng)
     bank = collect(
         state.task, range(count), Seeding(new_seed(rng), given=given), options, job
@@ -86,11 +86,13 @@ def fresh_bank(
     return dataclasses.replace(bank, seed=None)  # no seed would make these rows from the priors
 
 
-def _inputs(task: Task, state: State, count: int, rng: np.random.Generator) -> dict[Name, Array]:
-    """Known inputs are taken from the observations, where that cuts no tie to another site."""
+def _inputs(
+    task: Task, state: SourceState, count: int, rng: np.random.Generator
+) -> dict[Name, Array]:
+    """Known inputs are taken from the observations, unless they depend on a simulated site."""
     table, problem = state.observations, task.problem
-    hidden_ties = problem.hidden and problem.structure.parents is None
-    if table is None or task.boundary is not None or hidden_ties:
+    hidden_parents = problem.hidden and problem.structure.parents is None
+    if table is None or task.boundary is not None or hidden_parents:
         return {}
     free: list[Name] = []
     for name in problem.schema:
