@@ -30,11 +30,13 @@ from foerster_async.model.effects import (
     Effect,
     call,
     deterministic,
+    given,
     observe,
     repeat,
     result,
     rng,
     sample,
+    scan,
 )
 from foerster_async.model.supports import Encoder
 from foerster_async.results import freeze, load, resume, save, thaw
@@ -84,6 +86,7 @@ __all__ = [
     "do",
     "estimate_source",
     "freeze",
+    "given",
     "infer",
     "infer_many",
     "load",
@@ -100,6 +103,7 @@ __all__ = [
     "rng",
     "sample",
     "save",
+    "scan",
     "shift",
     "simulate",
     "soap",

@@ -7,7 +7,7 @@ import numpy as np
 
 from foerster_async.causal.finite_check import by_row
 from foerster_async.compiler.expressions import static_key
-from foerster_async.compiler.program import Either
+from foerster_async.compiler.plan import Either
 from foerster_async.errors import UnsupportedError
 from foerster_async.model.distributions import (
     Categorical,

@@ -1,7 +1,8 @@
 """Probes, traces and verifies a simulator, and falls back as far as soundness demands."""
 
+import dataclasses
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,13 @@ import scipy.special.cython_special  # noqa: F401  (so that no draw on the loop 
 
 from foerster_async.compiler import verify
 from foerster_async.compiler.bytecode import UserCode
+from foerster_async.compiler.design.building import FoundDesign, find_design
 from foerster_async.compiler.expressions import Expressions, ancestry, outline
 from foerster_async.compiler.generators import generators_among, random_states
 from foerster_async.compiler.independence import require_independent_trials
-from foerster_async.compiler.interpreter import Site
+from foerster_async.compiler.interpreter import Site, laid_out
 from foerster_async.compiler.origin import Origin
-from foerster_async.compiler.probe import Probe, Prober, fields_of, lay_out_noise
+from foerster_async.compiler.probe import Probe, Prober, Setup, fields_of, shortened, sites_of
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach, Snapshot
 from foerster_async.compiler.report import Compilation, Note
@@ -23,17 +25,21 @@ from foerster_async.compiler.roles import Roles
 from foerster_async.compiler.tracing.branches import MAX_PATHS
 from foerster_async.compiler.tracing.escape import USE_CALL, USE_RNG, ChangedSites, Escape, Unseeded
 from foerster_async.compiler.tracing.paths import Trace
-from foerster_async.compiler.tracing.proxy import map_leaves
 from foerster_async.compiler.tracing.replay import Setting, describe
+from foerster_async.compiler.tracing.states import StateForms
 from foerster_async.compiler.witnesses import find_witnesses
 from foerster_async.errors import SimulatorError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.scipy_constraints import constraint_of, was_real_in_format_1
 from foerster_async.model.effects import Location
 from foerster_async.model.names import Name, as_name
+from foerster_async.model.nests import map_leaves
+from foerster_async.model.supports import Embedding, Support
+from foerster_async.model.supports import Sequence as SequenceSupport
 from foerster_async.runtime.jobs import Job
 
 OUTLIERS = 64
+LONGEST_SEARCHED = 10_000  # steps of a scan
 QUICK_TRACE = 1000  # operations
 TRACED_SITES = 200_000  # over all paths
 _OPAQUE_REPAIR = (
@@ -51,6 +57,7 @@ class Analysis:
     """The first site that randomness from outside the sites may reach."""
     renames: dict[Name, Name]
     needs_loop: bool
+    design: FoundDesign | None = None
 
     def require_learnable(self, variables: Mapping[int, Name], roles: Roles) -> None:
         """Refuse an unknown whose distribution has a constraint that no network keeps to."""
@@ -73,21 +80,38 @@ class Analysis:
 
 
 def _distribution_at(site: Site, probe: Probe) -> Distribution | None:
-    visit = probe.visits[site.name]
-    return (visit.by_trial(1)[0] if site.trials else visit).distribution
+    return probe.visits[site.name].by_member()[0].distribution
 
 
 def analyse(
-    simulator: Callable[..., Any], args: tuple[Any, ...], raw: Container[Name], job: Job
+    simulator: Callable[..., Any],
+    args: tuple[Any, ...],
+    declared: Mapping[Name, Support] | Iterable[tuple[Name, Support]],
+    job: Job,
+    examples: Any = None,
 ) -> Analysis:
+    """`declared` is what was passed as `schema=`, and `examples` as `design=`.
+
+    The simulator is run and traced with only a few members in each plate. The results are then
+    resized to the counts that it declares.
+    """
+    supports = dict(declared)
+    raw = {name for name, s in supports.items() if isinstance(s, Embedding) and s.encoder}
+    lists = {name: s for name, s in supports.items() if isinstance(s, SequenceSupport)}
+    prober = Prober(simulator, args, Setup(raw, lists), job)
     with job.settings.applied():
-        return _analyse(simulator, args, raw, job)
+        design = None if examples is None else find_design(prober, examples, supports)
+        prober.setup = dataclasses.replace(prober.setup, design=design and design.design)
+        found = _analyse(prober)
+    if axes := found.probes[0].declared:
+        sites, program = laid_out(found.sites, axes), found.program.resized(axes)
+        found = dataclasses.replace(found, sites=sites, program=program)
+    return dataclasses.replace(found, design=design)
 
 
-def _analyse(
-    simulator: Callable[..., Any], args: tuple[Any, ...], raw: Container[Name], job: Job
-) -> Analysis:
-    prober, user_code = Prober(simulator, args, raw, job), UserCode(simulator)
+def _analyse(prober: Prober) -> Analysis:
+    simulator, args, job = prober.simulator, prober.args, prober.job
+    user_code = UserCode(simulator)
     reach = Reach((simulator, args), user_code)
     untouched, states = Snapshot(reach), [_outside_states(reach)]
     probes = prober.survey()
@@ -96,10 +120,12 @@ def _analyse(
     changed = verify.first_difference(prober, probes[0])
     row_seconds = time.thread_time() - began
     states.append(_outside_states(Reach((simulator, args), user_code)))
-    sites = lay_out_noise(probes[0])
+    sites = sites_of(probes[0])
     waits = min((probe.suspended for probe in probes if probe.suspended), default=None)
 
-    setting = Setting(simulator, args, probes[0], _steady_calls(probes), user_code)
+    setting = Setting(
+        simulator, args, probes[0], _steady_calls(probes), user_code, StateForms(probes)
+    )
     paths = 1 if waits else max(min(MAX_PATHS, TRACED_SITES // len(sites)), 2)
     origin = Origin(simulator, args, sites, setting, waits[0] if waits else len(sites), paths)
     origin.row_seconds = row_seconds
@@ -200,6 +226,7 @@ def _first_fault(
     except Exception as error:
         wrong, reason = sites[0], f"The traced program failed. {describe(error)}"
     origin.magnifies_rounding = comparison.needed_nudges
+    wrong = wrong or _first_late_fault(program, origin, prober.job)
     if wrong is None and not waits:
         parents = {
             sites[i].name: _random_parents(program, sites, i) for i in program.opaque_sites()
@@ -210,6 +237,26 @@ def _first_fault(
     differs = f"The traced program differs from the plain generator at site {wrong.name!r}."
     repair = "Look before it for `is`, type() or state that outlives a run. " + USE_CALL
     return wrong, Escape(reason or differs, repair)
+
+
+def _first_late_fault(program: Program, origin: Origin, job: Job) -> Site | None:
+    """The same for branches that a scan may take only after more steps than the probes have."""
+    late = [b for b in program.unverified if any(axis.ordered for axis in b.taken.plates)]
+    scans = [axis for axis in origin.probe.declared.values() if axis.ordered]
+    if not late or all(axis == shortened(axis) for axis in scans):
+        return None
+    axes = {axis.name: axis.resized(min(axis.most, LONGEST_SEARCHED)) for axis in scans}
+    long, longer = program.resized(axes), origin.resized(axes)
+    twins = dict(zip(program.branches, long.branches, strict=True))
+    searched = Program(long.expressions, long.rules, (), long.checks, [twins[b] for b in late])
+    witnesses = find_witnesses(searched, longer.sites, job)
+    sent = longer.prober(job).on_noise(origin.probe, witnesses.noise, witnesses.needed)
+    verified = {branch for branch in late if witnesses.first[twins[branch]] < len(sent)}
+    program.unverified = [branch for branch in program.unverified if branch not in verified]
+    comparison = verify.Comparison(long, longer.sites)
+    wrong = comparison.first_mismatch(sent)
+    origin.magnifies_rounding |= comparison.needed_nudges
+    return wrong
 
 
 def _random_parents(program: Program, sites: Sequence[Site], index: int) -> Iterator[Name]:

@@ -22,7 +22,7 @@ from foerster_async.model.distributions import Distribution
 from foerster_async.model.effects import Location
 from foerster_async.model.handlers import concrete
 from foerster_async.model.names import Name, NameIndex, Names, as_name
-from foerster_async.model.supports import Embedding, Support
+from foerster_async.model.supports import Sequence, Support
 
 
 def boundary(
@@ -109,7 +109,7 @@ def boundary(
     code = getattr(simulator, "__code__", None)
     where = Location(code.co_filename, code.co_firstlineno) if code else Location(id, 0)
     sites = {
-        name: Site(name, i, s.shape, where, None, isinstance(s, Embedding) and bool(s.encoder))
+        name: Site(name, i, s.shape, where, None, _is_raw(s))
         for i, (name, s) in enumerate(supports)
     }
     note = Note(
@@ -135,6 +135,10 @@ def boundary(
             distributions,
         ),
     )
+
+
+def _is_raw(support: Support) -> bool:
+    return isinstance(support, Sequence) or bool(getattr(support, "encoder", None))
 
 
 def _check_adapters(causal: bool, model: Any, **adapters: Any) -> None:

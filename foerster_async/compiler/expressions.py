@@ -55,6 +55,11 @@ class Node:
         """Set if it is a part of a scan's state, as that is at the start of each step."""
 
     @property
+    def sources(self) -> tuple["Node", ...]:
+        """What it is made from. Through a state, that may lead back to the node itself."""
+        return self.carry or self.inputs
+
+    @property
     def lengths(self) -> Shape:
         return lengths_of(self.plates)
 
@@ -112,6 +117,12 @@ class Expressions:
         node.site, node.plates = site.index, site.plates
         return node
 
+    def state(self, key: Hashable, plates: Axes, shadow: Any) -> Node:
+        """A part of the state of the scan `plates[-1]`. Its `carry` is set once that is traced."""
+        node = self.add(Operation(("state", plates[-1].name, key)), (), shadow)
+        node.plates = plates
+        return node
+
     def where(self, condition: Node, true: Node, false: Node) -> Node:
         if true is false:
             return true
@@ -156,6 +167,11 @@ Rule = Node | Law | Choice
 """What makes a site: an expression for a deterministic one, else its distribution."""
 
 
+def given_law(index: int, template: Distribution | None) -> Law:
+    """The rule of the `given` site with this index, which no other site shares."""
+    return Law(("given", index), template, {})
+
+
 def laws(rule: Rule) -> Iterator[Law]:
     if isinstance(rule, Choice):
         yield from laws(rule.true)
@@ -188,7 +204,7 @@ def ancestry(roots: Iterable[Node], limit: float = float("inf")) -> list[Node] |
     found = dict.fromkeys(roots)
     stack = list(found)
     while stack:
-        for node in stack.pop().inputs:
+        for node in stack.pop().sources:
             if node not in found:
                 found[node] = None
                 stack.append(node)

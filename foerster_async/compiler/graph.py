@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from foerster_async.compiler.expressions import Node, Rule, outline
+from foerster_async.compiler.interpreter import Site
 from foerster_async.model.names import Name
 
 WIDEST = 1024
@@ -29,7 +31,20 @@ class Dependencies:
     """By site index. Derived sites are transparent: nothing lists one, except within a range."""
 
     direct: Sequence[Indices]
+    """The earlier sites that each site reads."""
     derived: frozenset[int]
+    lagged: Mapping[int, frozenset[int]]
+    """For some sites of a scan, those from itself on whose earlier steps it reads."""
+
+
+def scans_of(sites: Iterable[Site]) -> list[range]:
+    """The indices of the sites of each scan."""
+    spans: dict[Name, range] = {}
+    for site in sites:
+        for axis in site.plates:
+            if axis.ordered:
+                spans[axis.name] = range(spans.get(axis.name, [site.index])[0], site.index + 1)
+    return list(spans.values())
 
 
 def dependencies(
@@ -38,16 +53,16 @@ def dependencies(
     hidden: Collection[int],
     declared: Collection[int],
     unseen_from: int,
+    scans: Sequence[range] = (),
 ) -> Dependencies:
-    """Sites with no rule depend on all before them.
+    """Sites with no rule depend on all before them, and on all of any of `scans` that they lie in.
 
     A deterministic site is derived unless it is hidden, `declared` a variable, or depends on a
     hidden site or on unseen randomness, which may reach any site from `unseen_from` on.
     """
-    needs: dict[Node, Indices] = {}
-    direct: list[Indices] = []
-    derived: set[int] = set()
     first_hidden = min(hidden, default=len(random))
+    carried: dict[Node, Indices] = {}
+    """What each state is known to depend on. It grows from sweep to sweep."""
 
     def resolve(root: Node) -> Indices:
         stack = [root]
@@ -56,21 +71,43 @@ def dependencies(
             if missing := [source for source in node.inputs if source not in needs]:
                 stack += missing
             elif (site := stack.pop().site) is not None:
-                needs[node] = direct[site] if site in derived else frozenset([site])
+                needs[node] = read[site] if site in derived else frozenset([site])
+            elif node.carry:
+                needs[node] = carried.setdefault(node, frozenset())
             elif node not in needs:
                 needs[node] = union(needs[source] for source in node.inputs)
         return needs[root]
 
-    for index, is_random in enumerate(random):
-        found = (
-            union(map(resolve, outline(rules[index])[1])) if index < len(rules) else range(index)
-        )
-        direct.append(found)
-        if not is_random and index not in hidden and index not in declared and index < unseen_from:
-            wide = isinstance(found, range)
-            if not (first_hidden < len(found) if wide else any(i in hidden for i in found)):
-                derived.add(index)
-    return Dependencies(direct, frozenset(derived))
+    while True:
+        needs: dict[Node, Indices] = {}
+        read: list[Indices] = []
+        derived: set[int] = set()
+        for index, is_random in enumerate(random):
+            if index < len(rules):
+                found = union(map(resolve, outline(rules[index])[1]))
+            else:
+                found = range(max((scan.stop for scan in scans if index in scan), default=index))
+            read.append(found)
+            if not (is_random or index in hidden or index in declared or index >= unseen_from):
+                wide = isinstance(found, range)
+                if not (first_hidden < len(found) if wide else any(i in hidden for i in found)):
+                    derived.add(index)
+        known = dict(carried)
+        for state, before in known.items():
+            carried[state] = union([before, *map(resolve, state.sources)])
+        if carried == known:
+            return _split(read, frozenset(derived), bool(carried or scans))
+
+
+def _split(read: list[Indices], derived: frozenset[int], has_scans: bool) -> Dependencies:
+    lagged = {}
+    for index, found in enumerate(read) if has_scans else ():
+        wide = isinstance(found, range)
+        later = frozenset(range(index, len(found)) if wide else (i for i in found if i >= index))
+        if later:
+            lagged[index] = later
+            read[index] = range(index) if wide else frozenset(found) - later
+    return Dependencies(read, derived, lagged)
 
 
 @dataclass(frozen=True)
@@ -84,7 +121,10 @@ class Graph:
 
 
 def visible_graph(
-    direct: Sequence[Indices], variables: Sequence[int], hidden: Collection[int]
+    direct: Sequence[Indices],
+    variables: Sequence[int],
+    hidden: Collection[int],
+    lagged: Mapping[int, frozenset[int]] = MappingProxyType({}),
 ) -> Graph:
     """Take out the hidden sites. All that touch one connected set of them are joined."""
     place = {site: position for position, site in enumerate(variables)}
@@ -106,12 +146,13 @@ def visible_graph(
         found = direct[site]
         if isinstance(found, range):
             through[site] = range(before[len(found)])
-            dense_to = site + 1
+            dense_to = max(dense_to, site + 1, *(i + 1 for i in lagged.get(site, ())))
             continue
         seen = frozenset(place[parent] for parent in found if parent in place)
         behind = [through[parent] for parent in found if parent in leader]
         through[site] = union([seen, *behind])
-        family = [site, *found]
+        later = [i for i in lagged.get(site, ()) if i != site]
+        family = [site, *found, *later]
         families.append(
             ([m for m in family if m in leader], [place[m] for m in family if m in place])
         )
@@ -133,10 +174,35 @@ def visible_graph(
         if not isinstance(direct[site], range)
         for cause in {lead(parent) for parent in direct[site] if parent in leader}
     ]
+    feeds_back = any(later - {site} for site, later in lagged.items())
+    if feeds_back:
+        _add_lagged(through, direct, lagged, place)
     parents = [through[site] for site in variables]
     wide = dense_to or any(isinstance(found, range) for found in parents)
     distinct = dict.fromkeys(tuple(sorted(c)) for c in [*cliques, *map(list, joined.values())] if c)
-    return Graph(parents, tuple(distinct), not wide and len(set(causes)) == len(causes))
+    return Graph(
+        parents, tuple(distinct), not (wide or feeds_back) and len(set(causes)) == len(causes)
+    )
+
+
+def _add_lagged(
+    parents: dict[int, Indices],
+    direct: Sequence[Indices],
+    lagged: Mapping[int, frozenset[int]],
+    place: Mapping[int, int],
+) -> None:
+    """Add the variables that each site reads through a scan's state, or through hidden sites."""
+    known = None
+    while known != parents:
+        known = dict(parents)
+        for site in parents:
+            read = [
+                *(() if isinstance(direct[site], range) else direct[site]),
+                *lagged.get(site, ()),
+            ]
+            seen = frozenset(place[i] for i in read if i in place)
+            behind = (parents[i] for i in read if i in parents and i not in place)
+            parents[site] = union([parents[site], seen, *behind])
 
 
 class Parents(Mapping[Name, frozenset[Name]]):
@@ -147,7 +213,7 @@ class Parents(Mapping[Name, frozenset[Name]]):
         self._parents = dict(zip(names, parents, strict=True))
 
     def __getitem__(self, name: Name) -> frozenset[Name]:
-        return frozenset(self._names[parent] for parent in self._parents[name])
+        return frozenset(self._names[parent] for parent in self._parents[name]) - {name}
 
     def __iter__(self) -> Iterator[Name]:
         return iter(self._names)

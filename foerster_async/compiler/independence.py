@@ -10,9 +10,12 @@ from foerster_async.compiler.probe import Probe, Prober, Visit
 from foerster_async.compiler.verify import same
 from foerster_async.errors import SimulatorError
 from foerster_async.model import effects
+from foerster_async.model.axes import Axis
 from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.handlers import Handler, NeedsLoop, concrete
 from foerster_async.model.names import Name
+from foerster_async.model.nests import copied
+from foerster_async.model.supports import Sequence
 
 
 class _TrialTwice(Handler):
@@ -21,17 +24,29 @@ class _TrialTwice(Handler):
     Plain runs take their trials in lockstep, so there a trial never sees what another has left.
     """
 
-    one_trial_stands_for_all = True
+    one_member_stands_for_all = True
 
     def __init__(self, probe: Probe) -> None:
         self.seen: dict[Name, list[Visit]] = {}
         self._probe = probe
 
     def sample(self, name: Name, effect: effects.Sample) -> Any:
-        visit = self._probe.visits[name].by_trial(1)[0]
-        seen = Visit(visit.site, None, concrete(name, effect.distribution))
+        seen = Visit(self._probe.visits[name].site, None, concrete(name, effect.distribution))
         self.seen.setdefault(name, []).append(seen)
-        return visit.value.copy() if isinstance(visit.value, np.ndarray) else visit.value
+        return self.given(name)
+
+    def given(self, name: Name) -> Any:
+        value = self._probe.visits[name].by_member()[0].value
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    def sequence_at(self, name: Name) -> Sequence | None:
+        return self._probe.sequence_at(name)
+
+    def axis(self, declared: Axis) -> Axis:
+        return declared
+
+    def enter_plate(self, axis: Axis, start: Any) -> Any:
+        return copied(start)
 
     def deterministic(self, name: Name, value: Any) -> Any:
         self.seen.setdefault(name, []).append(Visit(self._probe.visits[name].site, np.array(value)))
@@ -54,7 +69,7 @@ class _TrialTwice(Handler):
 
 def require_independent_trials(prober: Prober, probe: Probe) -> None:
     """Checks up to the first `rng()`, and nothing that awaits: there trials may rightly differ."""
-    if prober.needs_loop or not any(visit.site.trials for visit in probe.visits.values()):
+    if prober.needs_loop or not probe.declared:
         return
     handler = _TrialTwice(probe)
     # Code after a repeat may fail on seeing only two trials; what was seen until then still counts.
@@ -70,6 +85,6 @@ def require_independent_trials(prober: Prober, probe: Probe) -> None:
                 f"Site {first.site.name!r} at {first.site.location} depends on the trials before "
                 "it, through state that they share, and the trials of a repeat must be "
                 "independent. "
-                "Where order matters, write a loop with names such as ('x', i). Make what varies "
+                "Where order matters, use fa.scan. Make what varies "
                 "between trials a site, or draw it from rng()."
             )

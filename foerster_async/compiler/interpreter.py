@@ -1,22 +1,26 @@
 """Interpreters: what a run does at each site, written once for single rows and for batches."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from foerster_async.compiler.design.rows import Design, Given
 from foerster_async.errors import SimulationError, SimulatorError
-from foerster_async.model.axes import Axes, Axis, lengths_of, with_axes
+from foerster_async.model import supports
+from foerster_async.model.axes import Axes, Axis, Part, lengths_in, lengths_of, with_axes
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.effects import Location, Sample
-from foerster_async.model.handlers import Handler, concrete, draw_shape
+from foerster_async.model.handlers import Handler, Pause, concrete, draw_shape
 from foerster_async.model.names import Name
+from foerster_async.model.plates import Parts
 from foerster_async.model.supports import Array, Shape
 
 Rows = int | slice
+_NONE = np.zeros(0)
 CHANGING_SITES = (
     "The sites and their shapes must be the same in every run. Draw the site always and ignore it "
     "where it is not needed, or wrap the simulator in fa.boundary."
@@ -40,6 +44,10 @@ class Site:
     noise_start: int = 0
     given: bool = False
     """It comes from `given`, so its value is a part of the row's design."""
+    design: Design | None = field(default=None, compare=False, repr=False)
+    """What varies the examples of a `given`. A stored program has none."""
+    sequence: supports.Sequence | None = None
+    """Set if the simulator gives it a list of any length, which is padded to its shape."""
     noise_stop: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -71,14 +79,45 @@ class Site:
         return part.reshape(noise.shape[:-1] + (self.noise_shape or ()))
 
 
-def laid_out(sites: Iterable[Site], axes: Mapping[Name, Axis]) -> list[Site]:
-    """The sites with `axes` for their plates, each with its place in a row of noise."""
-    placed, width = [], 0
+def laid_out(sites: Collection[Site], axes: Mapping[Name, Axis]) -> list[Site]:
+    """The sites with `axes` for their plates, each with its place in a row of noise.
+
+    The noise behind the design comes first.
+    """
+    design = design_of(sites)
+    design = design and design.resized({name: axis.most for name, axis in axes.items()})
+    placed, width = [], design.noise_width if design else 0
     for site in sites:
         plates = with_axes(site.plates, axes)
-        placed.append(site.with_lengths(lengths_of(plates), plates=plates, noise_start=width))
+        own = design if site.given else None
+        placed.append(
+            site.with_lengths(lengths_of(plates), plates=plates, noise_start=width, design=own)
+        )
         width = placed[-1].noise_stop
     return placed
+
+
+def design_of(sites: Iterable[Site]) -> Design | None:
+    return next((site.design for site in sites if site.given), None)
+
+
+class RowDesigns:
+    """The designs of one row of noise, or of a batch. They are drawn only if they are used."""
+
+    def __init__(self, noise: Array) -> None:
+        self._noise = noise
+        self._columns: Mapping[Name, Array] | None = None
+
+    def distribution(self, site: Site, part: Part = ()) -> Given:
+        """For an interpreter: one whose `push` gives this part of a `given` site."""
+        design = site.design
+        assert design is not None
+
+        def values() -> Array:
+            self._columns = self._columns or design.draw(self._noise)
+            return self._columns[site.name][part] if part else self._columns[site.name]
+
+        return Given(design.supports[site.name], values)
 
 
 class Interpreter:
@@ -86,7 +125,12 @@ class Interpreter:
 
     Subclasses change what a site does. For one row, `rows` is an int and the values are the
     simulator's own. For a batch it is a slice, and everything has a leading axis of rows.
+
+    A site of a scan may come one step at a time. Then `part` says which, and the site, its
+    distribution and its noise have the shape of that part.
     """
+
+    part: Part = ()
 
     def __init__(self, rows: Rows = 0, given: Mapping[Name, Array] | None = None) -> None:
         self.rows = rows
@@ -94,7 +138,7 @@ class Interpreter:
         self.doubtful: Any = False
         """In a batch, the rows that the plain generator has to run instead."""
         self.watched: Mapping[Any, Array] = {}
-        """After a batch, the values of the nodes that its plan watches, as (rows, trials)."""
+        """After a batch, the values of the nodes that its plan watches, as (rows, members)."""
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         if self.given and site.name in self.given:
@@ -107,9 +151,14 @@ class Interpreter:
     def deterministic(self, site: Site, value: Any) -> Any:
         return self.select(self.given[site.name]) if site.name in self.given else value
 
+    @property
+    def index(self) -> tuple[Rows, ...]:
+        """Where the site being handled lies in a whole column."""
+        return (self.rows, *self.part)
+
     def select(self, column: Array) -> Any:
         """This run's part of a column."""
-        part = column[self.rows]
+        part = column[self.index] if self.part else column[self.rows]
         return part.item() if isinstance(part, np.generic) else part
 
     def check(self, site: Site, distribution: Distribution, valid: Any) -> None:
@@ -129,6 +178,9 @@ class Enough(BaseException):
 class RowHandler(Handler):
     """Runs the plain generator under an interpreter, and holds it to the compiled sites."""
 
+    _axes: Mapping[Name, Axis] | None = None
+    _designs: RowDesigns | None = None
+
     def __init__(
         self,
         sites: Mapping[Name, Site],
@@ -143,11 +195,12 @@ class RowHandler(Handler):
         self._noise = noise
         self._make_rng = make_rng
         self._rng: np.random.Generator | None = None
-        self._axes: Mapping[Name, Axis] | None = None
+        self._steps: dict[Name, tuple[Site, Parts]] = {}
+        """For each site of a scan: the site of one step, and the steps so far."""
 
     def sample(self, name: Name, effect: Sample) -> Any:
         site = self._sites.get(name)
-        if site is None or name in self.values or site.noise_shape is None:
+        if site is None or name in self.values or site.noise_shape is None or site.given:
             raise self._misplaced(name)
         given = effect.distribution
         distribution = concrete(name, given)
@@ -155,10 +208,11 @@ class RowHandler(Handler):
         if distribution is given and site.noise_shape == () and not effect.shape:
             noise = self._noise.item(site.noise_start)
         else:
+            noise = site.noise_in(self._noise)
+            noise, site = noise[self.part], self._handled_part(site)
             shape = draw_shape(name, effect, distribution)
             if shape + distribution.noise_shape != site.noise_shape:
                 raise changed_shape(site, shape + distribution.event_shape, self.location)
-            noise = site.noise_in(self._noise)
             noise = noise if noise.ndim else noise.item()
         return self._keep(name, self._interpreter.sample(site, distribution, noise))
 
@@ -166,6 +220,7 @@ class RowHandler(Handler):
         site = self._sites.get(name)
         if site is None or name in self.values or site.random:
             raise self._misplaced(name)
+        site = self._handled_part(site) if self.part else site
         value = self._interpreter.deterministic(site, value)
         if not site.raw and (site.shape or type(value) not in PLAIN_NUMBERS):
             kept = np.array(value)
@@ -175,9 +230,29 @@ class RowHandler(Handler):
             return value
         return self._keep(name, value)
 
+    def given(self, name: Name) -> Any:
+        site = self._sites.get(name)
+        if site is None or name in self.values or not site.given:
+            raise self._misplaced(name)
+        self._designs = self._designs or RowDesigns(self._noise)
+        distribution = self._designs.distribution(site, self.part)
+        site = self._handled_part(site)
+        return self._keep(name, self._interpreter.sample(site, distribution, site.noise_in(_NONE)))
+
+    def site_in_plates(self, site: Pause) -> Any:
+        self._interpreter.part = site.part
+        try:
+            return super().site_in_plates(site)
+        finally:
+            self._interpreter.part = ()
+
     def rng(self) -> np.random.Generator:
         self._rng = self._rng or self._make_rng()
         return self._rng
+
+    def sequence_at(self, name: Name) -> supports.Sequence | None:
+        site = self._sites.get(name)
+        return site.sequence if site else None
 
     def axis(self, declared: Axis) -> Axis:
         if self._axes is None:
@@ -190,10 +265,23 @@ class RowHandler(Handler):
             site = next(site for name, site in self._sites.items() if name not in self.values)
             raise sometimes_absent(site.name, site.location)
 
+    def _handled_part(self, site: Site) -> Site:
+        if not self.part:
+            return site
+        if site.name not in self._steps:
+            one_step = site.with_lengths(lengths_in(site.plates, self.part))
+            self._steps[site.name] = one_step, Parts(site.shape)
+        one_step, parts = self._steps[site.name]
+        if parts.repeats(self.part):
+            raise self.repeated(site.name)
+        return one_step
+
     def _keep(self, name: Name, value: Any) -> Any:
-        self.values[name] = value
-        if name == self.last_wanted:
-            raise Enough
+        whole = self._steps[name][1].add(self.part, np.asarray(value)) if self.part else value
+        if whole is not None or not self.part:
+            self.values[name] = whole
+            if name == self.last_wanted:
+                raise Enough
         # The simulator may write into an array that it is given.
         return value.copy() if type(value) is np.ndarray else value
 

@@ -11,7 +11,7 @@ from foerster_async.compiler.expressions import Expressions, Node, ancestry, law
 from foerster_async.compiler.identity.contents import Inspector
 from foerster_async.compiler.identity.programs import traced
 from foerster_async.compiler.interpreter import Site, laid_out
-from foerster_async.compiler.probe import Probe
+from foerster_async.compiler.probe import Probe, Prober, Setup
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach, Snapshot
 from foerster_async.compiler.tracing.paths import Trace, trace
@@ -48,13 +48,26 @@ class Origin:
         before, after = (sum(math.prod(s.lengths) for s in each) for each in (self.sites, sites))
         return dataclasses.replace(self, sites=sites, row_seconds=self.row_seconds * after / before)
 
+    def prober(self, job: Job) -> Prober:
+        """For plain runs at the lengths of `sites`, of a simulator that never waits."""
+        axes = {axis.name: axis for site in self.sites for axis in site.plates}
+        setup = dataclasses.replace(Setup.of(self.sites), axes=axes)
+        prober = Prober(self.simulator, self.args, setup, job)
+        prober.never_waits = True
+        return prober
+
     def reach(self) -> Reach:
         return Reach((self.simulator, self.args), UserCode(self.simulator))
 
     def trace(self, job: Job) -> Trace:
-        self.setting = dataclasses.replace(self.setting, expressions=Expressions(), opaque={})
-        with job.interruptible():
-            return trace(self.setting, self.limit, self.max_paths)
+        """Traces again for as long as that finds new values for the state of a scan."""
+        while True:
+            widenings = self.setting.states.widenings
+            self.setting = dataclasses.replace(self.setting, expressions=Expressions(), opaque={})
+            with job.interruptible():
+                traced = trace(self.setting, self.limit, self.max_paths)
+            if self.setting.states.widenings == widenings:
+                return traced
 
     def first_change(self, program: Program, job: Job) -> Site | None:
         """The first site that a new trace gives another rule. A trace runs every branch."""
@@ -74,7 +87,7 @@ class Origin:
 
 
 def _forms(program: Program) -> list[int]:
-    """A hash for each rule and then the guards, which two traces of the same code share."""
+    """A hash of each rule, and one of the guards and states. Two traces of one code share them."""
     roots = [node for rule in program.rules for node in outline(rule)[1]]
     hashes: dict[Node, int] = {}
     for node in sorted(ancestry([*roots, *program.guards]) or (), key=lambda node: node.index):
@@ -83,7 +96,8 @@ def _forms(program: Program) -> list[int]:
         hash((*(_text(law.key) for law in laws(rule)), *map(hashes.get, outline(rule)[1])))
         for rule in program.rules
     ]
-    return [*rules, hash(tuple(map(hashes.get, program.guards)))]
+    carried = [source for node in hashes for source in node.carry or ()]
+    return [*rules, hash(tuple(map(hashes.get, [*program.guards, *carried])))]
 
 
 def _text(key: Any) -> str:

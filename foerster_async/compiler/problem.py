@@ -1,6 +1,5 @@
 """What there is to learn, as plain data. It outlives the simulator, inside a saved model."""
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.compiler.design.summary import DesignSummary
 from foerster_async.compiler.identity.record import Identified, Identity, difference
 from foerster_async.compiler.migration import problem_from_2
 from foerster_async.model.axes import Axis
@@ -61,7 +61,11 @@ class Structure:
 
     exchangeable: tuple[tuple[tuple[tuple[int, int], ...], ...], ...] = ()
     """Groups of members, each member a tuple of (variable, flat element). Any permutation of one
-    group's members leaves the joint distribution, and each element's role, as it was."""
+    group's members leaves the joint distribution, and each element's role, as it was. Plates are
+    not among them."""
+
+    elementwise: tuple[int, ...] = ()
+    """The variables whose elements are independent of each other, given their parents."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,8 @@ class Problem:
     """None in a file of format 1, which has only its fingerprint."""
     given: tuple[Name, ...] = ()
     """The known inputs that come from `given`, and so have no distribution."""
+    design: DesignSummary | None = None
+    """What their examples were like."""
 
     from_older = staticmethod(problem_from_2)
 
@@ -126,12 +132,13 @@ class Problem:
         return functools.lru_cache(SIZES_KEPT)(self._with_axes)
 
     def _with_axes(self, axes: tuple[Axis, ...]) -> "Problem":
-        counts = {axis.name: {"fewest": axis.fewest, "most": axis.most} for axis in axes}
-        plates = {p.name: dataclasses.replace(p, **counts.get(p.name, {})) for p in self.plates}
+        plates = {plate.name: plate for plate in self.plates}
+        for name, fewest, most, _ in axes:
+            plates[name] = dataclasses.replace(plates[name], fewest=fewest, most=most)
         schema = dict(self.schema)
         for name in self.plates_of.keys() & schema.keys():
             lengths = tuple(plates[plate.name].most for plate in self.plates_of[name])
-            support = with_shape(schema[name].support, lengths + schema[name].shape[len(lengths) :])
+            support = schema[name].support.with_shape(lengths + schema[name].shape[len(lengths) :])
             schema[name] = dataclasses.replace(schema[name], support=support)
         return dataclasses.replace(self, schema=schema, plates=tuple(plates.values()))
 
@@ -168,10 +175,13 @@ class Problem:
             len(set(members)) == len(members) and all(map(all, structure.exchangeable)),
             self.conditionings != () and self.schema.keys().isdisjoint(self.derived),
             self._plates_fit(),
+            everyone >= set(structure.elementwise),
             set(self.given) <= set(self.known_inputs),
         ]
         if not all(fits):
             raise ValueError("its variables and its graph do not fit together")
+        if self.design:
+            self.design.check({name: self.schema[name].shape for name in self.given})
         if self.has_bounds:
             small = self.resized({plate.name: 1 for plate in self.plates})
             small.within_bounds({name: np.ones((1, *v.shape)) for name, v in small.schema.items()})
@@ -216,13 +226,6 @@ def changed_axes(axes: Iterable[Axis], lengths: Mapping[Name, int]) -> tuple[Axi
         for axis in axes
         if lengths.get(axis.name, axis.most) != axis.most
     )
-
-
-def with_shape(support: Support, shape: Shape) -> Support:
-    """A support with other leading axes. Its bounds are those of one member, and broadcast."""
-    changed = copy.copy(support)
-    object.__setattr__(changed, "shape", shape)
-    return changed
 
 
 def _rows_last(column: Array) -> Array:

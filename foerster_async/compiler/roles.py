@@ -1,6 +1,6 @@
 """The user's policy: what is never observed, what always is, and which patterns to train on."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,9 @@ def resolve_roles(
     targets: Any,
     known_inputs: Any,
     conditionings: Any,
+    given_sites: Sequence[Name] = (),
 ) -> Roles:
-    """`names` also has the hidden and the derived sites."""
+    """`names` also has the hidden and the derived sites. `given_sites` are always known."""
     hidden = set(hidden)
 
     def expand(given: Any, where: str, observed: bool) -> tuple[Name, ...]:
@@ -45,12 +46,19 @@ def resolve_roles(
     wanted: tuple[Name, ...] = ()
     wanted = expand(() if targets is None else targets, "targets", observed=False)
     for name in wanted:
-        if isinstance(schema[name].support, Embedding):
+        if not schema[name].support.drawable:
+            kind = "an embedding" if isinstance(schema[name].support, Embedding) else "a sequence"
             raise InvalidValueError(
-                f"{name!r} is an embedding, which can only be observed. Take it out of targets=."
+                f"{name!r} is {kind}, which can only be observed. Take it out of targets=."
             )
-    known = expand(known_inputs, "known_inputs", observed=True)
-    if all(name in known or isinstance(v.support, Embedding) for name, v in schema.items()):
+    for name in given_sites:
+        if name in hidden or name in wanted:
+            raise InvalidValueError(
+                f"{name!r} comes from given(), so it is always observed. Take it out of "
+                f"{'hidden' if name in hidden else 'targets'}=, or draw it with sample()."
+            )
+    known = tuple(dict.fromkeys([*expand(known_inputs, "known_inputs", True), *given_sites]))
+    if all(name in known or not v.support.drawable for name, v in schema.items()):
         raise InvalidValueError(
             "Nothing is left to infer: each site is hidden, known or embedded. Take what you want "
             "to learn out of hidden= or known_inputs=."

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.expressions import Law, Node, Rule, laws
+from foerster_async.compiler.expressions import Law, Node, Rule, ancestry, laws
 from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.probe import Probe, Visit
+from foerster_async.compiler.probe import Probe, Visit, embedding_in_plate
 from foerster_async.compiler.problem import FORMULA_FUNCTIONS, Formula, Variable
 from foerster_async.errors import InvalidTypeError, InvalidValueError, SimulatorError
 from foerster_async.model.names import Name, as_name, require_distinct_headings
@@ -24,9 +24,9 @@ from foerster_async.model.supports import (
     continuous_support,
     limits,
 )
+from foerster_async.model.supports.base import as_limit
 
 LARGEST_FORMULA = 200
-SEEN_TRIALS = 8
 UNBOUNDED = -math.inf, math.inf
 
 
@@ -50,28 +50,23 @@ class SchemaReader:
 
     def variable(self, index: int, override: Support | None) -> Variable:
         site, name = self._sites[index], self._names[index]
-        if isinstance(override, Embedding) and site.trials:
-            raise InvalidValueError(
-                f"{name!r} is in a repeat, which cannot hold an embedding. Compute its features in "
-                "the trial, yield them with deterministic(), and give those a Real in schema=."
-            )
+        if isinstance(override, Embedding) and site.plates:
+            raise embedding_in_plate(name)
         if override is not None and site.raw:
             return Variable(override)
-        visits = [
-            v for probe in self._probes for v in probe.visits[site.name].by_trial(SEEN_TRIALS)
-        ]
+        visits = [v for probe in self._probes for v in probe.visits[site.name].by_member()]
         inner = visits[0].site
-        if override is None:
-            found = self._derived_from(inner, visits)
-        else:
-            if site.trials and override.shape == site.shape:  # as `task.schema` shows it
-                override = _of_one_trial(override, name)
+        if override is not None:
+            if site.plates and override.shape == site.shape:  # as `task.schema` shows it
+                override = _of_one_member(override, inner.shape, name)
             found = Variable(fitted_to(override, inner.shape, name, site.shape))
-        if site.trials is None:
+        elif site.design:
+            found = Variable(site.design.supports[site.name])
+        else:
+            found = self._derived_from(inner, visits)
+        if not site.plates:
             return found
-        support = found.support
-        shape = site.shape[:-1] if isinstance(support, Simplex) else site.shape
-        return dataclasses.replace(found, support=dataclasses.replace(support, shape=shape))  # type: ignore[type-var]
+        return dataclasses.replace(found, support=found.support.with_shape(site.shape))
 
     def _derived_from(self, site: Site, visits: Sequence[Visit]) -> Variable:
         rule = self._rules[site.index] if site.index < len(self._rules) else None
@@ -109,7 +104,9 @@ class SchemaReader:
         key = law.template.bounds[side] if law.template else None
         if key is None or law.parameters[key].constant:
             return None
-        if site.trials and site.shape:  # its axes would not line up with a scalar of the trial
+        # Formulas broadcast whole columns, whose axes line up only with those of the same plates.
+        nodes = ancestry([law.parameters[key]], LARGEST_FORMULA) or ()
+        if site.plates and (site.shape or any(n.plates not in ((), site.plates) for n in nodes)):
             return None
         self._formula_budget = LARGEST_FORMULA
         return self._formula(law.parameters[key])
@@ -131,7 +128,7 @@ class SchemaReader:
             return None
         if key in FORMULA_FUNCTIONS:
             return key, *inputs
-        if key[0] == "select" and not node.trials:
+        if key[0] == "select" and not node.plates:
             return "take", inputs[0], np.reshape(key[2], key[1]).tolist()
         if key[0] == "cast" and np.can_cast(node.inputs[0].dtype, node.dtype):
             return "multiply", inputs[0], ("constant", 1.0)
@@ -207,26 +204,25 @@ def fitted_to(support: Support, shape: Shape, name: Name, shown: Shape) -> Suppo
     """An override in the shape of its site. One with no shape applies to every element."""
     if support.shape == shape:
         return support
-    if isinstance(support, Simplex) and support.shape == shape[-1:]:
-        return Simplex(support.k, shape[:-1])
+    if support.event_axes and support.shape == shape[len(shape) - len(support.shape) :]:
+        return support.with_shape(shape)
     if support.shape:
         raise InvalidValueError(
             f"schema gives {name!r} the shape {support.shape}, but the simulator gives it {shown}. "
             "Give a support of that shape, or one with no shape for all its elements."
         )
-    return dataclasses.replace(support, shape=shape)  # type: ignore[type-var]
+    return support.with_shape(shape)
 
 
-def _of_one_trial(support: Support, name: Name) -> Support:
-    if isinstance(support, Simplex):
-        return Simplex(support.k, support.shape[1:-1])
-    changes: dict[str, Any] = {"shape": support.shape[1:]}
+def _of_one_member(support: Support, shape: Shape, name: Name) -> Support:
+    one = support.with_shape(shape)
     for side in {"low", "high"} & vars(support).keys():
-        bounds = np.broadcast_to(getattr(support, side), support.shape)
-        if (bounds != bounds[0]).any():
-            raise InvalidValueError(
-                f"schema gives {name!r} bounds that differ between trials, and trials are alike. "
-                "Give the bounds of one trial."
-            )
-        changes[side] = bounds[0]
-    return dataclasses.replace(support, **changes)  # type: ignore[type-var]
+        if np.ndim(getattr(support, side)) > len(shape):
+            bounds = np.broadcast_to(getattr(support, side), support.shape).reshape(-1, *shape)
+            if (bounds != bounds[0]).any():
+                raise InvalidValueError(
+                    f"schema gives {name!r} bounds that differ between trials, and trials are "
+                    "alike. Give the bounds of one trial."
+                )
+            one._set(**{side: as_limit(bounds[0])})
+    return one

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +12,19 @@ from foerster_async.compiler.graph import Edges
 from foerster_async.compiler.identity import rows
 from foerster_async.compiler.identity.record import Identified
 from foerster_async.compiler.interpreter import Site, laid_out
+from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.problem import SIZES_KEPT, Problem, Variable, changed_axes
-from foerster_async.compiler.program import Plan, Program
+from foerster_async.compiler.program import Program
 from foerster_async.compiler.report import Compilation
+from foerster_async.errors import InvalidValueError
 from foerster_async.model.axes import Axis
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, label
 from foerster_async.runtime.display import Card, Displayed
 from foerster_async.runtime.jobs import Job
+
+MAX_ROW = 20_000_000
+"""The numbers in the plates of one row."""
 
 
 @contextlib.contextmanager
@@ -105,8 +111,18 @@ class Task(Displayed):
 
     @property
     def noise_width(self) -> int:
-        """The number of standard normal draws behind one row."""
+        """The number of standard normal draws behind one row. Refuses a row too large to make."""
+        if (size := self._row_size) > MAX_ROW:
+            counts = ", ".join(f"{axis.most:,} of {name!r}" for name, axis in self.axes.items())
+            raise InvalidValueError(
+                f"With {counts}, a row has {size:,} numbers, and the limit is {MAX_ROW:,}. Lower "
+                "the highest count=, or simulate task.resized({name: count})."
+            )
         return self.ordered_sites[-1].noise_stop
+
+    @functools.cached_property
+    def _row_size(self) -> int:
+        return sum(math.prod(site.shape) for site in self.sites.values() if site.plates)
 
     @functools.cached_property
     def axes(self) -> Mapping[Name, Axis]:
@@ -159,6 +175,7 @@ class Task(Displayed):
 
     def _card(self) -> Card:
         roles = dict.fromkeys(self.targets, "target") | dict.fromkeys(self.known_inputs, "known")
+        roles |= dict.fromkeys(self.problem.given, "given")
 
         def parents(name: Name) -> str:
             labels = sorted(map(label, self.parents[name]))

@@ -9,11 +9,13 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Node
 from foerster_async.compiler.interpreter import Interpreter, Site
+from foerster_async.compiler.plan import Observer, Plan
 from foerster_async.compiler.probe import PROBE_SECONDS, Probe, Prober, Visit
-from foerster_async.compiler.program import Observer, Plan, Program
+from foerster_async.compiler.program import Program
 from foerster_async.errors import SimulatorError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
+from foerster_async.model.plates import Parts
 from foerster_async.model.supports import Array
 
 MOVED_SITES = 8
@@ -70,19 +72,22 @@ class _Following(Interpreter):
         self.made: dict[Name, dict[str | None, Any]] = {}
         self._columns = columns
         self._nudge = nudge
+        self._steps: dict[Name, Parts] = {}
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
-        names = () if site.trials else distribution.parameters
-        made: dict[str | None, Any] = {name: getattr(distribution, name) for name in names}
-        self.made[site.name] = made | {None: distribution.push(noise)}
-        return self._plain(site)
+        names = () if site.plates else distribution.parameters
+        self.made[site.name] = {name: getattr(distribution, name) for name in names}
+        return self.deterministic(site, distribution.push(noise))
 
     def deterministic(self, site: Site, value: Any) -> Any:
-        self.made[site.name] = {None: value}
-        return self._plain(site)
-
-    def _plain(self, site: Site) -> Array:
         column = self._columns[site.name]
+        if site.plates:
+            value = np.broadcast_to(value, (len(column), *site.shape))
+        if self.part:
+            parts = self._steps.setdefault(site.name, Parts(column.shape[1:], column.shape[:1]))
+            value = parts.add(self.part, value)
+        self.made.setdefault(site.name, {})[None] = value
+        column = self.select(column)
         if column.dtype.kind != "f" or not self._nudge:
             return column
         # No more than the spread warrants: losing that to rounding is a fault, not chaos.

@@ -83,10 +83,12 @@ def _compared(condition: Node) -> Sequence[Node]:
 
 def _nearest(branch: Branch, seen: dict[Node, Array]) -> list[int]:
     """The few rows that come to the `if`, and are closest to going the other way."""
-    sides = [seen[node].astype(float) for node in _compared(branch.condition)]
+    found = [seen[node] for node in (branch.reached, *_compared(branch.condition))]
+    members = max(each.shape[1] for each in found)
+    reached, *sides = (np.repeat(each, members // each.shape[1], 1).astype(float) for each in found)
     with np.errstate(all="ignore"):
         gap = np.nan_to_num(np.abs(sides[0] - sides[1]), nan=np.inf) if sides else 0.0
-    distance = np.where(seen[branch.reached], gap, np.inf).min(1)
+    distance = np.where(reached, gap, np.inf).min(1)
     return [row for row in np.argsort(distance, kind="stable")[:2] if distance[row] < np.inf]
 
 

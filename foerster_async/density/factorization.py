@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 from foerster_async.compiler import graph
 from foerster_async.compiler.expressions import Choice, Law, Node, Rule, ancestry, laws, outline
 from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.program import Plan, Program
+from foerster_async.compiler.plan import Plan
+from foerster_async.compiler.program import Program
 from foerster_async.compiler.task import Task
 from foerster_async.density.substitutes import by_log_odds, with_built_in_families
 from foerster_async.model.distributions import Distribution

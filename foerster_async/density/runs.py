@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows
-from foerster_async.compiler.program import Plan
+from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.task import Task
 from foerster_async.density.factorization import Factorization
 from foerster_async.errors import FoersterError, SimulationError

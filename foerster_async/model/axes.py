@@ -21,6 +21,8 @@ class Axis(NamedTuple):
 
 Axes = tuple[Axis, ...]
 """Plates that lie inside each other, outermost first."""
+Part = tuple[slice, ...]
+"""Some members of a site, as an index on its leading axes. Empty for all of them."""
 
 
 def lengths_of(plates: Axes) -> Shape:
@@ -30,6 +32,12 @@ def lengths_of(plates: Axes) -> Shape:
 def encloses(outer: Axes, inner: Axes) -> bool:
     """Whether what lies in the plates `inner` may read what lies in `outer`."""
     return inner[: len(outer)] == outer
+
+
+def lengths_in(plates: Axes, part: Part) -> Shape:
+    """The lengths of the axes of `plates` that `part` leaves."""
+    cut = (len(range(axis.most)[index]) for axis, index in zip(plates, part, strict=False))
+    return (*cut, *lengths_of(plates[len(part) :]))
 
 
 def with_axes(plates: Axes, axes: Mapping[Name, Axis]) -> Axes:

@@ -5,13 +5,16 @@ from collections.abc import Callable, Coroutine
 from types import AsyncGeneratorType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from foerster_async.errors import FoersterError, SimulatorError
 from foerster_async.model import effects
 from foerster_async.model.axes import Axis
 from foerster_async.model.effects import Effect, Location, Sample
 from foerster_async.model.handlers import Handler, NeedsLoop, Pause
 from foerster_async.model.names import Name, as_name, parts
-from foerster_async.model.plates import run_trials
+from foerster_async.model.plates import run_repeat, run_scan
+from foerster_async.model.supports import Sequence
 
 T = TypeVar("T")
 
@@ -53,9 +56,15 @@ async def drive(
                 value = handler.sample(name, effect)
             elif isinstance(effect, effects.Deterministic):
                 handler.last_name = name = _full_name(effect.name, scope, handler)
-                value = handler.deterministic(name, effect.value)
-            elif isinstance(effect, effects.Repeat):
-                await _repeat(effect, handler, scope, depth)
+                if support := handler.sequence_at(name):
+                    value = await _sequence(name, effect.value, support, handler)
+                else:
+                    value = handler.deterministic(name, effect.value)
+            elif isinstance(effect, effects.Given):
+                handler.last_name = name = _full_name(effect.name, scope, handler)
+                value = handler.given(name)
+            elif isinstance(effect, effects.Repeat | effects.Scan):
+                await _plate(effect, handler, scope, depth)
                 value = None
             elif isinstance(effect, effects.Call):
                 try:
@@ -133,15 +142,38 @@ async def _call(effect: effects.Call, handler: Handler, scope: tuple[Any, ...], 
     return called
 
 
-async def _repeat(
-    effect: effects.Repeat, handler: Handler, scope: tuple[Any, ...], depth: int
+async def _sequence(name: Name, given: Any, support: Sequence, handler: Handler) -> Any:
+    """Handlers see a list as an array of fixed shape, padded with NaN."""
+    is_padded = getattr(given, "shape", None) == support.event_shape
+    padded = given if is_padded else support.padded(given, name)
+    value = handler.deterministic(name, padded)
+    value = await value if type(value) is Pause else value
+    if is_padded or type(value) is not np.ndarray:
+        return value if is_padded else given
+    if np.array_equal(value, padded, equal_nan=True):
+        return given
+    return value[~np.isnan(value).reshape(len(value), -1).all(1)].tolist()
+
+
+async def _plate(
+    effect: effects.Repeat | effects.Scan, handler: Handler, scope: tuple[Any, ...], depth: int
 ) -> None:
-    if handler.one_trial_stands_for_all:
-        await _call(effect, handler, scope, depth)
-        return
     name = _full_name(effect.scope, scope, handler)
-    axis = handler.axis(Axis(name, effect.counts[0], effect.counts[-1]))
-    await run_trials(axis, handler, lambda one: _call(effect, one, scope, depth))
+    is_scan, start = isinstance(effect, effects.Scan), getattr(effect, "start", None)
+    axis = handler.axis(Axis(name, effect.counts[0], effect.counts[-1], is_scan))
+
+    def begin(member: Handler, state: Any = None) -> Coroutine[Any, Any, Any]:
+        if not is_scan:
+            return _call(effect, member, scope, depth)
+        step = effects.Call(effect.function, (state, *effect.args), {}, effect.scope)
+        return _call(step, member, scope, depth)
+
+    if handler.one_member_stands_for_all:
+        handler.leave_plate(axis, await begin(handler, handler.enter_plate(axis, start)))
+    elif is_scan:
+        await run_scan(axis, handler, begin, start)
+    else:
+        await run_repeat(axis, handler, begin)
 
 
 def _full_name(name: Any, scope: tuple[Any, ...], handler: Handler) -> Name:

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
 
 from foerster_async.errors import InvalidTypeError, InvalidValueError, SimulatorError
-from foerster_async.model.names import Name
+from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Shape, as_shape
 from foerster_async.runtime.arguments import whole_number
 
-MAX_TRIALS = 10_000
+MAX_COUNT = 1_000_000
 
 
 class Location(NamedTuple):
@@ -88,9 +88,22 @@ class Call(Effect):
         self.scope = scope
 
 
+class Given(Effect):
+    __slots__ = ("name",)
+
+    def __init__(self, name: Name) -> None:
+        self.name = name
+
+
 class Repeat(Call):
     __slots__ = ("counts",)
     counts: range
+
+
+class Scan(Call):
+    __slots__ = ("counts", "start")
+    counts: range
+    start: Any
 
 
 class Rng(Effect):
@@ -107,11 +120,13 @@ class Result(Effect):
 def sample(name: Any, distribution: Any = None, shape: int | Iterable[int] = ()) -> Effect:
     """The effect that draws a random variable: `x = yield sample("x", dist.Normal(0, 1))`.
 
-    `name` is a string, or a tuple of strings and integers such as `("state", 3)`. `distribution` is
-    one of `fa.dist` or a frozen `scipy.stats` distribution. `shape` adds independent leading draws.
-
     `sample(distribution)` is unnamed: it takes the name of the `result` field that holds it
     directly, else `("site", i)`.
+
+    Args:
+        name: A string, or a tuple of strings and integers such as `("state", 3)`.
+        distribution: One of `fa.dist`, or a frozen `scipy.stats` distribution.
+        shape: The leading axes of an array of independent draws.
     """
     if distribution is None:
         if isinstance(name, str | tuple):
@@ -128,6 +143,11 @@ def observe(name: Name, distribution: Any, value: Any) -> Effect:
 
     Simulation draws it afresh, in the shape of `value`, and the `yield` gives back that draw.
     `task.observed` keeps the written values, ready for `infer`.
+
+    Args:
+        name: The site's name.
+        distribution: As for `sample`.
+        value: The data.
     """
     effect = Observe(name, distribution, ())
     effect.value = value
@@ -139,6 +159,10 @@ def deterministic(name: Name, value: Any) -> Effect:
 
     If it depends on a hidden site, an `await` or `rng()`, it is a variable in its own right and
     can be observed. Use the value that the `yield` gives back, so that interventions take effect.
+
+    Args:
+        name: The site's name.
+        value: A number, an array or a label, of the same shape in every run.
     """
     return _made(Deterministic(name, value))
 
@@ -148,8 +172,12 @@ def call(
 ) -> Effect:
     """The effect that runs `function(*args, **kwargs)` and gives back its result.
 
-    A sub-simulator's sites become this simulator's, their names prefixed by `scope`. A plain, async
-    or JAX function is one step: even if it cannot be traced, the graph stays exact.
+    Args:
+        function: A sub-simulator, whose sites become this simulator's. Or a plain, async or JAX
+            function, which is one step: even if it cannot be traced, the graph stays exact.
+        args: Its arguments.
+        scope: A name to put before the names of a sub-simulator's sites.
+        kwargs: Its keyword arguments.
     """
     if not callable(function):
         raise InvalidTypeError(
@@ -159,26 +187,68 @@ def call(
     return _made(Call(function, args, kwargs, scope))
 
 
-def repeat(name: Name, trial: Callable[..., Any], *args: Any, count: int | range) -> Effect:
-    """The effect that runs `trial(*args)`, a sub-simulator, for exchangeable trials.
+def given(name: Name) -> Effect:
+    """The effect that reads a known input with no distribution: `dose = yield given("dose")`.
 
-    `count` is their number, or a `range` to train one model for every number in it. The trial's
-    site `"rt"` becomes the array `(name, "rt")`. The trials must not share state. Nothing is given
-    back, since nothing later may depend on how many trials there were.
+    It is a number, a vector or a label, and every observation must have it. Simulation varies the
+    examples in `compile(design=...)`.
+
+    Args:
+        name: The site's name. Its last part is the column in a table.
     """
-    counts = count if isinstance(count, range) else range(n := whole_number("count", count), n + 1)
-    if not inspect.isasyncgenfunction(trial):
-        raise InvalidTypeError(
-            f"repeat({name!r}) takes an async generator function, not {trial!r}."
-        )
-    if not counts or counts.step != 1 or counts[0] < 1 or counts[-1] > MAX_TRIALS:
-        raise InvalidValueError(
-            f"repeat({name!r}) needs a count, or a range of counts in steps of one, from 1 to "
-            f"{MAX_TRIALS:,}; got {count!r}."
-        )
+    return _made(Given(as_name(name)))
+
+
+def repeat(name: Name, trial: Callable[..., Any], *args: Any, count: int | range) -> Effect:
+    """The effect that runs `trial(*args)` for each of some exchangeable trials or groups.
+
+    The trial's site `"rt"` becomes the array `(name, "rt")`. The trials must not share state.
+    Nothing is given back, since nothing later may depend on how many there were.
+
+    Args:
+        name: The name of the axis that the trials add to their sites.
+        trial: A sub-simulator, which may itself yield a `repeat` or a `scan`.
+        args: The arguments of every trial.
+        count: The number of trials, or a `range` to have one model for every number in it.
+    """
     effect = Repeat(trial, args, {}, name)
-    effect.counts = counts
+    effect.counts = _checked_counts(effect, count)
     return _made(effect)
+
+
+def scan(
+    name: Name, step: Callable[..., Any], start: Any, *args: Any, count: int | range
+) -> Effect:
+    """The effect that runs `step(state, *args)` for each step of a series.
+
+    The step's site `"y"` becomes the array `(name, "y")`, with time as an axis. Nothing is given
+    back, since nothing later may depend on how many steps there were.
+
+    Args:
+        name: The name of the axis that the steps add to their sites.
+        step: A sub-simulator, which ends with `yield result(next_state)`.
+        start: The first step's state: a number, an array, a label, or a tuple or dict of those.
+        args: The further arguments of every step.
+        count: The number of steps, or a `range` to have one model for every number in it.
+    """
+    effect = Scan(step, args, {}, name)
+    effect.counts, effect.start = _checked_counts(effect, count), start
+    return _made(effect)
+
+
+def _checked_counts(effect: Repeat | Scan, count: int | range) -> range:
+    called = f"{type(effect).__name__.lower()}({effect.scope!r})"
+    counts = count if isinstance(count, range) else range(n := whole_number("count", count), n + 1)
+    if not inspect.isasyncgenfunction(effect.function):
+        raise InvalidTypeError(
+            f"{called} takes an async generator function, not {effect.function!r}."
+        )
+    if not counts or counts.step != 1 or counts[0] < 1 or counts[-1] > MAX_COUNT:
+        raise InvalidValueError(
+            f"{called} needs a count, or a range of counts in steps of one, from 1 to "
+            f"{MAX_COUNT:,}; got {count!r}."
+        )
+    return counts
 
 
 def rng() -> Effect:
@@ -190,7 +260,11 @@ def rng() -> Effect:
 
 
 def result(value: Any) -> Effect:
-    """The effect that ends a simulator with `value`, as `return` would in a plain function."""
+    """The effect that ends a simulator with `value`, as `return` would in a plain function.
+
+    Args:
+        value: What `call` gives back for this simulator, or the next state of a `scan`.
+    """
     return _made(Result(value))
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.errors import FoersterError, InvalidTypeError, SimulatorError
-from foerster_async.model import effects
-from foerster_async.model.axes import Axes, Axis
+from foerster_async.model import effects, supports
+from foerster_async.model.axes import Axes, Axis, Part
 from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.effects import Location, Sample
@@ -56,7 +56,10 @@ class Handler(ABC):
     generator: Any = None
     plates: Axes = ()
     """The plates of the site being handled."""
-    one_trial_stands_for_all = False
+    part: Part = ()
+    """Which of its members are being handled. The sites of a scan come one step at a time."""
+    one_member_stands_for_all = False
+    """Run each plate's body once, between `enter_plate` and `leave_plate`."""
     has_loop = False
     """Whether the run is on an event loop, where it may really wait."""
 
@@ -73,9 +76,46 @@ class Handler(ABC):
         """Begin a call. The driver runs a generator that comes back, and awaits an awaitable."""
         return effect.function(*effect.args, **effect.kwargs)
 
+    def given(self, name: Name) -> Any:
+        raise SimulatorError(
+            f"given({name!r}) at {self.location} needs fa.compile(..., design=). In a boundary, "
+            "draw the input, and list it in known_inputs=."
+        )
+
+    def sequence_at(self, name: Name) -> supports.Sequence | None:
+        """The support of a deterministic site, if its value is a list of any length."""
+        return None
+
     def axis(self, declared: Axis) -> Axis:
         """A plate is about to start. Gives the counts to run it with."""
+        if declared.ordered:
+            raise SimulatorError(
+                f"scan({declared.name!r}) at {self.location} needs fa.compile. In a boundary, "
+                "write a loop with names such as ('y', step)."
+            )
         return declared
+
+    def site_in_plates(self, site: "Pause") -> Any:
+        """Handle a site for many members at once. Its effect has an axis for each plate."""
+        name, effect, self.plates, self.part = site.name, site.effect, site.plates, site.part
+        try:
+            if isinstance(effect, Sample):
+                return self.sample(name, effect)
+            if isinstance(effect, effects.Deterministic):
+                return self.deterministic(name, effect.value)
+            return self.given(name)
+        finally:
+            self.plates, self.part = (), ()
+
+    def note_state(self, axis: Axis, steps: int, state: Any) -> None:  # noqa: B027
+        """A scan has this state after so many steps."""
+
+    def enter_plate(self, axis: Axis, start: Any) -> Any:
+        """Gives the state for the one step that stands for all. A `repeat` has None."""
+        return start
+
+    def leave_plate(self, axis: Axis, state: Any) -> None:  # noqa: B027
+        """That step has ended, with this next state."""
 
     def entering(self, code: CodeType | None) -> None:
         """A generator with this code is about to start; None for any other awaitable."""
@@ -99,11 +139,16 @@ class Handler(ABC):
 class Pause:
     """A handler's answer that makes the driver wait, until whoever runs it sends the value."""
 
-    __slots__ = ("effect", "name")
+    __slots__ = ("effect", "name", "part", "plates")
 
-    def __init__(self, name: Name, effect: effects.Effect) -> None:
+    def __init__(
+        self, name: Name, effect: effects.Effect, plates: Axes = (), part: Part = ()
+    ) -> None:
         self.name = name
         self.effect = effect
+        self.plates = plates
+        """The plates that the site lies in, below whoever runs the driver."""
+        self.part = part
 
     def __await__(self) -> Generator["Pause", Any, Any]:
         return (yield self)

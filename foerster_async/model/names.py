@@ -51,6 +51,11 @@ def parts(name: Name) -> tuple[str | int, ...]:
     return name if isinstance(name, tuple) else (name,)
 
 
+def starts_with(name: Name, stem: Name) -> bool:
+    """Whether `stem` is `name`, or a leading part of it."""
+    return parts(name)[: len(parts(stem))] == parts(stem)
+
+
 def label(name: Name) -> str:
     """A name as a column heading: `state[3]` for `("state", 3)`."""
     head, *rest = parts(name)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter
-from foerster_async.compiler.program import Plan
+from foerster_async.compiler.plan import Plan
 from foerster_async.runtime.interrupts import Interrupter, Stopped, UserThread, end_all
 from foerster_async.simulation.collection import Collection
 from foerster_async.simulation.deadline import FLUSH_SECONDS, Deadline

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows
-from foerster_async.compiler.program import Plan
+from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.task import Task
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.names import Name

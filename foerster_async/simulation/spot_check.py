@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Site
-from foerster_async.compiler.probe import Probe, Prober, require_same_sites
+from foerster_async.compiler.probe import require_same_sites
 from foerster_async.compiler.reach import Snapshot
 from foerster_async.compiler.task import Task
 from foerster_async.compiler.verify import Comparison
 from foerster_async.errors import SimulatorError
 from foerster_async.model.driver import without_loop
 from foerster_async.model.handlers import NeedsLoop
-from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.rows import Row
@@ -104,8 +103,7 @@ class SpotCheck:
         """Refuse the first of these rows, unless rounding explains it as it would in `compile`."""
         origin, sites = self._origin, self._task.sites
         given = {sites[name].index: column for name, column in block.interpreter.given.items()}
-        prober = Prober(origin.simulator, origin.args, _raw(origin.probe), job)
-        prober.never_waits = True
+        prober = origin.prober(job)
         probes = []
         for place in places:
             fixed = {origin.sites[i].name: Interpreter(place).select(c) for i, c in given.items()}
@@ -120,10 +118,6 @@ class SpotCheck:
             site = site if all(map(comparison.first_mismatch, halves)) else None
         if site:
             raise _changed(site) from next((p.error for p in probes if p.error), None)
-
-
-def _raw(probe: Probe) -> set[Name]:
-    return {name for name, visit in probe.visits.items() if visit.site.raw}
 
 
 def _changed(site: Site) -> SimulatorError:

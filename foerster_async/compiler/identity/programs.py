@@ -31,8 +31,11 @@ def traced(program: Program, vectorized: bool, inspector: Inspector) -> Traced:
 
     writer.steps.add(str([writer.rule(rule) for rule in program.rules]), str(operands(roots)))
     for node in nodes:
-        step = writer.operation(node.operation) if node.site is None else f"site {node.site}"
-        writer.steps.add(f"{step} {operands(node.inputs)}")
+        if node.carry:
+            step = f"state of {node.plates[-1].name!a}"
+        else:
+            step = writer.operation(node.operation) if node.site is None else f"site {node.site}"
+        writer.steps.add(f"{step} {operands(node.sources)}")
     return Traced(writer.steps.digest(), writer.constants.digest(), vectorized and writer.whole)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from foerster_async.compiler.identity.digests import CHUNK, weights
 from foerster_async.compiler.identity.record import KeptRows
 from foerster_async.compiler.interpreter import Enough, Site
-from foerster_async.compiler.probe import Probe, Visit
+from foerster_async.compiler.probe import Probe, Setup, Visit
 from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.effects import Sample
 from foerster_async.model.handlers import NeedsLoop
@@ -57,7 +57,7 @@ def difference(
     sites: Mapping[Name, Site],
 ) -> str | None:
     """A sentence on the first site that the simulator, which made `own`, now makes otherwise."""
-    raw = {name for name, site in sites.items() if site.raw}
+    setup = Setup.of(sites.values())
     names = [name for name in own.sites if name in stored.sites]
     numbers = [number for number in own.summaries if number in stored.summaries]
     if not names or not numbers:
@@ -68,7 +68,7 @@ def difference(
         return whole.reshape(len(numbers), -1, 2)[:, [rows.sites.index(name) for name in names]]
 
     def rerun(row: int, nudged: bool) -> Array:
-        probe = _Rerun(numbers[row], names[-1], nudged, raw)
+        probe = _Rerun(numbers[row], names[-1], nudged, setup)
         with contextlib.suppress(Enough), np.errstate(all="ignore"):
             probe.generator = start(simulator, args)
             without_loop(drive(probe.generator, probe))
@@ -155,8 +155,8 @@ def _summaries(visits: Mapping[Name, Visit], names: Sequence[Name]) -> list[floa
 class _Rerun(Probe):
     """Runs no further than its last site, so it never reaches a service."""
 
-    def __init__(self, number: int, last: Name, nudged: bool, raw: Collection[Name]) -> None:
-        super().__init__(number, 1.0, {}, raw)
+    def __init__(self, number: int, last: Name, nudged: bool, setup: Setup) -> None:
+        super().__init__(number, 1.0, {}, setup)
         self.has_loop = True
         self._last = last
         self._nudged = nudged
@@ -168,7 +168,10 @@ class _Rerun(Probe):
     def deterministic(self, name: Name, value: Any) -> Any:
         return self._go_on(name, super().deterministic(name, value))
 
+    def given(self, name: Name) -> Any:
+        return self._go_on(name, super().given(name))
+
     def _go_on(self, name: Name, value: Any) -> Any:
-        if name == self._last:
+        if name == self._last and self.is_finished(name):
             raise Enough
         return value

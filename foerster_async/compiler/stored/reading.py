@@ -7,30 +7,34 @@ before it is run, and the total is held to a limit.
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from foerster_async.compiler.design import Given
 from foerster_async.compiler.expressions import (
+    Carry,
     Choice,
     Expressions,
     Law,
     Node,
     Rule,
+    given_law,
     laws,
     outline,
     static_key,
 )
 from foerster_async.compiler.interpreter import Interpreter, Site
 from foerster_async.compiler.operations import Operation
-from foerster_async.compiler.probe import MAX_ELEMENTS
+from foerster_async.compiler.probe import MAX_ELEMENTS, MAX_NESTING
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.report import Compilation
 from foerster_async.compiler.stored.costs import (
     LARGEST_STEP,
     LARGEST_TOTAL,
+    MOST_LOOP_STEPS,
     MOST_NODES,
     cost_of,
     room_for,
@@ -38,13 +42,15 @@ from foerster_async.compiler.stored.costs import (
 from foerster_async.compiler.stored.records import (
     CONSTANT,
     SITE,
+    STATE,
     StoredProgram,
     StoredSite,
+    StoredState,
     Unstorable,
     plain,
 )
-from foerster_async.compiler.task import Task
-from foerster_async.model.axes import Axis, encloses, lengths_of
+from foerster_async.compiler.task import MAX_ROW, Task
+from foerster_async.model.axes import Axes, Axis, encloses, lengths_of
 from foerster_async.model.distributions import BUILT_IN, Categorical
 from foerster_async.model.effects import Location
 from foerster_async.model.names import Name, as_name
@@ -68,9 +74,9 @@ def restored(program: StoredProgram, problem: Problem) -> Task:
         reader = _Reader(program, sites, problem)
         rules = [reader.rule(stored.rule, sites[i]) for i, stored in enumerate(program.sites)]
         guards = [reader.node(guard, len(sites)) for guard in program.guards]
-        counts = {0, *(site.trials[1][-1] for site in sites if site.trials)}
-        fit = (g.dtype == bool and not g.shape and g.trials in counts for g in guards)
-        require(all(fit), "program's guards")
+        require(
+            all(guard.dtype == bool and not guard.shape for guard in guards), "program's guards"
+        )
         task = Task(
             problem,
             {},
@@ -80,10 +86,11 @@ def restored(program: StoredProgram, problem: Problem) -> Task:
             program=Program(reader.expressions, rules, guards),
             unseen_from=len(sites),
         )
-        plan = task.plan()
+        small = task.resized({name: min(axis.most, 2) for name, axis in task.axes.items()})
+        plan, noise = small.plan(), np.zeros((2, small.noise_width))
         assert plan is not None
         with contextlib.suppress(np.linalg.LinAlgError):  # a matrix may be singular at noise zero
-            plan.run(sites, Interpreter(slice(0, 2)), np.zeros((2, task.noise_width)))
+            plan.run(small.ordered_sites, Interpreter(slice(0, 2)), noise)
     except (Unstorable, AttributeError, LookupError, TypeError, ArithmeticError) as error:
         raise ValueError(f"its program is not sound ({error})") from error
     return task
@@ -102,23 +109,51 @@ class _Reader:
         self._values = [self._value(*pair) for pair in zip(sites, program.sites, strict=True)]
         constants = list(map(self._constant, program.constants))
         operations = [_operation(i, *entry) for i, entry in enumerate(program.operations)]
+        plates = {site.plates[: depth + 1] for site in sites for depth in range(len(site.plates))}
+        states = [self._state(i, state, plates) for i, state in enumerate(program.states)]
         for kind, own in _entries(program.nodes, program.inputs):
             if kind == CONSTANT:
                 node, after = constants[own[0]], 0
             elif kind == SITE:
                 node, after = self._values[own[0]], own[0] + 1
+            elif kind == STATE:
+                node, after = states[own[0]], 0
             else:
                 node = self._apply(operations[kind], [self._nodes[source] for source in own])
                 after = max(self._after[source] for source in own)
             self._nodes.append(node)
             self._after.append(after)
+        for node, stored in zip(states, program.states, strict=True):
+            self._connect(node, stored, sites)
+        in_scans = [n for n in (*self._nodes, *self._values) if n.plates and n.plates[-1].ordered]
+        require(sum(node.lengths[-1] for node in in_scans) <= MOST_LOOP_STEPS, "program's cost")
+
+    def _state(self, number: int, stored: StoredState, known: Collection[Axes]) -> Node:
+        plates = _axes(stored.plates)
+        require(plates in known and plates[-1].ordered, "program's states")
+        require(_is_numeric(stored.example.dtype), "program's states")
+        self._spend(stored.example.size * math.prod(lengths_of(plates)))
+        return self.expressions.state(number, plates, _shadow(stored.example))
+
+    def _connect(self, state: Node, stored: StoredState, sites: Sequence[Site]) -> None:
+        """A start is from before its scan, so the only cycles are those from step to step."""
+        inside = [site.index for site in sites if encloses(state.plates, site.plates)]
+        start, following = (
+            self.node(stored.start, inside[0]),
+            self.node(stored.next, inside[-1] + 1),
+        )
+        require(encloses(start.plates, state.plates[:-1]), "program's states")
+        require(encloses(following.plates, state.plates), "program's states")
+        require(start.shape == following.shape == state.shape, "program's states")
+        require(_is_numeric(start.dtype) and _is_numeric(following.dtype), "program's states")
+        state.carry = Carry(start, following)
 
     def _spend(self, cost: int) -> None:
         self._total += cost
         require(self._total <= LARGEST_TOTAL, "program's cost")
 
     def _value(self, site: Site, stored: StoredSite) -> Node:
-        require(stored.example.shape == site.shape[bool(site.trials) :], "program's sites")
+        require(stored.example.shape == site.shape[len(site.plates) :], "program's sites")
         self._spend(math.prod(site.shape) * room_for(stored.example.dtype))
         return self.expressions.site(site, _shadow(stored.example))
 
@@ -127,10 +162,11 @@ class _Reader:
         return self.expressions.constant(_shadow(value))
 
     def _apply(self, operation: Operation, inputs: list[Node]) -> Node:
-        trials = {node.trials for node in inputs} - {0}
+        plates = max((node.plates for node in inputs), key=len)
+        require(all(encloses(node.plates, plates) for node in inputs), "program's plates")
         numeric = all(_is_numeric(node.dtype) for node in inputs)
-        require(len(trials) < 2 and (numeric or operation.name in ("equal", "where")), "program")
-        cost = cost_of(operation, inputs) * max(trials, default=1)
+        require(numeric or operation.name in ("equal", "where"), "program")
+        cost = cost_of(operation, inputs) * math.prod(lengths_of(plates))
         require(cost <= LARGEST_STEP, "program's cost")
         self._spend(cost)
         operands = [np.array(node.shadow)[..., None] for node in inputs]
@@ -148,14 +184,17 @@ class _Reader:
 
     def rule(self, stored: Any, site: Site) -> Rule:
         found: Rule
-        if site.random:
+        if site.given:
+            support = self._schema[site.name].support
+            self._require_kind(site, support.dtype)
+            found = given_law(site.index, Given(support.with_shape(self._values[site.index].shape)))
+        elif site.random:
             found = self._distribution(stored, site)
         else:
             found, value = self.node(stored, site.index), self._values[site.index]
             require(found.shape == value.shape, "program's rules")
             self._require_kind(site, found.dtype)
-        own = {0, site.shape[0] if site.trials else 0}
-        require(all(node.trials in own for node in outline(found)[1]), "program's trials")
+        require(all(encloses(n.plates, site.plates) for n in outline(found)[1]), "program's plates")
         return found
 
     def _require_kind(self, site: Site, dtype: Any) -> None:
@@ -211,7 +250,7 @@ def _entries(table: Array, inputs: Array) -> Iterator[tuple[int, list[int]]]:
     require(table.dtype == inputs.dtype == np.int32 and len(table) <= MOST_NODES, "program")
     require(table.shape[1:] == (2,) and inputs.ndim == 1 and (inputs >= 0).all(), "program")
     kinds, counts = table.T
-    require((kinds >= SITE).all() and (counts > 0).all(), "program")
+    require((kinds >= STATE).all() and (counts > 0).all(), "program")
     require(counts.sum() == len(inputs) <= 8 * MOST_NODES, "program")
     feed = iter(inputs.tolist())
     for kind, count in table.tolist():
@@ -240,16 +279,34 @@ def _shadow(value: Array) -> Any:
 def _sites(stored: Sequence[StoredSite]) -> Iterator[Site]:
     """Every built-in distribution takes one number of noise for each of its value."""
     require(all(size > 0 for site in stored for size in site.shape), "program's size")
-    require(0 < sum(math.prod(site.shape) for site in stored) <= MAX_ELEMENTS, "program's size")
+    require(0 < sum(math.prod(site.shape) for site in stored) <= MAX_ROW, "program's size")
+    of_one_member = sum(math.prod(site.shape[len(site.plates) :]) for site in stored)
+    require(of_one_member <= MAX_ELEMENTS, "program's size")
     start = 0
     for index, each in enumerate(stored):
-        plates = tuple(Axis(as_name(name), *rest) for name, *rest in each.plates)
-        require(all(0 < axis.fewest <= axis.most for axis in plates), "program's plates")
+        plates = _axes(each.plates)
         require(each.shape[: len(plates)] == lengths_of(plates), "program's plates")
-        noise = each.shape if each.random else None
-        site = Site(as_name(each.name), index, each.shape, _IN_A_FILE, noise, False, plates, start)
+        noise = (*each.shape, 0) if each.given else each.shape if each.random else None
+        site = Site(
+            as_name(each.name),
+            index,
+            each.shape,
+            _IN_A_FILE,
+            noise,
+            False,
+            plates,
+            start,
+            each.given,
+        )
         start = site.noise_stop
         yield site
+
+
+def _axes(stored: Sequence[tuple[Any, int, int, bool]]) -> Axes:
+    plates = tuple(Axis(as_name(each[0]), *each[1:]) for each in stored)
+    require(len(plates) <= MAX_NESTING, "program's plates")
+    require(all(0 < axis.fewest <= axis.most for axis in plates), "program's plates")
+    return plates
 
 
 def _check_names(sites: Sequence[Site], problem: Problem) -> None:
@@ -258,6 +315,9 @@ def _check_names(sites: Sequence[Site], problem: Problem) -> None:
     require(len(by_name) == len(sites) and by_name.keys() == set(names), "program's sites")
     require(all(by_name[n].shape == v.shape for n, v in problem.schema.items()), "program's shapes")
     require(not any(by_name[name].random for name in problem.derived), "program's sites")
+    require({site.name for site in sites if site.given} == set(problem.given), "program's sites")
+    nests = {site.plates[: depth + 1] for site in sites for depth in range(len(site.plates))}
+    require(len({plates[-1].name for plates in nests}) == len(nests), "program's plates")
     for name in (*problem.schema, *problem.derived):
         plates = tuple(plate.axis for plate in problem.plates_of[name])
         require(encloses(plates, by_name[name].plates), "program's plates")

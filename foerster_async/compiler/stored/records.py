@@ -9,7 +9,7 @@ import numpy as np
 from foerster_async.compiler.migration import program_from_2
 from foerster_async.model.supports import Array
 
-CONSTANT, SITE = -1, -2
+CONSTANT, SITE, STATE = -1, -2, -3
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -25,6 +25,20 @@ class StoredSite:
     node and two rules."""
     example: Array
     """One value, from which every step's shape follows."""
+    given: bool = False
+    """It comes from `given`. It has no rule, and its example is a placeholder."""
+
+
+@dataclass(frozen=True)
+class StoredState:
+    """One number, array or label of the state of a scan."""
+
+    plates: tuple[tuple[Any, int, int, bool], ...]
+    """The last is the scan."""
+    example: Array
+    start: int
+    """The number of a node, which may come after the state's own. So may `next`."""
+    next: int
 
 
 @dataclass(frozen=True)
@@ -33,10 +47,11 @@ class StoredProgram:
     operations: tuple[tuple[str, Mapping[str, Any]], ...]
     constants: tuple[Array, ...]
     nodes: Array
-    """For each node, its operation, or `CONSTANT` or `SITE`; and how many `inputs` it takes."""
+    """For each node, its operation, or `CONSTANT`, `SITE` or `STATE`; and its count of `inputs`."""
     inputs: Array
-    """Earlier nodes, or the number of the constant or the site."""
+    """Earlier nodes, or the number of the constant, the site or the state."""
     guards: tuple[int, ...]
+    states: tuple[StoredState, ...] = ()
 
     from_older = staticmethod(program_from_2)
 

@@ -11,16 +11,20 @@ from foerster_async.compiler.expressions import (
     Node,
     Rule,
     ancestry,
+    laws,
     outline,
 )
+from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.stored.costs import MOST_NODES
 from foerster_async.compiler.stored.reading import restored
 from foerster_async.compiler.stored.records import (
     CONSTANT,
     SITE,
+    STATE,
     StoredProgram,
     StoredSite,
+    StoredState,
     Unstorable,
     plain,
 )
@@ -57,6 +61,7 @@ def _written(task: Task) -> StoredProgram:
     number = {node: position for position, node in enumerate(nodes)}
     operations: dict[Any, tuple[int, Operation]] = {}
     constants: list[Array] = []
+    states: list[StoredState] = []
     table, inputs = [], []
     for node in nodes:
         if node.constant:
@@ -64,6 +69,12 @@ def _written(task: Task) -> StoredProgram:
             constants.append(plain(np.asarray(node.shadow)))
         elif node.site is not None:
             kind, own = SITE, [node.site]
+        elif node.carry:
+            kind, own = STATE, [len(states)]
+            start, following = (number[source] for source in node.carry)
+            states.append(
+                StoredState(node.plates, np.zeros(node.shape, node.dtype), start, following)
+            )
         elif node.operation.name is None:
             raise Unstorable
         else:
@@ -77,8 +88,9 @@ def _written(task: Task) -> StoredProgram:
             site.shape,
             site.random,
             site.plates,
-            _stored_rule(rule, number),
-            plain(np.asarray(values[site.index].shadow)),
+            None if site.given else _stored_rule(rule, number),
+            plain(_example(site, rule, values[site.index])),
+            site.given,
         )
         for site, rule in zip(task.ordered_sites, program.rules, strict=True)
     )
@@ -89,7 +101,16 @@ def _written(task: Task) -> StoredProgram:
         np.array(table, np.int32).reshape(-1, 2),
         np.array(inputs, np.int32),
         tuple(number[guard] for guard in program.guards),
+        tuple(states),
     )
+
+
+def _example(site: Site, rule: Rule, value: Node) -> Array:
+    """A plain run's design is close to a line of the user's table, which a file must not hold."""
+    placeholder = next(laws(rule)).template if site.given else None
+    if placeholder is None:
+        return np.asarray(value.shadow)
+    return np.asarray(placeholder.push(np.zeros((*value.shape, 0))), value.dtype)
 
 
 def _stored_rule(rule: Rule, number: Mapping[Node, int]) -> Any:

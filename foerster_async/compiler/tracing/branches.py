@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foerster_async.compiler.expressions import Node
+from foerster_async.model.axes import Axes
+from foerster_async.model.effects import Location
 
 MAX_PATHS = 64
 
@@ -16,8 +18,10 @@ class Decision(NamedTuple):
     condition: Node
     answer: bool
     position: int
-    """The number of sites before it."""
-    location: Any
+    """The number of sites that it cannot affect."""
+    location: Location | None
+    plates: Axes
+    """Those in which it was made."""
 
 
 def possible_values(

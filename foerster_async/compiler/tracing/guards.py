@@ -18,6 +18,7 @@ from foerster_async.compiler.expressions import Expressions, Law, Node, Operatio
 from foerster_async.compiler.program import Branch, Check
 from foerster_async.compiler.tracing.branches import Decision
 from foerster_async.compiler.tracing.intervals import LARGEST, Interval, Intervals
+from foerster_async.model.axes import Axes, encloses
 from foerster_async.model.distributions.univariate import Univariate
 
 LARGEST_INTEGER, LARGEST_EXACT = 2.0**62, 2.0**53
@@ -53,6 +54,8 @@ class Guards:
 
     def __init__(self, expressions: Expressions, decisions: list[Decision], checks: Checks) -> None:
         self.found: list[Node] = []
+        self.plates: Axes = ()
+        """Those that the path is now in."""
         self.intervals = Intervals(checks.supports)
         self.expressions = expressions
         self._decisions = decisions
@@ -112,6 +115,11 @@ class Guards:
                 if parameter in self._carriers and _must_be_finite(law.template, key):
                     self._cover(parameter)
 
+    def move_to(self, plates: Axes) -> None:
+        """The path enters or leaves a plate."""
+        self.close_segment()
+        self.plates = plates
+
     def close_segment(self) -> None:
         """Call before each decision, and at the end of the path."""
         add = functools.partial(apply, self.expressions)
@@ -123,7 +131,7 @@ class Guards:
         totals = merge(self.expressions, np.add, reversed(ends))
         self._conditions += [add(np.logical_not, add(np.isfinite, total)) for total in totals]
         for condition in merge(self.expressions, np.logical_or, self._conditions):
-            taken = path_condition(self.expressions, self._decisions, condition.trials)
+            taken = path_condition(self.expressions, self._decisions, self.plates)
             self.found.append(both(self.expressions, taken, condition))
         self._conditions = []
 
@@ -170,21 +178,19 @@ def both(expressions: Expressions, first: Node, second: Node) -> Node:
 
 
 def merge(expressions: Expressions, ufunc: np.ufunc, nodes: Iterable[Node]) -> list[Node]:
-    """`nodes` reduced to one, or to one for each number of trials, which cannot be mixed."""
-    merged: dict[int, Node] = {}
+    """`nodes` reduced to one for each plate, since those of different plates cannot be mixed."""
+    merged: dict[Axes, Node] = {}
     for node in dict.fromkeys(nodes):
-        earlier = merged.get(node.trials)
-        merged[node.trials] = apply(expressions, ufunc, earlier, node) if earlier else node
+        earlier = merged.get(node.plates)
+        merged[node.plates] = apply(expressions, ufunc, earlier, node) if earlier else node
     return list(merged.values())
 
 
-def path_condition(expressions: Expressions, decisions: Sequence[Decision], trials: int) -> Node:
-    """Whether a row makes these decisions. Those of an earlier `repeat` change nothing here."""
-    counts = [decision.condition.trials for decision in decisions]
-    trials = trials or next(filter(None, reversed(counts)), 0)
+def path_condition(expressions: Expressions, decisions: Sequence[Decision], plates: Axes) -> Node:
+    """Whether a member of `plates` makes these decisions. Those of other plates do not reach it."""
     taken = expressions.constant(True)
     for condition, answer, *_ in decisions:
-        if condition.trials in (0, trials):
+        if encloses(condition.plates, plates):
             side = condition if answer else apply(expressions, np.logical_not, condition)
             taken = both(expressions, taken, side)
     return taken
@@ -196,8 +202,8 @@ def branches_of(
     """The sides that a path takes at its decisions, from number `first` on."""
     return [
         Branch(
-            path_condition(expressions, decisions[: step + 1], last.condition.trials),
-            path_condition(expressions, decisions[:step], last.condition.trials),
+            path_condition(expressions, decisions[: step + 1], last.plates),
+            path_condition(expressions, decisions[:step], last.plates),
             last.condition,
         )
         for step, last in enumerate(decisions[first:], first)

@@ -1,31 +1,38 @@
 """The second attempt, for simulators written in `jax.numpy`: a run on JAX's own tracers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.compiler.expressions import Rule
+from foerster_async.compiler.expressions import Node, Rule, given_law
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach
+from foerster_async.compiler.tracing.cells import cast
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.compiler.tracing.guards import Guards
 from foerster_async.compiler.tracing.jax_guards import GuardedDialect, record_guarded
-from foerster_async.compiler.tracing.proxy import is_builtin, leaves
+from foerster_async.compiler.tracing.proxy import is_builtin
 from foerster_async.compiler.tracing.replay import Run, Setting, law_of, site_shadow
+from foerster_async.compiler.tracing.states import StateForm, set_carries
 from foerster_async.model import effects
-from foerster_async.model.distributions import as_distribution
+from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.names import Name
+from foerster_async.model.nests import leaves
 
 
 class _JaxRun(Run):
-    """The whole simulator as one JAX function, from the sites' values to their parameters."""
+    """The whole simulator as one JAX function, from its sites and states to what they read."""
 
-    def __init__(self, setting: Setting, dialect: Any, values: Sequence[Any]) -> None:
+    def __init__(self, setting: Setting, dialect: Any, values: Mapping[Any, Any]) -> None:
+        """`values` has the tracer of each site by its index, and of each state by its key."""
         super().__init__(setting, dialect, len(setting.visits))
-        self.effects: list[tuple[effects.Sample, Any] | None] = []
+        self.effects: list[tuple[effects.Sample, Distribution] | None] = []
         self.outputs: list[Any] = []
+        self.states: list[tuple[Name, int]] = []
+        self.carried: list[Any] = []
+        """The start of each of `states` where it first comes, and its next where it comes again."""
         self._values = values
 
     def sample(self, name: Name, effect: effects.Sample) -> Any:
@@ -39,27 +46,64 @@ class _JaxRun(Run):
         self.effects.append(None)
         return self._keep([value])
 
+    def given(self, name: Name) -> Any:
+        self.expect(name, random=True, given=True)
+        self.effects.append(None)
+        return self._keep([])
+
+    def first_state(self, form: StateForm, start: Any) -> Any:
+        self.next_state(form, start)
+        keys = [(self.plates[-1].name, place) for place in range(len(form.leaves))]
+        pairs = zip(keys, form.leaves.values(), strict=True)
+        return form.filled(
+            [leaf.labels[0] if leaf.labels else self._values[k] for k, leaf in pairs]
+        )
+
+    def next_state(self, form: StateForm, state: Any) -> None:
+        pairs = zip(form.leaves.values(), form.leaves_of(state), strict=True)
+        for place, (leaf, value) in enumerate(pairs):
+            if leaf.labels is None:
+                self.states.append((self.plates[-1].name, place))
+                self.carried.append(value)
+            elif leaf.labels != [value]:
+                raise Escape("A label in a state cannot be traced in JAX code.", "Use an integer.")
+
     def _keep(self, outputs: list[Any]) -> Any:
         self.outputs += outputs
         self.advance()
         return self._values[self.reached - 1]
 
 
+def _inputs(setting: Setting) -> dict[Any, tuple[Node, bool]]:
+    """The node of each site and each state, and whether the plain run has a Python number there."""
+    expressions = setting.expressions
+    found: dict[Any, tuple[Node, bool]] = {}
+    for index, visit in enumerate(setting.visits):
+        found[index] = expressions.site(visit.site, site_shadow(visit)), is_builtin(visit.value)
+        plates = visit.site.plates
+        for depth, axis in enumerate(plates, 1):
+            leaves = setting.states[axis.name].leaves.values() if axis.ordered else ()
+            for place, leaf in enumerate(leaves):
+                node = expressions.state(place, plates[:depth], leaf.shadow)
+                found[axis.name, place] = node, leaf.builtin
+    return found
+
+
 def trace_with_jax(setting: Setting) -> Program:
-    expressions, dialect = setting.expressions, GuardedDialect()
-    sites = [expressions.site(visit.site, site_shadow(visit)) for visit in setting.visits]
+    expressions, dialect, inputs = setting.expressions, GuardedDialect(), _inputs(setting)
     runs: list[_JaxRun] = []
 
     def is_traced(value: Any) -> bool:
         return any(map(dialect.owns, leaves(value)))
 
     def function(*values: Any) -> list[Any]:
-        runs.append(_JaxRun(setting, dialect, values))
+        runs.append(_JaxRun(setting, dialect, dict(zip(inputs, values, strict=True))))
         runs[0].execute()
-        return [jnp.asarray(output) for output in runs[0].outputs if is_traced(output)]
+        outputs = (*runs[0].outputs, *runs[0].carried)
+        return [jnp.asarray(output) for output in outputs if is_traced(output)]
 
     guards = Guards(expressions, [], setting.checks)
-    builtin = [is_builtin(visit.value) for visit in setting.visits]
+    sites, builtin = zip(*inputs.values(), strict=True)
     traced = iter(record_guarded(guards, function, sites, builtin, dialect.results))
     guards.close_segment()
     if setting.watch.saw_identity and any(site.dtype.kind == "b" for site in sites):
@@ -67,16 +111,20 @@ def trace_with_jax(setting: Setting) -> Program:
     # What JAX never touched keeps its double precision.
     nodes = (
         next(traced) if is_traced(output) else expressions.constant(np.asarray(output)[()])
-        for output in runs[0].outputs
+        for output in (*runs[0].outputs, *runs[0].carried)
     )
     rules: list[Rule] = []
     for visit, sampled in zip(setting.visits, runs[0].effects, strict=True):
         if sampled is None:
-            rules.append(next(nodes))
+            site = visit.site
+            rules.append(given_law(site.index, visit.distribution) if site.given else next(nodes))
             continue
         effect, given = sampled
         others = [item for key, item in vars(given).items() if key not in given.parameters]
         if any(map(dialect.owns, Reach(others, setting.user_code, dialect.owns).objects)):
             raise Escape(f"The distribution of {visit.site.name!r} hides a JAX value.")
         rules.append(law_of(visit, effect, given, {key: next(nodes) for key in given.parameters}))
+    states = [inputs[key][0] for key in runs[0].states]
+    pairs = zip(states, nodes, strict=True)
+    set_carries(states, [cast(expressions, node, state.dtype.type) for state, node in pairs])
     return Program(expressions, rules, guards.found)

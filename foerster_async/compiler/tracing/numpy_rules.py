@@ -14,7 +14,8 @@ from scipy import special
 from foerster_async.compiler.expressions import Operation, static_key
 from foerster_async.compiler.tracing import indexing
 from foerster_async.compiler.tracing.escape import Escape
-from foerster_async.compiler.tracing.proxy import Proxy, map_leaves
+from foerster_async.compiler.tracing.proxy import Proxy
+from foerster_async.model.nests import map_leaves
 from foerster_async.model.supports import Array
 
 if TYPE_CHECKING:

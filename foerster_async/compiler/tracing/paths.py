@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.expressions import Choice, Expressions, Law, Node, Rule
+from foerster_async.compiler.expressions import Choice, Expressions, Law, Node, Rule, outline
 from foerster_async.compiler.probe import fields_of
 from foerster_async.compiler.program import Branch, Program
 from foerster_async.compiler.tracing.branches import Decision
@@ -23,6 +23,8 @@ from foerster_async.compiler.tracing.replay import (
     is_refusal,
     went_through_jax,
 )
+from foerster_async.compiler.tracing.states import set_carries
+from foerster_async.model.axes import encloses
 from foerster_async.runtime.forks import require_jax
 
 
@@ -37,6 +39,36 @@ class Trace:
 
 def trace(setting: Setting, limit: int, max_paths: int) -> Trace:
     """The rules of as many of the first `limit` sites as can be had soundly."""
+    found = _trace(setting, limit, max_paths)
+    if (index := _first_leak(found.program, setting)) is None:
+        return found
+    escape = Escape(
+        "A value from inside a repeat or a scan is used outside it.",
+        "Let no trial or step hand values to the code after it, as through a list.",
+    )
+    escape.location = setting.visits[index].site.location
+    return Trace(Program(Expressions(), []), escape)
+
+
+def _first_leak(program: Program, setting: Setting) -> int | None:
+    """The first site that reads a plate in which it does not lie."""
+    if not setting.probe.declared:
+        return None
+    sound: set[Node] = set()
+    for index, rule in enumerate(program.rules):
+        stack = [(node, setting.visits[index].site.plates) for node in outline(rule)[1]]
+        while stack:
+            node, plates = stack.pop()
+            if not encloses(node.plates, plates):
+                return index
+            if node not in sound:
+                sound.add(node)
+                stack += [(source, node.plates) for source in node.sources]
+                stack += [(node.carry.start, node.plates[:-1])] if node.carry else []
+    return None
+
+
+def _trace(setting: Setting, limit: int, max_paths: int) -> Trace:
     found, used_jax = _explore(setting, limit, max_paths)
     if used_jax and limit == len(setting.visits):
         require_jax("A simulator written in JAX")
@@ -70,7 +102,7 @@ def _explore(setting: Setting, limit: int, max_paths: int) -> tuple[Trace, bool]
                 run.recorder.guard()
             else:
                 used_jax |= went_through_jax(error)
-                limit, escape = min(limit, run.reached), _as_escape(error, setting)
+                limit, escape = min(limit, run.completed), _as_escape(error, setting)
         finally:
             run.recorder.closed = True
         if setting.watch.saw_identity and not run.recorder.plain_bools:
@@ -85,6 +117,9 @@ def _explore(setting: Setting, limit: int, max_paths: int) -> tuple[Trace, bool]
             heapq.heappush(waiting, (decision.position, next(order), other, decision.location))
     paths = [(run.recorder.decisions, run.rules[:limit]) for run in runs]
     rules = _merge(setting.expressions, paths, 0) if paths else []
+    carried = [(run.recorder.decisions, run.carried) for run in runs]
+    states = max((run.states for run in runs), key=len, default=[])
+    set_carries(states, _merge(setting.expressions, carried, 0) if states else [])
     guards = [] if escape else [guard for run in runs for guard in run.recorder.guards.found]
     guards = merge(setting.expressions, np.logical_or, guards)
     checks = setting.checks.of_all_nodes()
@@ -111,7 +146,7 @@ def _held(runs: Sequence[ProxyRun]) -> dict[str, int | None]:
 
 def _merge(
     expressions: Expressions, paths: list[tuple[list[Decision], list[Rule]]], depth: int
-) -> list[Rule]:
+) -> list[Any]:
     """`paths` agree on their first `depth` decisions. A path that raised has fewer rules."""
     going_on = [path for path in paths if len(path[0]) > depth]
     if not going_on or len(paths) == 1:

@@ -211,21 +211,3 @@ def typed(value: Any, builtin: bool) -> Any:
     if builtin:
         return value.item() if isinstance(value, np.generic) else value
     return np.asarray(value)[()] if type(value) in (bool, int, float) else value
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to all inside its lists, tuples and dictionaries."""
-    kind = type(value)
-    if issubclass(kind, list):
-        return [map_leaves(function, item) for item in value]
-    if issubclass(kind, tuple):
-        return getattr(kind, "_make", tuple)([map_leaves(function, item) for item in value])
-    if kind is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, value)
-    return found

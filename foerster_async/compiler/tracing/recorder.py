@@ -13,7 +13,8 @@ from foerster_async.compiler.tracing import cells, indexing, numpy_rules
 from foerster_async.compiler.tracing.branches import MAX_PATHS, Decision, possible_values
 from foerster_async.compiler.tracing.escape import Escape, MeetsJax
 from foerster_async.compiler.tracing.guards import Checks, Guards, apply
-from foerster_async.compiler.tracing.proxy import Proxy, is_builtin, leaves, map_leaves, typed
+from foerster_async.compiler.tracing.proxy import Proxy, is_builtin, typed
+from foerster_async.model.nests import leaves, map_leaves
 
 MAX_NODES = 400_000
 MAX_ELEMENTS = 50_000_000
@@ -159,7 +160,9 @@ class Recorder:
             step = len(self.decisions)
             answer = self._forced[step] if step < len(self._forced) else bool(condition.shadow)
             where = self._user_code.line_of(sys._getframe())
-            self.decisions.append(Decision(condition, answer, self.position, where))
+            self.decisions.append(
+                Decision(condition, answer, self.position, where, self.guards.plates)
+            )
             self._settled[condition] = (
                 answer if type(condition.shadow) is bool else np.bool_(answer)
             )

@@ -1,7 +1,9 @@
 """One run of the simulator on stand-ins, which gives a rule for each site that it reaches."""
 
 import contextlib
+import copy
 import inspect
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,24 +11,35 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.bytecode import UserCode, raised_by_statement, steps
-from foerster_async.compiler.expressions import Expressions, Law, Node, Operation, Rule, static_key
+from foerster_async.compiler.expressions import (
+    Expressions,
+    Law,
+    Node,
+    Operation,
+    Rule,
+    given_law,
+    static_key,
+)
 from foerster_async.compiler.interpreter import Enough
-from foerster_async.compiler.probe import Probe, Visit
+from foerster_async.compiler.probe import Probe, Visit, shortened
 from foerster_async.compiler.reach import Reach
 from foerster_async.compiler.tracing.branches import MAX_PATHS
 from foerster_async.compiler.tracing.escape import ChangedSites, Escape, MeetsJax
 from foerster_async.compiler.tracing.guards import Checks
-from foerster_async.compiler.tracing.proxy import is_builtin, leaves, map_leaves, typed
+from foerster_async.compiler.tracing.proxy import is_builtin, typed
 from foerster_async.compiler.tracing.recorder import Recorder, read_only
 from foerster_async.compiler.tracing.rewiring import Rewiring
 from foerster_async.compiler.tracing.shims import Dialect
+from foerster_async.compiler.tracing.states import StateForm, StateForms, StateLeaf
 from foerster_async.compiler.tracing.watch import Watch
-from foerster_async.model import effects
+from foerster_async.model import effects, supports
+from foerster_async.model.axes import Axis
 from foerster_async.model.distributions import Distribution, as_distribution
 from foerster_async.model.driver import drive, start, without_loop
 from foerster_async.model.effects import Location
 from foerster_async.model.handlers import Handler, NeedsLoop, concrete, draw_shape
 from foerster_async.model.names import Name
+from foerster_async.model.nests import leaves, map_leaves
 from foerster_async.model.supports import Count, Finite
 
 _JAX_SAYS = ("abstract array", "valid JAX type")
@@ -43,12 +56,13 @@ class Setting:
     steady_calls: bool
     """Each `call` gave the same shapes in all plain runs."""
     user_code: UserCode
+    states: StateForms
     expressions: Expressions = field(default_factory=Expressions)
     opaque: dict[Location, str] = field(default_factory=dict)
     """Steps whose inputs are known and whose workings are not, with the reason."""
 
     def __post_init__(self) -> None:
-        self.visits = [visit.by_trial(1)[0] for visit in self.probe.visits.values()]
+        self.visits = [visit.by_member()[0] for visit in self.probe.visits.values()]
         self.checks = Checks()
         self.watch = Watch(self.user_code)
 
@@ -56,15 +70,18 @@ class Setting:
 class Run(Handler):
     """Follows the plain run's sites, up to `limit` of them."""
 
-    one_trial_stands_for_all = True
+    one_member_stands_for_all = True
     has_loop = True  # so that an `await` is tried: one that really waits ends the trace
 
     def __init__(self, setting: Setting, dialect: Dialect, limit: int) -> None:
         self.setting = setting
         self.rewire = Rewiring(dialect, setting.user_code)
         self.reached = 0
+        self.completed = 0
+        """The sites before any scan under way, whose rules need nothing that is still to come."""
         self.result: Any = None
         self._limit = limit
+        self._scans: set[Name] = set()
 
     def execute(self) -> None:
         setting = self.setting
@@ -91,17 +108,54 @@ class Run(Handler):
     def call(self, effect: effects.Call) -> Any:
         return self.rewire(effect.function)(*effect.args, **effect.kwargs)
 
-    def expect(self, name: Name, random: bool) -> Visit:
+    def sequence_at(self, name: Name) -> supports.Sequence | None:
+        visit = self.setting.probe.visits.get(name)
+        return visit.site.sequence if visit else None
+
+    def axis(self, declared: Axis) -> Axis:
+        if self.setting.probe.declared.get(declared.name) != declared:
+            raise ChangedSites
+        return shortened(declared)
+
+    def enter_plate(self, axis: Axis, start: Any) -> Any:
+        if axis.name in self._scans:
+            raise Escape("Two scans have one name.", "Give each its own.")
+        self.plates += (axis,)
+        if not axis.ordered:
+            return None
+        self._scans.add(axis.name)
+        return self.first_state(self.setting.states[axis.name], start)
+
+    def leave_plate(self, axis: Axis, state: Any) -> None:
+        if axis.ordered:
+            self.next_state(self.setting.states[axis.name], state)
+        self.plates = self.plates[:-1]
+        self._note_progress()
+
+    @abstractmethod
+    def first_state(self, form: StateForm, start: Any) -> Any:
+        """Record where a scan starts, and give the state of the step that stands for all."""
+
+    @abstractmethod
+    def next_state(self, form: StateForm, state: Any) -> None:
+        """Record what that step leaves for the next."""
+
+    def expect(self, name: Name, random: bool, given: bool = False) -> Visit:
         visits = self.setting.visits
         site = visits[self.reached].site if self.reached < len(visits) else None
-        if site is None or site.name != name or site.random != random:
+        if site is None or (site.name, site.random, site.given) != (name, random, given):
             raise ChangedSites
         return visits[self.reached]
 
     def advance(self) -> None:
         self.reached += 1
-        if self.reached == self._limit < len(self.setting.visits):
-            raise Enough
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        if not any(axis.ordered for axis in self.plates):
+            self.completed = self.reached
+            if self._limit <= self.reached and self._limit < len(self.setting.visits):
+                raise Enough
 
 
 class ProxyRun(Run):
@@ -111,6 +165,9 @@ class ProxyRun(Run):
         self.recorder = Recorder(setting.expressions, setting.user_code, forced, setting.checks)
         self.recorder.plain_bools = setting.watch.saw_identity
         self.rules: list[Rule] = []
+        self.states: list[Node] = []
+        self.carried: list[Rule] = []
+        """The start of each of `states` where it first comes, and its next where it comes again."""
         self.given_back: list[Any] = []
         self._calls = 0
         self._follows_the_probe = not forced
@@ -129,6 +186,14 @@ class ProxyRun(Run):
             )
         else:
             law = law_of(visit, effect, given.with_parameters(recorder.plain(others)), nodes)
+        return self._random_site(visit, law)
+
+    def given(self, name: Name) -> Any:
+        visit = self.expect(name, random=True, given=True)
+        return self._random_site(visit, given_law(visit.site.index, visit.distribution))
+
+    def _random_site(self, visit: Visit, law: Law) -> Any:
+        recorder = self.recorder
         node = self._add(law, site_shadow(visit))
         recorder.guards.sampled(node, law)
         values = _few_values(law, visit)
@@ -152,10 +217,56 @@ class ProxyRun(Run):
         self.given_back.append(None)
         return self.recorder.wrap(node, is_builtin(value)) if rule.dtype.kind in "biuf" else value
 
+    def enter_plate(self, axis: Axis, start: Any) -> Any:
+        self._follows_the_probe = False
+        self.recorder.guards.move_to((*self.plates, axis))
+        return super().enter_plate(axis, start)
+
+    def leave_plate(self, axis: Axis, state: Any) -> None:
+        super().leave_plate(axis, state)
+        self.recorder.guards.move_to(self.plates)
+        self.recorder.position = self.completed
+
+    def first_state(self, form: StateForm, start: Any) -> Any:
+        recorder, leaves = self.recorder, form.leaves.values()
+        if form.starts_otherwise:
+            starts = [recorder.expressions.constant(leaf.shadow) for leaf in leaves]
+        else:
+            pairs = zip(leaves, form.leaves_of(start), strict=True)
+            starts = [leaf.node_for(value, recorder) for leaf, value in pairs]
+        nodes = self._carry(form, starts, is_first=True)
+        if form.starts_otherwise and recorder.decide(nodes[-1]):
+            return map_leaves(self._own_copy, start)
+        return form.filled([self._stand_in(*pair) for pair in zip(leaves, nodes, strict=False)])
+
+    def next_state(self, form: StateForm, state: Any) -> None:
+        pairs = zip(form.leaves.values(), form.leaves_of(state), strict=True)
+        self._carry(form, [leaf.node_for(v, self.recorder) for leaf, v in pairs], is_first=False)
+
+    def _carry(self, form: StateForm, values: list[Node], is_first: bool) -> list[Node]:
+        """Note the start, or the next value, of each state of the innermost plate."""
+        expressions = self.recorder.expressions
+        shadows = [leaf.shadow for leaf in form.leaves.values()]
+        if form.starts_otherwise:  # a further state says whether this is the first step
+            shadows, values = [*shadows, True], [*values, expressions.constant(is_first)]
+        nodes = [expressions.state(i, self.plates, shadow) for i, shadow in enumerate(shadows)]
+        self.states += nodes
+        self.carried += values
+        return nodes
+
+    def _stand_in(self, leaf: StateLeaf, node: Node) -> Any:
+        if leaf.labels is not None:
+            return leaf.labels[self.recorder.choose(node, range(len(leaf.labels)))]
+        if leaf.values is not None:
+            self.recorder.domains[node] = sorted(leaf.values)
+        return self.recorder.wrap(node, leaf.builtin)
+
+    def _own_copy(self, leaf: Any) -> Any:
+        return self.recorder.lift(leaf) if type(leaf) is np.ndarray else copy.copy(leaf)
+
     def call(self, effect: effects.Call) -> Any:
         function, recorder = effect.function, self.recorder
         self._calls += 1
-        self._follows_the_probe &= not isinstance(effect, effects.Repeat)
         if inspect.isasyncgenfunction(function) or inspect.iscoroutinefunction(function):
             return super().call(effect)
         try:
@@ -240,8 +351,8 @@ class ProxyRun(Run):
 
     def _add(self, rule: Rule, shadow: Any) -> Node:
         self.rules.append(rule)
-        self.recorder.position += 1
         self.advance()
+        self.recorder.position = self.completed
         return self.setting.expressions.site(self.setting.visits[self.reached - 1].site, shadow)
 
 

@@ -16,13 +16,13 @@ import numpy as np
 from scipy import special
 
 from foerster_async.compiler.tracing.escape import Escape, Unseeded
-from foerster_async.compiler.tracing.proxy import leaves, map_leaves
 from foerster_async.model import distributions
 from foerster_async.model.distributions.scipy_variables import (
     from_variable_class,
     is_made_of_numbers,
     is_variable_class,
 )
+from foerster_async.model.nests import leaves, map_leaves
 
 RANDOM_MODULES = frozenset({"random", "secrets", "uuid", "numpy.random"})
 NUMERIC_MODULES = frozenset({
