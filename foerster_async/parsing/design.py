@@ -68,16 +68,21 @@ class Design:
         sites = Sites(NameIndex([name]), lambda _: None, site_axes, [name], partial=True)
         flattener = Flattener(sites, Headings(sites, "design="), Orders())
         given = self._given
-        if isinstance(given, list | tuple) and (not axes or _are_data_sets(given, name, axes)):
-            columns = flattener.many(given)
-        else:
-            columns = flattener.one(given)
-        if not columns.by_place:
-            raise InvalidValueError(
-                f"design= has no values for {name!r}, which the simulator takes with given. Give "
-                f"it a column {parts(name)[-1]!r}{_instead_of(given)}."
-            )
-        return columns
+        many = isinstance(given, list | tuple) and (not axes or _are_data_sets(given, name, axes))
+        # The site may be a column of a table that is given for a plate further in.
+        for look_in in lambda data_set: data_set, _last_table:
+            columns = flattener.many(map(look_in, given)) if many else flattener.one(look_in(given))
+            if columns.by_place:
+                return columns
+        raise InvalidValueError(
+            f"design= has no values for {name!r}, which the simulator takes with given. Give it a "
+            f"column {parts(name)[-1]!r}{_instead_of(given)}."
+        )
+
+
+def _last_table(data_set: Any) -> Any:
+    values = map(opened, data_set.values()) if isinstance(data_set, Mapping) else ()
+    return [{}, *(value for value in values if isinstance(value, Frame))][-1]
 
 
 def _are_data_sets(items: Any, name: Name, axes: Axes) -> bool:

@@ -1,6 +1,6 @@
 """Long tables, in which columns of labels say which group each row belongs to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class Grouper:
             columns = {place: value for place, value in columns.items() if place not in table}
         by_plate: dict[Name, Values] = {}
         for place, value in columns.items():
-            if not is_frame and (own := self._labels_in_index(place, value, depth)):
+            if not is_frame and (own := self._labels_in_index(place, value, depth, labels)):
                 found |= self._long_table({place: value}, own, depth)
             else:
                 by_plate.setdefault(self._sites.axes(place)[depth].name, {})[place] = value
@@ -140,8 +140,10 @@ class Grouper:
         named = (p for p in self._sites.plates if heading in (p, label(p), parts(p)[-1]))
         return next(named, None)
 
-    def _labels_in_index(self, place: Place, value: Any, depth: int) -> dict[Name, Any]:
-        """The labels that the index of a series gives to its values."""
+    def _labels_in_index(
+        self, place: Place, value: Any, depth: int, labelled: Collection[Name]
+    ) -> dict[Name, Any]:
+        """The labels in the index of a series, beside a table that labels some plates."""
         index: Index = value.index if isinstance(value, Series) else None
         if is_default(index):
             return {}
@@ -149,9 +151,12 @@ class Grouper:
         if found := {p: index_level(index, h) for p, h in named.items() if p is not None}:
             return found
         # An index of trials only aligns them. That of a group's values may meet a long table.
-        axes = self._sites.axes(place)[depth:]
-        of_groups = len(axes) == 1 == index.nlevels and not self._sites.is_innermost(axes[0].name)
-        return {axes[0].name: index_level(index, 0)} if of_groups else {}
+        plate, *inner = (axis.name for axis in self._sites.axes(place)[depth:])
+        of_groups = plate in labelled or not self._sites.is_innermost(plate)
+        of_groups |= self._sites.partial and index.dtype.kind == "O"
+        return (
+            {plate: index_level(index, 0)} if of_groups and not inner and index.nlevels == 1 else {}
+        )
 
     def _side_by_side(self, plate: Name, columns: Values, depth: int) -> Values:
         """The values of the sites of one plate, where no labels say which member is which."""
