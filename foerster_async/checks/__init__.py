@@ -2,7 +2,8 @@
 
 from foerster_async.checks.calibrating import calibration
 from foerster_async.checks.comparing import reference
+from foerster_async.checks.locality import local
 from foerster_async.checks.predicting import predictive
 from foerster_async.checks.two_samples import c2st
 
-__all__ = ["c2st", "calibration", "predictive", "reference"]
+__all__ = ["c2st", "calibration", "local", "predictive", "reference"]

@@ -19,6 +19,7 @@ from foerster_async.data.codec import Codec, Slots
 from foerster_async.data.scaling import Scaling
 from foerster_async.errors import InvalidValueError, StorageError, UnsupportedError
 from foerster_async.fitted import migrations
+from foerster_async.fitted.focus import Focus, Focused
 from foerster_async.fitted.model import MAX_CASES, OUTCOMES, Assessment, Fitted, Provenance, Receipt
 from foerster_async.fitted.novelty import Familiar
 from foerster_async.fitted.state import OPTIMIZER, names_in_state
@@ -38,7 +39,7 @@ MAX_COLUMNS = 2**22
 """Of numbers and labels in a row. Building a network's description takes memory for each."""
 
 VARIANTS: records.Variants = {
-    **{kind.__name__: (kind, kind) for kind in (Flow, GSDM)},
+    **{kind.__name__: (kind, kind) for kind in (Flow, GSDM, Focused)},
     **supports.STORED,
 }
 
@@ -59,6 +60,7 @@ class Model:
     assessments: tuple[Assessment, ...]
     program: StoredProgram | None = None
     program_left_out: bool = False
+    focus: Focus | None = None
 
     from_older = staticmethod(migrations.model_from_2)
 
@@ -226,7 +228,10 @@ def _check_arrays(fitted: Fitted) -> None:
         all(np.asarray(a).dtype.kind in "biuf" for a in fields_of(fitted.familiar).values()),
         "ranges",
     )
-    require_architecture(fitted)
+    if fitted.focus is None:
+        require_architecture(fitted)
+    else:
+        fitted.focus.check(fitted.problem)
     for name, array in fitted.state.items():  # an optimizer may count from infinity
         require(array.dtype.kind in "biuf", "state")
         require(name.startswith(OPTIMIZER) or np.isfinite(array).all(), "state")

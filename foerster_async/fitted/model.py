@@ -13,6 +13,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.codec import Codec
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.errors import InvalidTypeError, UnsupportedError
+from foerster_async.fitted.focus import Focus
 from foerster_async.fitted.novelty import Familiar
 from foerster_async.fitted.state import State, averaged
 from foerster_async.model.names import Name
@@ -196,6 +197,8 @@ class Fitted(Displayed):
     """The batched program that its file held, which stands in for a missing task."""
     program_left_out: bool = False
     """Its file could not hold the batched program."""
+    focus: Focus | None = None
+    """The rounds and estimators of a model that was trained with `observed=`. It has no weights."""
     optimizer: "optax.GradientTransformation | None" = None
     """The one that it was trained with, if the user gave one. Files and pickles leave it out."""
     original: "Fitted | None" = None
@@ -314,12 +317,18 @@ class Fitted(Displayed):
         vars(self).update(state)
         self.__post_init__()
 
+    @property
+    def _work(self) -> str:
+        if self.focus is None:
+            return f"{self.receipt.updates:,} updates"
+        return f"{max(len(each.rounds) for _, each in self.focus.observations)} rounds"
+
     def _card(self) -> Card:
         rows, receipt = self.provenance.simulations, self.receipt
         facts = {
             "backend": self.backend,
             "simulations": "streamed" if rows is None else f"{rows:,}",
-            "training": f"{receipt.updates:,} updates in {receipt.seconds:.0f} s",
+            "training": f"{self._work} in {receipt.seconds:.0f} s",
             "outcome": self.outcome,
             "status": self.deployment_status,
         }
@@ -329,7 +338,7 @@ class Fitted(Displayed):
     def __repr__(self) -> str:
         return (
             f"<Fitted {type(self.backend).__name__} for {len(self.problem.schema):,} variables: "
-            f"{self.outcome} after {self.receipt.updates:,} updates, {self.deployment_status}>"
+            f"{self.outcome} after {self._work}, {self.deployment_status}>"
         )
 
 

@@ -14,6 +14,7 @@ from foerster_async.data.transforms import Counting
 from foerster_async.data.values import as_labels, typed
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
+from foerster_async.inference import focused
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.query import Query, read_observations, usable
 from foerster_async.model.names import Name
@@ -80,6 +81,8 @@ def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job
     query = Query.of(fitted, observation)
     for name in values.values:
         _require_unobserved(name, values, observation)
+    if fitted.focus is not None:
+        return focused.log_density(fitted, values, observation, job)
     size = _chunk_rows(fitted)
     density = np.empty(values.rows)
     shares: dict[bytes, float] = {}

@@ -12,6 +12,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
 from foerster_async.fitted.model import Fitted
+from foerster_async.inference import focused
 from foerster_async.inference.query import Query
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
@@ -108,6 +109,10 @@ def _from_network(
     rngs: Sequence[np.random.Generator],
     job: Job,
 ) -> dict[Name, Array]:
+    if fitted.focus is not None:
+        found = focused.draws(fitted, table, draws, rngs, job)
+        names = [name for name, each in fitted.problem.schema.items() if each.support.drawable]
+        return {n: joined(fitted.problem, table, n, found.get(n), draws) for n in names}
     codec, unknown = fitted.codec, np.asarray(query.wanted.any(0))
     if unknown.any():
         slots = fitted.network.draw_shares(
@@ -179,6 +184,8 @@ def _redraw(
 
 
 def unusual(fitted: Fitted, query: Query, consequence: str) -> dict[int, list[str]]:
+    if fitted.focus is not None:  # it refuses what it does not know
+        return {}
     outside = fitted.familiar.outside(query.reals, query.observed)
     together = fitted.familiar.unfamiliar(query.values, query.observed)
     if not together and not outside.any():

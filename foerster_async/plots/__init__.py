@@ -8,8 +8,9 @@ from foerster_async.plots.bands import band
 from foerster_async.plots.calibration import calibration
 from foerster_async.plots.graph import graph
 from foerster_async.plots.pairs import pairs
+from foerster_async.plots.rounds import rounds
 from foerster_async.plots.source import source
 from foerster_async.plots.training import training
 from foerster_async.plots.worlds import worlds
 
-__all__ = ["band", "calibration", "graph", "pairs", "source", "training", "worlds"]
+__all__ = ["band", "calibration", "graph", "pairs", "rounds", "source", "training", "worlds"]

@@ -6,7 +6,9 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
+from foerster_async.compiler.compile import designed
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
 from foerster_async.data.codec import Slots
@@ -36,6 +38,7 @@ from foerster_async.training.data import (
     same_data,
     seed_of_store,
 )
+from foerster_async.training.focusing.request import FocusRequest
 from foerster_async.training.kept_rows import with_kept_rows
 from foerster_async.training.optimizers import Optimizer, require_usable_optimizer
 
@@ -52,6 +55,8 @@ async def train(
     task: Task,
     backend: Backend | None = None,
     *,
+    observed: Any = None,
+    nan: str = "error",
     simulations: int | Bank | None = None,
     budget: Budget | None = None,
     holdout: Holdout | None = None,
@@ -73,6 +78,10 @@ async def train(
     Args:
         task: What `fa.compile` or `fa.boundary` gave.
         backend: The network's settings, from `fa.backends`. By default they follow from the task.
+        observed: An observation, or a list of them, to focus on. The simulations are then spent in
+            rounds, where they matter for it, and the model holds only near it. `simulations` caps
+            every run; without it the rounds go on until the answer settles. See docs/focusing.md.
+        nan: `"missing"` makes NaN in `observed` a gap. Otherwise it is an error.
         simulations: The number of rows to simulate, or a `Bank` of them. Left out, a batched
             simulator streams fresh rows and a row-wise one runs 10,000. One that awaits needs it.
         budget: When to stop. Without one, the work is bounded whatever the size of a row.
@@ -89,6 +98,8 @@ async def train(
         seed: Fixes the result, unless the budget is in seconds. None takes a fresh one.
     """
     instance("task", task, Task, "fa.compile or fa.boundary")
+    if observed is not None:
+        task = await designed(task, observed)
     if backend is not None:
         instance("backend", backend, Backend, "fa.backends.Flow() or fa.backends.GSDM()")
     if validator is not None:
@@ -99,6 +110,10 @@ async def train(
     chosen_seed = resolve_seed(seed)
 
     def work(job: jobs.Job) -> Fitted:
+        if observed is not None:
+            unused = {"backend": backend, "holdout": holdout, "optimizer": optimizer}
+            request = FocusRequest.of(simulations, limits, options, folder, path, **unused)
+            return request.train(task, observed, nan, seed, validator, job)
         _require_trainable(task)
         plan = plan_data(task, simulations, held, chosen_seed, failures, task.problem)
         require_usable(folder, plan)
@@ -148,7 +163,8 @@ async def resume(
     """Continue from the selected state, with its scaling and optimizer state, for `budget` more.
 
     Generated rows are made again; a bank or a `store` that was supplied must be given again.
-    `failures` defaults to that of the first run. Any validation is cleared.
+    `failures` defaults to that of the first run. Any validation is cleared. A focused model gets
+    further rounds, of `simulations` more runs in all.
     Cancellation writes `checkpoint`, then propagates.
     """
     task = instance("fitted", fitted, Fitted, "fa.train or fa.load").require_task("Resuming")
@@ -169,6 +185,11 @@ async def resume(
                 "The task's fingerprint does not match the one that this model was trained for. "
                 f"{cause} Resume with that task, or train a new model."
             )
+        if fitted.focus is not None:
+            unused = {"holdout": holdout, "optimizer": optimizer}
+            how = dataclasses.replace(options, failures=failures or fitted.provenance.failures)
+            request = FocusRequest.of(simulations, limits, how, folder, path, **unused)
+            return request.resume(fitted, job)
         plan = same_data(task, fitted, simulations, held, failures)
         require_usable(folder, plan)
         _look_ahead(task, fitted.backend, path)

@@ -1,0 +1,215 @@
+"""A small mixture density network for data, one element after another.
+
+All elements share the weights. Each is told its position and the elements just before it, so
+repeated trials and series teach the network once for every element, and not once for every row.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+
+WIDTH, COMPONENTS, LAGS = 48, 4, 3
+MOST_NAMED_POSITIONS = 32
+BATCH, RATE, DECAY = 256, 1e-2, 0.05
+CHECK_EVERY, PATIENCE = 50, 5
+AT_ONCE = 2048
+"""Elements evaluated together, few enough to stay in the processor's cache."""
+LEAST_SD = 0.003
+
+
+def _head() -> Array:
+    """From outputs to logits, means and log sds. A shared shift and scale are learned fastest."""
+    shared = np.repeat(np.eye(3)[:, 1:], COMPONENTS, 0)
+    return np.hstack([0.3 * np.eye(3 * COMPONENTS), shared]).astype(np.float32)
+
+
+_HEAD = _head()
+
+
+class Rows(NamedTuple):
+    inputs: Array
+    values: Array
+    weights: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Autoregressive:
+    """Two hidden layers and a linear shortcut. Inside, the last axis is that of the examples."""
+
+    weights: tuple[Array, ...]
+    """First layer, second layer, its bias, last layer, shortcut, and the mixture's bias."""
+    least_sd: Array
+
+    @classmethod
+    def fit(
+        cls,
+        rows: Rows,
+        held_out: Rows,
+        least_sd: Array,
+        steps: int,
+        rng: np.random.Generator,
+        check: Callable[[], None],
+    ) -> "Autoregressive":
+        """Adam for at most `steps` updates. The `held_out` rows pick the average to keep."""
+        columns, least_sd = rows.values.shape[1], np.maximum(least_sd, LEAST_SD).astype(np.float32)
+        inputs, values = rows.inputs.astype(np.float32), rows.values.astype(np.float32)
+        history, positions = _history(values), _positions(columns)
+        start = _initial(inputs.shape[1] + history.shape[2] + positions.shape[1], rng)
+        flat = np.concatenate([array.ravel() for array in start])
+        average, first, second = flat.copy(), np.zeros_like(flat), np.zeros_like(flat)
+        decays = np.concatenate([np.full(a.size, DECAY * (a.shape[1] > 1), "f") for a in start])
+        network, averaged = (cls(_views(each, start), least_sd) for each in (flat, average))
+        best, best_step, best_score = flat.copy(), 0, -math.inf
+        cumulative = np.cumsum(rows.weights) / rows.weights.sum()
+        for step in range(1, steps + 1):
+            row = np.searchsorted(cumulative[:-1], rng.random(BATCH))
+            column = rng.integers(columns, size=BATCH)
+            features = np.hstack([inputs[row], history[row, column], positions[column]]).T
+            gradient = network._gradient(features, values[row, column], least_sd[column])
+            gradient /= max(1.0, float(np.linalg.norm(gradient)) / 2)
+            first += 0.1 * (gradient - first)
+            second += max(0.01, 1 / step) * (gradient**2 - second)
+            rate = RATE * min(1, 2 * (1 - step / steps) + 0.02)
+            flat -= rate * (first / (np.sqrt(second) + 1e-7) + decays * flat)
+            average += max(0.01, 8 / (step + 8)) * (flat - average)
+            if step % CHECK_EVERY:
+                continue
+            check()
+            score = held_out.weights @ averaged.log_prob(held_out.inputs, held_out.values)
+            if score > best_score:
+                best, best_step, best_score = average.copy(), step, score
+            elif step - best_step >= max(PATIENCE * CHECK_EVERY, best_step / 2):
+                break
+        return cls(_views(best, start), least_sd)
+
+    def log_prob(self, inputs: Array, values: Array) -> Array:
+        """For each row of `inputs`. `values` has as many rows, or one for all."""
+        columns = values.shape[1]
+        values = values.astype(np.float32)
+        history, positions = _history(values), _positions(columns)
+        totals, size = np.empty(len(inputs)), max(AT_ONCE // columns, 1)
+        width, lags = inputs.shape[1], history.shape[2]
+        for start in range(0, len(inputs), size):
+            rows = slice(start, start + size)
+            own, count = rows if len(values) > 1 else slice(1), len(inputs[rows])
+            features = np.empty((width + lags + positions.shape[1], count, columns), np.float32)
+            features[:width] = inputs[rows].T[..., None]
+            features[width : width + lags] = history[own].transpose(2, 0, 1)
+            features[width + lags :] = positions.T[:, None]
+            outputs = self._forward(features.reshape(len(features), -1))[0]
+            mixture = _Mixture.at(outputs.reshape(-1, count, columns), values[own], self.least_sd)
+            totals[rows] = mixture.log_density.sum(1, dtype=float)
+        return totals
+
+    def _forward(self, features: Array) -> tuple[Array, tuple[Array, ...]]:
+        """The mixture's parameters, and each hidden layer's activations and gates."""
+        first, second, bias, last, shortcut, offsets = self.weights
+        lower, lower_gate = _silu(first @ features)
+        upper, upper_gate = _silu(second @ lower + bias)
+        outputs = _HEAD @ (last @ upper + shortcut @ features) + offsets
+        return outputs, (lower, lower_gate, upper, upper_gate)
+
+    def _gradient(self, features: Array, values: Array, least_sd: Array) -> Array:
+        """Of the mean negative log density, for all the weights in one vector."""
+        outputs, (lower, lower_gate, upper, upper_gate) = self._forward(features)
+        of_outputs = _Mixture.at(outputs, values, least_sd).gradient() / len(values)
+        of_head = _HEAD.T @ of_outputs
+        of_upper = self.weights[3].T @ of_head * (upper_gate + upper * (1 - upper_gate))
+        of_lower = self.weights[1].T @ of_upper * (lower_gate + lower * (1 - lower_gate))
+        parts = (
+            of_lower @ features.T,
+            of_upper @ lower.T,
+            of_upper.sum(1),
+            of_head @ upper.T,
+            of_head @ features.T,
+            of_outputs.sum(1),
+        )
+        return np.concatenate([part.ravel() for part in parts])
+
+
+class _Mixture(NamedTuple):
+    """Normal components, along the first axis, evaluated at some values."""
+
+    shares: Array
+    scores: Array
+    sds: Array
+    free_variances: Array
+    terms: Array
+    log_density: Array
+
+    @classmethod
+    def at(cls, outputs: Array, values: Array, least_sd: Array) -> "_Mixture":
+        logits, means, log_sds = outputs.reshape(3, COMPONENTS, *outputs.shape[1:])
+        shares = np.exp(logits.clip(-15, 15))
+        shares /= shares.sum(0)
+        free_variances = np.exp(2 * log_sds.clip(-10, 10))
+        sds = np.sqrt(free_variances + least_sd**2)
+        scores = (values - means) / sds
+        exponents = -(scores**2) / 2
+        top = exponents.max(0)
+        terms = shares / sds * np.exp(np.maximum(exponents - top, -40))
+        log_density = top + np.log(terms.sum(0)) - math.log(2 * math.pi) / 2
+        return cls(shares, scores, sds, free_variances, terms, log_density)
+
+    def gradient(self) -> Array:
+        """Of the negative log density, for the outputs."""
+        chances = self.terms / self.terms.sum(0)
+        of_sds = chances * (1 - self.scores**2) * self.free_variances / self.sds**2
+        return np.vstack([self.shares - chances, -chances * self.scores / self.sds, of_sds])
+
+
+def _silu(values: Array) -> tuple[Array, Array]:
+    gate = np.tanh(values * 0.5)
+    gate += 1
+    gate *= 0.5
+    values *= gate
+    return values, gate
+
+
+def _history(values: Array) -> Array:
+    """(rows, columns, any): the last few values before each, and running means of earlier ones."""
+    columns = values.shape[1]
+    lags = min(LAGS, columns - 1)
+    padded = np.pad(values, ((0, 0), (LAGS, 0)))
+    parts = [padded[:, LAGS - lag : LAGS - lag + columns] for lag in range(1, lags + 1)]
+    if columns - 1 > LAGS:
+        sizes = np.abs(parts[0]) / 4
+        for reach in 1, 2, 4, 8:  # an exponential average over the last 16, by doubling
+            sizes[:, reach:] += 0.75**reach * sizes[:, :-reach]
+        parts.append(sizes)
+        parts.append(np.cumsum(parts[0], 1) / np.maximum(np.arange(columns), 1))
+    return np.stack([*parts, np.ones_like(values)], 2, dtype=np.float32)
+
+
+def _positions(columns: int) -> Array:
+    """A few columns are told apart one by one, and many by smooth functions of their place."""
+    if columns <= MOST_NAMED_POSITIONS:
+        return np.eye(columns, dtype=np.float32)
+    places = np.arange(columns)[:, None]
+    waves = np.cos(np.pi * np.arange(1, 5) * places / columns) / 2
+    return np.hstack([waves, places == np.arange(2)]).astype(np.float32)
+
+
+def _initial(features: int, rng: np.random.Generator) -> list[Array]:
+    """Weights that give about a standard normal, whatever the features."""
+    spread = np.linspace(-1, 1, COMPONENTS)
+    offsets = np.r_[np.zeros(COMPONENTS), 0.3 * spread, -0.1 + 0.3 * rng.permutation(spread)]
+    arrays = [
+        rng.standard_normal((WIDTH, features)) / math.sqrt(features),
+        rng.standard_normal((WIDTH, WIDTH)) / math.sqrt(WIDTH),
+        np.zeros((WIDTH, 1)),
+        np.zeros((_HEAD.shape[1], WIDTH)),
+        np.zeros((_HEAD.shape[1], features)),
+        offsets[:, None],
+    ]
+    return [array.astype(np.float32) for array in arrays]
+
+
+def _views(flat: Array, like: list[Array]) -> tuple[Array, ...]:
+    parts = np.split(flat, np.cumsum([array.size for array in like])[:-1])
+    return tuple(part.reshape(array.shape) for part, array in zip(parts, like, strict=True))

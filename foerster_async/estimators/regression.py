@@ -1,0 +1,126 @@
+"""Gaussian process regression of many outputs at once: a linear trend plus a smooth remainder.
+
+The remainder is expanded in kernels at a few of the rows (the Nystroem approximation), so the cost
+is linear in the rows. The outputs share a length scale and each has its own smoothness, all chosen
+by marginal likelihood.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+
+MOST_CENTRES = 128
+LENGTH_SCALES = (0.35, 0.7, 1.5, 3.0)
+"""In units of a typical distance from the middle of whitened inputs."""
+PENALTIES = np.r_[10.0 ** np.arange(-9, 3.1, 0.5), 1e12]
+"""Ratios of the noise's variance to the remainder's. The last leaves only the trend."""
+CURVATURE_COST = 2.0
+"""The gain in log evidence that an output must show before it gets a remainder."""
+TREND_PENALTY = 1e-3
+
+
+def with_intercept(inputs: Array) -> Array:
+    return np.column_stack([np.ones(len(inputs)), inputs])
+
+
+def kernel(inputs: Array, centres: Array, length: float) -> Array:
+    inputs, centres = inputs / length, centres / length
+    exponents = inputs @ centres.T - (inputs**2).sum(1)[:, None] / 2 - (centres**2).sum(1) / 2
+    return np.exp(np.maximum(exponents, -100, out=exponents), out=exponents)
+
+
+def choose_centres(inputs: Array, weights: Array, most: int = MOST_CENTRES) -> Array:
+    """Rows at even steps of cumulative weight, or all of them if they are few."""
+    if len(inputs) <= most:
+        return inputs
+    marks = (np.arange(most) + 0.5) / most * weights.sum()
+    return inputs[np.unique(np.searchsorted(np.cumsum(weights), marks))]
+
+
+def kernel_basis(centres: Array, length: float) -> Array:
+    """The matrix that turns kernels into features whose coefficients have a standard prior."""
+    values, vectors = np.linalg.eigh(kernel(centres, centres, length))
+    kept = values > 1e-11 * values[-1]
+    return vectors[:, kept] / np.sqrt(values[kept])
+
+
+class Solution(NamedTuple):
+    regression: "Regression"
+    log_evidence: float
+
+
+@dataclass(frozen=True, eq=False)
+class Regression:
+    """Its features are `[1, inputs, kernels] @ basis`, and are orthogonal over the rows."""
+
+    centres: Array
+    length: float
+    basis: Array
+    coefficients: Array
+    """(features, outputs)"""
+    variances: Array
+    """Of each coefficient, in units of its output's noise variance."""
+
+    @classmethod
+    def fit(cls, inputs: Array, outputs: Array, weights: Array) -> "Regression":
+        """A row's noise is taken to have a variance in inverse proportion to its weight."""
+        return cls.best(inputs, outputs, weights).regression
+
+    @classmethod
+    def best(cls, inputs: Array, outputs: Array, weights: Array) -> Solution:
+        unit, step = math.sqrt(max(inputs.shape[1], 1)), len(inputs) // 2000 + 1
+        some = inputs[::step], outputs[::step, :: outputs.shape[1] // 64 + 1], weights[::step]
+        length = max(LENGTH_SCALES, key=lambda each: cls._solve(*some, each * unit).log_evidence)
+        return cls._solve(inputs, outputs, weights, length * unit)
+
+    @classmethod
+    def _solve(cls, inputs: Array, outputs: Array, weights: Array, length: float) -> Solution:
+        root, centres = np.sqrt(weights)[:, None], choose_centres(inputs, weights)
+        linear, outputs = with_intercept(inputs) * root, outputs * root
+        sizes, axes = np.linalg.eigh(linear.T @ linear)
+        to_trend = axes / np.sqrt(np.maximum(sizes, 0) + TREND_PENALTY)
+        trend, to_curved = linear @ to_trend, kernel_basis(centres, length)
+        curved = kernel(inputs, centres, length) * root @ to_curved
+        overlap, slopes = trend.T @ curved, trend.T @ outputs
+        curved, left = curved - trend @ overlap, outputs - trend @ slopes
+        sizes, axes = np.linalg.eigh(curved.T @ curved)
+        sizes, projected = np.maximum(sizes, 0)[:, None], axes.T @ (curved.T @ left)
+
+        total = (left**2).sum(0)
+        unexplained = total - (1 / (sizes + PENALTIES)).T @ projected**2
+        freedom = max(len(inputs) - trend.shape[1], 1)
+        evidence = -freedom / 2 * np.log(np.maximum(unexplained, 1e-12 * total + 1e-200))
+        evidence -= np.log1p(sizes / PENALTIES).sum(0)[:, None] / 2
+        evidence[:-1] -= CURVATURE_COST
+        variances = 1 / (sizes + PENALTIES[evidence.argmax(0)])
+
+        used = (sizes * variances).max(1, initial=0) > 1e-4
+        axes, width = axes[:, used], trend.shape[1]
+        basis = np.block(
+            [
+                [to_trend, -to_trend @ overlap @ axes],
+                [np.zeros((len(centres), width)), to_curved @ axes],
+            ]
+        )
+        if not used.any():
+            centres, basis = centres[:0], basis[:width]
+        coefficients = np.vstack([slopes, (projected * variances)[used]])
+        variances = np.vstack([np.ones(slopes.shape), variances[used]])
+        regression = cls(centres, length, basis, coefficients, variances)
+        return Solution(regression, float(evidence.max(0).sum()))
+
+    def predict(self, inputs: Array) -> tuple[Array, Array]:
+        """The mean of each output, and that mean's variance in units of the noise's."""
+        kernels = kernel(inputs, self.centres, self.length)
+        features = np.hstack([with_intercept(inputs), kernels]) @ self.basis
+        return features @ self.coefficients, features**2 @ self.variances
+
+    def left_out(self, inputs: Array, outputs: Array, weights: Array) -> tuple[Array, Array]:
+        """For the fitted rows, the error and variance of a prediction made without each row."""
+        means, variances = self.predict(inputs)
+        others = np.maximum(1 - variances * weights[:, None], 1e-6)
+        return (outputs - means) / others, variances / others

@@ -1,0 +1,1 @@
+"""Training for particular observations: rounds of simulations, each aimed by the one before."""

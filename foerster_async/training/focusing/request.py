@@ -1,0 +1,101 @@
+"""The options of `train`, `resume` and `refine`, as they apply to focusing."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from foerster_async.compiler.task import Task
+from foerster_async.data.bank import Bank
+from foerster_async.data.tables import Table
+from foerster_async.errors import InvalidValueError
+from foerster_async.fitted.files import freeze, require_storable
+from foerster_async.fitted.model import Fitted, Provenance
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array
+from foerster_async.runtime.arguments import whole_number
+from foerster_async.runtime.files import require_writable, write_atomically
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import resolve_seed
+from foerster_async.simulation.simulate import Options
+from foerster_async.simulation.store import Store
+from foerster_async.training.budget import Budget
+from foerster_async.training.focusing import model
+from foerster_async.training.focusing.experiments import Means
+from foerster_async.training.kept_rows import with_kept_rows
+
+MOST_SIMULATIONS = 1_000_000
+
+
+@dataclass(frozen=True)
+class FocusRequest:
+    simulations: int | None
+    seconds: float
+    options: Options
+    store: Path | None
+    checkpoint: Path | None
+
+    @classmethod
+    def of(
+        cls,
+        simulations: int | Bank | None,
+        budget: Budget,
+        options: Options,
+        store: Path | None,
+        checkpoint: Path | None = None,
+        **unused: object,
+    ) -> Self:
+        """`unused` are the options of a network, which are refused if they were given."""
+        given = [f"{name}=" for name, value in unused.items() if value is not None]
+        given += ["a budget other than seconds"] * (budget != Budget(seconds=budget.seconds))
+        if given:
+            raise InvalidValueError(
+                "A focused model has no network, and chooses its own estimators and held-out rows, "
+                f"so it takes no {given[0].removeprefix('a ')}. Leave that out."
+            )
+        if isinstance(simulations, Bank):
+            raise InvalidValueError(
+                "Focusing chooses where to simulate, so simulations must be a number of runs. To "
+                "start from a bank, train on it, and call fa.refine(..., simulations=...)."
+            )
+        if simulations is not None:
+            simulations = whole_number("simulations", simulations, low=1, high=MOST_SIMULATIONS)
+        return cls(simulations, budget.seconds or math.inf, options, store, checkpoint)
+
+    def train(
+        self, task: Task, observed: Any, nan: str, seed: int | None, validator: object, job: Job
+    ) -> Fitted:
+        """A `validator` that says how many `simulations` it makes gets them out of the cap."""
+        table, simulations = model.read_focus(task, observed, nan, job), self.simulations
+        if simulations is not None:
+            simulations -= getattr(validator, "simulations", 0)
+        return self._run(task, seed, job, lambda means: model.focus(means, table, simulations))
+
+    def refine(
+        self, task: Task, table: Table, guess: Mapping[Name, Array], seed: int | None, job: Job
+    ) -> Fitted:
+        return self._run(task, seed, job, lambda m: model.focus(m, table, self.simulations, guess))
+
+    def resume(self, fitted: Fitted, job: Job) -> Fitted:
+        task, seed = fitted.require_task("Resuming"), fitted.provenance.seed
+        return self._run(task, seed, job, lambda m: model.add_rounds(m, fitted, self.simulations))
+
+    def _run(
+        self, task: Task, seed: int | None, job: Job, play: Callable[[Means], Fitted]
+    ) -> Fitted:
+        """Without a store, the runs wait beside the checkpoint until the model is written there."""
+        chosen = resolve_seed(seed)
+        if self.checkpoint is not None:
+            require_storable(task.problem, None)
+            require_writable(self.checkpoint)
+
+        def with_store(kept: Store | None) -> Fitted:
+            folder, deadline = kept.path if kept else self.store, job.seconds + self.seconds
+            fitted = play(Means(task, chosen, seed is None, self.options, folder, job, deadline))
+            if self.checkpoint is not None:
+                write_atomically(self.checkpoint, freeze(fitted))
+            return fitted
+
+        plan = Provenance(chosen, self.simulations, failures=self.options.failures)
+        return with_kept_rows(task, plan, None if self.store else self.checkpoint, with_store)

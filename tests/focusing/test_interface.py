@@ -1,0 +1,194 @@
+"""A focused model is an ordinary one, within its cap of runs and near its observation."""
+
+import functools
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import anyio
+import numpy as np
+import pytest
+from scipy import stats
+
+import foerster_async as fa
+from foerster_async import dist, sample
+from foerster_async.training.focusing.rounds import Allowance, batch_sizes
+from tests.focusing.simulators import (
+    OBSERVED,
+    counted_boundary,
+    implicit_normal,
+    normal_posterior,
+    train_logged,
+)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    task, runs = counted_boundary()
+    fitted = anyio.run(functools.partial(fa.train, task, observed=OBSERVED, simulations=300))
+    return fitted, list(runs), runs
+
+
+def assert_right(posterior, values, shift=0.25, ratio=0.15):
+    mean, sd = normal_posterior(values)
+    assert posterior["theta"].mean() == pytest.approx(mean, abs=shift * sd)
+    assert posterior["theta"].std() == pytest.approx(sd, rel=ratio)
+
+
+async def test_the_runs_go_where_they_matter_and_give_the_posterior(trained):
+    fitted, runs, _ = trained
+    assert len(runs) == fitted.focus.simulations == 300
+    assert np.mean(np.abs(np.array(runs[150:]) - 2.8) < 2) > 0.8
+    posterior = await fa.infer(fitted, OBSERVED, draws=4000, seed=0)
+    assert_right(posterior, OBSERVED["x"])
+    assert not posterior.exact
+    assert posterior.warnings == ()
+    assert len(np.unique(posterior["theta"])) > 3900
+
+
+async def test_it_answers_nearby_data_and_refuses_the_rest(trained):
+    assert_right(await fa.infer(trained[0], {"x": [2.4, 2.7]}, draws=4000, seed=0), [2.4, 2.7])
+    for observed, cause in (
+        ([-8.0, -8.2], "outside the region"),
+        ([9.0, -3.4], "outside the region"),
+        ([3.1, None], "other sites or gaps"),
+    ):
+        with pytest.raises(fa.errors.InvalidValueError, match=f"{cause}.*observed="):
+            await fa.infer(trained[0], {"x": observed})
+
+
+async def test_its_density_is_that_of_the_posterior(trained):
+    truth = stats.norm(*normal_posterior(OBSERVED["x"]))
+    points = truth.ppf([0.1, 0.5, 0.9])
+    found = await fa.log_prob(trained[0], {"theta": points}, OBSERVED)
+    np.testing.assert_allclose(found, truth.logpdf(points), atol=0.3)
+
+
+async def test_it_is_saved_whole_and_resumed(trained, tmp_path):
+    fitted, _, runs = trained
+    await fa.save(fitted, tmp_path / "model")
+    alone = await fa.load(tmp_path / "model")
+    draws = [(await fa.infer(each, OBSERVED, seed=1))["theta"] for each in (fitted, alone)]
+    np.testing.assert_array_equal(*draws)
+    assert "emulator" in repr(alone.focus)
+    assert "rounds" in alone._repr_html_()
+
+    runs.clear()
+    resumed = await fa.resume(await fa.load(tmp_path / "model", fitted.task), simulations=40)
+    assert (len(runs), resumed.focus.simulations) == (40, 340)
+    assert np.median(np.abs(np.array(runs) - 2.8)) < 1
+    assert_right(await fa.infer(resumed, OBSERVED, draws=4000, seed=0), OBSERVED["x"])
+
+
+def test_the_picture_has_each_round(trained):
+    (panel,) = fa.plots.rounds(trained[0]).axes
+    simulations, medians = panel.lines[0].get_data()
+    assert [*simulations[:3], simulations[-1]] == [30, 60, 90, 300]
+    assert medians[-1] == pytest.approx(2.8, abs=0.15)
+
+
+async def test_a_list_shares_the_runs_between_its_observations():
+    task, runs = counted_boundary()
+    observations = [OBSERVED, {"x": [-12.0, None]}]
+    fitted = await fa.train(task, observed=observations, simulations=300)
+    first, second = await fa.infer_many(fitted, observations, draws=3000, seed=0)
+    assert len(runs) == 300
+    assert_right(first, OBSERVED["x"], 0.3, 0.2)
+    assert_right(second, [-12.0], 0.3, 0.2)
+    assert second["x"][:, 1].std() == pytest.approx(0.5 * 2**0.5, rel=0.2)
+
+
+def test_a_killed_run_repeats_no_finished_simulation(tmp_path):
+    first, second, store = (str(tmp_path / name) for name in ("first", "second", "store"))
+    module = train_logged.__module__
+    code = f"import anyio, {module} as m; anyio.run(m.train_logged, {first!r}, {store!r}, 41)"
+    killed = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
+    assert killed.returncode == -signal.SIGKILL
+    fitted = anyio.run(train_logged, second, store)
+    before, after = (Path(log).read_text().split() for log in (first, second))
+    assert set(before) & set(after) == {before[-1]}
+    assert len({*before, *after}) == fitted.focus.simulations == 100
+
+
+async def test_a_batch_runs_while_the_one_before_is_fitted(monkeypatch):
+    from foerster_async.training.focusing.aim import Aim
+
+    task, runs = counted_boundary()
+    update, overlapped = Aim.update, []
+
+    def slow_update(self, known, *others):
+        for _ in range(1000):
+            if len(runs) > len(known):
+                overlapped.append(len(known))
+                break
+            threading.Event().wait(0.01)
+        update(self, known, *others)
+
+    monkeypatch.setattr(Aim, "update", slow_update)
+    with ThreadPoolExecutor(2) as pool:
+        await fa.train(task, observed=OBSERVED, simulations=48, executor=pool)
+    assert overlapped == [16, 32]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_cancellation_leaves_nothing_running(backend):
+    async def main():
+        calls = []
+
+        async def simulator():
+            theta = yield sample("theta", dist.Normal(0, 1))
+            await anyio.sleep(0.001)
+            calls.append(theta)
+            if len(calls) == 70:
+                scope.cancel()
+            yield sample("x", implicit_normal(theta, 1))
+
+        task = await fa.compile(simulator, targets=["theta"])
+        with pytest.raises(fa.errors.UnsupportedError, match="simulations=1000"):
+            await fa.train(task, observed={"x": 0.0})
+        before = set(threading.enumerate())
+        with anyio.CancelScope() as scope:
+            await fa.train(task, observed={"x": 0.0}, simulations=300)
+        assert scope.cancelled_caught
+        assert set(threading.enumerate()) <= before
+
+    anyio.run(main, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"simulations": 5}, "at least 24"),
+        ({"backend": fa.backends.Flow()}, "no backend="),
+        ({"budget": fa.Budget(updates=5)}, "other than seconds"),
+        ({"observed": {}}, "no data"),
+        ({"observed": []}, "0 observations"),
+        ({"observed": {"theta": 1.0}}, "is a target"),
+    ],
+)
+async def test_bad_requests_cost_no_runs(options, words):
+    task, runs = counted_boundary()
+    with pytest.raises(fa.errors.InvalidValueError, match=words):
+        await fa.train(task, **{"observed": OBSERVED, "simulations": 100} | options)
+    assert runs == []
+
+
+async def test_a_boundary_needs_its_priors():
+    task = fa.boundary(
+        lambda rng: {}, id="none", schema={"a": fa.support.Real(), "x": fa.support.Real()}
+    )
+    with pytest.raises(fa.errors.UnsupportedError, match="priors="):
+        await fa.train(task, observed={"x": 1.0}, simulations=100)
+
+
+def test_batches_always_add_up_to_the_allowance():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        total, done = int(np.exp(rng.uniform(0, 12))), int(rng.choice([0, 4, 777]))
+        sizes = list(batch_sizes(done, Allowance(total, workers=rng.choice([None, 1, 16, 50]))))
+        assert sum(sizes) == total
+        assert min(sizes) > 0
+        assert len(sizes) < 40
