@@ -251,6 +251,8 @@ class _Loop:
             batch.interpreter.part = ()
         for index, steps in states.items():
             values[index] = np.moveaxis(np.stack(steps), 0, -1).reshape(*steps[0].shape[:-1], -1)
+        if observer := batch.observer:
+            values.update({s.index: observer(s, values[s.index]) for s in self._loop.states})
         for index, steps in sites.items():
             batch.drawn[index] = np.concatenate(steps, 1 + len(outer))
 

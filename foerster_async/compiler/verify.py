@@ -13,6 +13,7 @@ from foerster_async.compiler.plan import Observer, Plan
 from foerster_async.compiler.probe import PROBE_SECONDS, Probe, Prober, Visit
 from foerster_async.compiler.program import Program
 from foerster_async.errors import SimulatorError
+from foerster_async.model.axes import encloses
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
 from foerster_async.model.plates import Parts
@@ -70,6 +71,8 @@ class _Following(Interpreter):
     def __init__(self, columns: Mapping[Name, Array], nudge: float) -> None:
         super().__init__(slice(None))
         self.made: dict[Name, dict[str | None, Any]] = {}
+        self.states: dict[Node, Array] = {}
+        """The values of the states that were run in a loop."""
         self._columns = columns
         self._nudge = nudge
         self._steps: dict[Name, Parts] = {}
@@ -144,6 +147,8 @@ class Comparison:
                     self.needed_nudges = True
                     moved = nudged(number).made[site.name][key]
                     close = close | _close(made, plain, moved, coarse, key is None)
+                    if site.plates:
+                        close = close | _past_chaos(site, exact, nudged(number), coarse)
                 if not close[rows].all():
                     return site
         return None
@@ -207,8 +212,32 @@ def _follow(
 ) -> _Following:
     following = _Following(columns, nudge)
     following.given = columns
-    plan.run(sites, following, noise, observer)
+
+    def keeping_states(node: Node, values: Array) -> Array:
+        if node.carry:
+            following.states[node] = values
+        return observer(node, values) if observer else values
+
+    plan.run(sites, following, noise, keeping_states)
     return following
+
+
+@np.errstate(all="ignore")
+def _past_chaos(site: Site, exact: _Following, nudged: _Following, coarse: bool) -> Array:
+    """For each element of a site, whether a nudge has by then changed the state of its scan.
+
+    From there on rounding decides the values, and a discrete one can differ by any amount.
+    """
+    lost = np.zeros((1,) * (1 + len(site.shape)), bool)
+    for state, values in exact.states.items():
+        if state.dtype.kind == "f" and encloses(state.plates, site.plates):
+            size = np.abs(np.nan_to_num(values))
+            allowed = (1e-3 if coarse else 1e-7) * (size + np.median(size, -1, keepdims=True))
+            apart = np.abs(nudged.states[state] - values) > allowed
+            by_step = apart.reshape(-1, apart.shape[-1]).any(0).reshape(-1, *state.lengths)
+            since = np.logical_or.accumulate(by_step, -1)
+            lost = lost | since.reshape(since.shape + (1,) * (lost.ndim - since.ndim))
+    return lost
 
 
 def _jitter(seed: int) -> Observer:

@@ -14,7 +14,8 @@ from foerster_async import call, deterministic, dist, repeat, result, sample, sc
 from foerster_async.compiler.interpreter import Interpreter
 from foerster_async.compiler.ordering import Loop
 from foerster_async.compiler.stored import restored, stored
-from foerster_async.runtime import records
+from foerster_async.compiler.verify import Comparison
+from foerster_async.runtime import jobs, records
 from foerster_async.simulation.seeding import Seeding
 from tests.compiler.plain import assert_batched_like_plain
 
@@ -155,6 +156,15 @@ async def late_change(day, a):
     yield result(day + 1)
 
 
+async def weekly(day, a):
+    yield sample("y", dist.Normal([1, 2, 3, 4, 5, a, a][day % 7], 1))
+    yield result(day + 1)
+
+
+async def rarely_a_float(level, a):
+    yield result(0.5 if (yield sample("y", dist.Normal(level, 1))) > 6 else 1)
+
+
 async def epidemic(state, a):
     susceptible, infected = state
     new = yield sample("new", dist.Binomial(susceptible, 1 - math.exp(-a * infected / 50)))
@@ -199,6 +209,8 @@ MODELS = {
     "an index": series(hidden_markov, 0),
     "a start of None": series(stationary, None),
     "a late branch": series(late_change, 0),
+    "a day of the week": series(weekly, 0),
+    "a state that is rarely a float": series(rarely_a_float, 0),
     "counts": series(epidemic, (100, 5)),
     "no state": series(stateless, None),
     "one step": series(volatility, 0.0, count=1),
@@ -353,6 +365,24 @@ async def test_rows_that_raise_in_a_late_step_are_dropped():
     assert task.compilation.vectorized
     assert 0 < one.dropped.count == two.dropped.count < 40
     assert (one["t", "level"] > 0).all()
+
+
+@pytest.mark.parametrize(("error", "refused"), [(1e-15, False), (1e-2, True)])
+async def test_a_long_chaotic_series_may_drift_from_its_program_only_by_rounding(error, refused):
+    drift = [0.0]
+
+    async def ricker(size, a):
+        size = 45 * size * math.exp(-size + (yield sample("shock", dist.Normal(0, 0.01))))
+        yield sample("count", dist.Poisson(10 * size))
+        yield result(size * (1 + drift[0]))
+
+    task = await fa.compile(series(ricker, 1.0, count=300))
+    drift[0], origin = error, task.program.origin
+    noise = np.random.default_rng(0).standard_normal((4, task.noise_width))
+    runs = await jobs.run(lambda job: [origin.prober(job).attempt(0, row=row) for row in noise])
+    counts = run_program(task, noise)[task.sites["t", "count"].index]
+    assert (counts[0] != runs[0].visits["t", "count"].value).any()
+    assert bool(Comparison(task.program, origin.sites).first_mismatch(runs)) == refused
 
 
 async def test_a_value_that_leaves_its_plate_is_not_traced():

@@ -119,12 +119,12 @@ class _Table:
         self.numbers, self.limits = [np.zeros((counts.sum(), 0))], [np.zeros((2, 0))]
         self.labelled: list[bool] = []
 
-    def add(self, numbers: Array, bounds: Array, labelled: bool) -> Array:
+    def add(self, numbers: Array, bounds: Array, labelled: bool) -> slice:
         """Gives the positions of the new columns."""
         self.numbers.append(numbers)
         self.limits.append(bounds)
         self.labelled += [labelled] * numbers.shape[1]
-        return np.arange(len(self.labelled) - numbers.shape[1], len(self.labelled))
+        return slice(len(self.labelled) - numbers.shape[1], len(self.labelled))
 
     def level(self) -> Level:
         ordered = bool(self.plates and self.plates[-1].ordered)
@@ -180,7 +180,8 @@ def _placed(name: Name, site: _Input, tables: list[_Table]) -> Placement:
     numbers = np.broadcast_to(numbers.reshape(-1, size), (members, size))
     ends = (-np.inf, np.inf) if labelled else limits(support)
     bounds = np.array([np.broadcast_to(end, support.shape).ravel() for end in ends])
-    sources, elements, at = [], np.arange(size), level
+    sources: list[tuple[int, Array | slice, slice]] = []
+    elements, at = np.arange(size), level
     while len(elements):
         table = tables[at]
         firsts = numbers[np.cumsum(table.counts) - table.counts]
@@ -188,7 +189,8 @@ def _placed(name: Name, site: _Input, tables: list[_Table]) -> Placement:
         outer &= table.parent is not None and len(firsts) < len(numbers)
         own = elements[~outer]
         if len(own):
-            sources.append((at, own, table.add(numbers[:, ~outer], bounds[:, own], labelled)))
+            columns = table.add(numbers[:, ~outer], bounds[:, own], labelled)
+            sources.append((at, slice(None) if len(own) == size else own, columns))
         numbers, elements, at = firsts[:, outer], elements[outer], table.parent or 0
     return Placement(level, tuple(sources), ascending)
 

@@ -30,7 +30,7 @@ class Placement(NamedTuple):
     """Where the elements of one site come from."""
 
     level: int
-    sources: tuple[tuple[int, Array, Array], ...]
+    sources: tuple[tuple[int, Array | slice, slice], ...]
     """A level, some flat elements of the site, and their columns in that level. An element that
     is constant within each group comes from an outer level."""
     ascending: bool
@@ -121,6 +121,9 @@ class Given(Distribution):
         return values if values.ndim else values.item()
 
     def log_prob(self, value: Any) -> Any:
+        """Zero, but for a label that the examples lack, since no trace has followed that."""
+        if isinstance(self._support, Finite):
+            return np.where(self._support.contains(np.asarray(value)), 0.0, -np.inf)[()]
         return np.zeros(np.shape(value))[()]
 
     def __repr__(self) -> str:

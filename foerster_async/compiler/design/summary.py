@@ -143,7 +143,7 @@ class Statistics:
 
 @dataclass(frozen=True)
 class DesignSummary:
-    """It holds no example, so a saved model does not give away the table that it was made for."""
+    """Ranges and moments only, so that a saved model does not hold the lines of a table."""
 
     statistics: tuple[Statistics, ...]
     sorted_plates: tuple[Name, ...]

@@ -24,7 +24,7 @@ class Variation:
     ) -> None:
         """`limits` has a row of lower and one of upper bounds. `labelled` columns hold codes."""
         self._counts, self._firsts = counts, np.cumsum(counts) - counts
-        self._ordered = ordered
+        self._ordered, self._uniforms = ordered, 2 if ordered else 1
         group = np.repeat(np.arange(len(counts)), counts)
         follows = group[1:] == group[:-1]
         steps = np.diff(numbers, axis=0)[follows]
@@ -46,6 +46,7 @@ class Variation:
         self._whole = (numbers == np.round(numbers)).all(0)
         self._range = numbers.min(0), numbers.max(0)
         self._low, self._high = _natural_bounds(*self._range, limits)
+        self._free = (numbers != 0) & (numbers != self._low) & (numbers != self._high)
         means = np.add.reduceat(numbers, self._firsts) / counts[:, None]
         deviations = np.where(self._range[0] < self._range[1], numbers - means[group], 0)
         self._scores, self._axes = _principal_axes(deviations * self._moves)
@@ -55,7 +56,7 @@ class Variation:
 
     def noise_width(self, length: int) -> int:
         """The standard normal draws behind one group of so many members."""
-        return (2 + length) * (len(self._axes) + 2)
+        return (2 + length) * (self._uniforms + len(self._axes))
 
     def draw(self, groups: Array, length: int, noise: Array) -> tuple[Array, Array]:
         """New groups like the examples numbered `groups`, with a row of `noise` for each.
@@ -65,7 +66,8 @@ class Variation:
         from scipy.special import ndtr
 
         noise = noise.reshape(len(groups), 2 + length, -1)
-        uniform, counts = ndtr(noise[..., :2]).clip(max=1 - 1e-9), self._counts[groups, None]
+        uniform = ndtr(noise[..., : self._uniforms]).clip(max=1 - 1e-9)
+        counts = self._counts[groups, None]
         if self._ordered:
             places = self._runs(counts, uniform[:, :1], uniform[:, 2:])
         elif self.sorted:  # one from each stratum, so that any count spans the whole example
@@ -73,14 +75,13 @@ class Variation:
         else:
             places = uniform[:, 2:, 0] * counts
         picks = self._firsts[groups, None] + places.astype(int)
-        values = self._numbers[picks]
+        values = self._numbers.take(picks, 0)
         if self.sorted:
             self._separate_copies(values, picks, places, counts)
         if len(self._axes):
-            values = self._moved(values, picks, noise[..., 2:])
-        if self.sorted:
-            rising = np.sort(values * self._direction, 1) * self._direction
-            values = np.where(self._direction != 0, rising, values)
+            values = self._moved(values, picks, noise[..., self._uniforms :])
+        for column in np.flatnonzero(self._direction * self.sorted):
+            values[:, :: self._direction[column], column].sort()
         if self.trends.any():
             summed = self._starts[groups, None] + np.cumsum(values, 1) - values[:, :1]
             values = np.where(self.trends, summed, values)
@@ -103,15 +104,14 @@ class Variation:
 
     def _moved(self, values: Array, picks: Array, normal: Array) -> Array:
         stretch = np.exp(STRETCH * normal[:, :1]) * (1 - self._jitter**2) ** 0.5 - 1
-        along = (
-            stretch * self._scores[picks] + SHIFT * normal[:, 1:2] + self._jitter * normal[:, 2:]
-        )
+        along = stretch * self._scores.take(picks, 0)
+        along += SHIFT * normal[:, 1:2] + self._jitter * normal[:, 2:]
         step = (along.reshape(-1, len(self._axes)) @ self._axes).reshape(values.shape)
-        step[(values == 0) | (values == self._low) | (values == self._high)] = 0
+        step *= self._free.take(picks, 0)
         if np.isfinite([self._low, self._high]).any():
             # The whole step shrinks, and so keeps its direction, to go at most halfway to a bound.
             room = np.where(step < 0, values - self._low, self._high - values)
-            excess = np.divide(2 * np.abs(step), room, np.zeros_like(step), where=step != 0)
+            excess = 2 * np.abs(step) / (room + np.finfo(float).tiny ** 0.5)
             step /= np.hypot(excess.max(-1, keepdims=True), 1)
         moved = values + step
         if self._whole.any():  # it may be an index, so it stays in its range

@@ -43,10 +43,18 @@ def possible_values(
     options = []
     for source in node.inputs:
         if (values := possible_values(source, known, depth - 1)) is None:
-            return None
+            return _remainders(node)
         options.append(values)
     if math.prod(map(len, options)) > MAX_PATHS**2:
         return None
     columns = map(np.array, zip(*itertools.product(*options), strict=True))
     results = np.unique(apply(*columns))
     return results.tolist() if len(results) <= MAX_PATHS and np.isfinite(results).all() else None
+
+
+def _remainders(node: Node) -> range | None:
+    """The values of `day % 7`, whatever the day."""
+    divisor = node.inputs[-1]
+    if node.operation.name == "remainder" and node.dtype.kind == "i" and divisor.constant:
+        return range(divisor.shadow) if 0 < divisor.shadow <= MAX_PATHS else None
+    return None

@@ -52,7 +52,11 @@ class StateLeaf:
             return recorder.expressions.constant(self.labels.index(value))
         node, dtype = recorder.node(value), np.asarray(self.shadow).dtype
         if not np.can_cast(node.dtype, dtype, "same_kind"):
-            raise Escape("The state of a scan changes its type.", "Start it from a float.")
+            if node.dtype.kind not in "iuf":
+                raise Escape("The state of a scan changes its form.", _SAME_FORM)
+            dtype = np.result_type(dtype, node.dtype)
+            self.shadow = typed(np.array(self.shadow, dtype)[()], self.builtin)
+            self.values, self.widenings = None, self.widenings + 1
         if self.values is not None:
             found = possible_values(node, recorder.domains)
             if found is None or not self.values.issuperset(found):
