@@ -1,7 +1,6 @@
 """From values back to noise, one site at a time."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -67,8 +66,8 @@ def recover_each(
     their parameters differ.
     """
     if isinstance(distributions[0], Stacked):
-        trials = [part for row in distributions if isinstance(row, Stacked) for part in row.parts]
-        flat = recover_each(name, trials, values.reshape(-1, *values.shape[2:]), rng)
+        members = [part for row in distributions if isinstance(row, Stacked) for part in row.parts]
+        flat = recover_each(name, members, values.reshape(-1, *values.shape[2:]), rng)
         return None if flat is None else flat.reshape(*values.shape[:2], *flat.shape[1:])
     groups: dict[Hashable, list[int]] = {}
     for row, one in enumerate(distributions):
@@ -92,7 +91,7 @@ def recover_each(
 
 
 def disagree(made: Array, facts: Array) -> Array:
-    """For each row, whether two columns differ by more than rounding."""
+    """Where two columns differ by more than rounding."""
     differ = made != facts
     kinds = {made.dtype.kind, facts.dtype.kind}
     if differ.any() and "f" in kinds and kinds <= set("biuf"):
@@ -101,17 +100,17 @@ def disagree(made: Array, facts: Array) -> Array:
             size = np.abs(np.nan_to_num(facts.astype(float), posinf=0, neginf=0))
             close = np.abs(made - facts) <= tolerance * (size + size.mean(0))
         differ &= ~close & ~(np.isnan(made) & np.isnan(facts))
-    return by_row(differ)
+    return differ
 
 
-def _is_custom(distribution: Any) -> bool:
+def _is_custom(distribution: Distribution) -> bool:
     return not type(distribution).__module__.startswith("foerster_async.")
 
 
 def _require_inverse(name: Name, distribution: Distribution, values: Array, noise: Array) -> None:
     possible = ~by_row(np.isnan(noise))
     made = np.asarray(distribution.push(np.nan_to_num(noise)))
-    wrong = disagree(made, values) & possible
+    wrong = by_row(disagree(made, values)) & possible
     if wrong.any():
         row = np.argmax(wrong)
         raise UnsupportedError(

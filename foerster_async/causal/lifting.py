@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from foerster_async.causal.draws import Columns, Draw, at
+from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.problem import Problem, Structure
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidTypeError
@@ -29,6 +29,40 @@ ROW = (INPUT, "row")
 MOST_LABELS, ATTEMPTS = 64, 4
 
 
+class Columns(dict[Name, Array]):
+    """The columns that were read from `source`, so that each stem is stacked once."""
+
+    def __init__(self, source: Mapping[Name, Array]) -> None:
+        self.source = source
+
+    def __missing__(self, name: Name) -> Array:
+        return self.setdefault(name, self.source[name])
+
+
+class Draw(Mapping[Name, Any]):
+    """One row of some columns, with the types that a simulator's own values have."""
+
+    __slots__ = ("_columns", "_row")
+
+    def __init__(self, columns: Columns, row: int) -> None:
+        self._columns = columns
+        self._row = row
+
+    def __getitem__(self, name: Name) -> Any:
+        return at(self._columns[name], self._row)
+
+    def __iter__(self) -> Iterator[Name]:
+        return iter(self._columns.source)
+
+    def __len__(self) -> int:
+        return len(self._columns.source)
+
+
+def at(column: Array, row: Any) -> Any:
+    """A Python value, or an array that may be written into."""
+    return column.item(row) if column.ndim == 1 and type(row) is int else column[row].copy()
+
+
 @dataclass(frozen=True)
 class Lifted:
     """The task's first sites stand for the row and for each name that the function reads."""
@@ -40,7 +74,13 @@ class Lifted:
     def outputs(self) -> list[Name]:
         return [name for name in self.task.sites if parts(name)[0] != INPUT]
 
-    def given(self, columns: Columns, count: int) -> dict[Name, Array]:
+    def plan(self, columns: Columns) -> Plan | None:
+        """The batched program, unless it reads ragged groups, whose masks a batch would lose."""
+        if any(np.ma.isMaskedArray(columns[name]) for name in self.inputs):
+            return None
+        return self.task.plan(None, [ROW, *((INPUT, place) for place in range(len(self.inputs)))])
+
+    def inputs_from(self, columns: Columns, count: int) -> dict[Name, Array]:
         read: dict[Name, Array] = {
             (INPUT, place): columns[name] for place, name in enumerate(self.inputs)
         }

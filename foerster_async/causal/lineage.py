@@ -1,14 +1,13 @@
 """What the facts settle about each site, and what an intervention can reach."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from foerster_async.causal.interventions import REPLACE, Change
+from foerster_async.causal.changes import REPLACE, Change
 from foerster_async.compiler import graph
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
-from foerster_async.data.tables import Table
 from foerster_async.model.names import Name
 
 T = TypeVar("T")
@@ -23,72 +22,119 @@ class Scope:
     """Sites whose value cannot be had, with the reason."""
 
 
+class SiteGraph:
+    """The parents of all sites, hidden ones included, by index."""
+
+    def __init__(self, task: Task) -> None:
+        assert task.program is not None
+        self._sites = sites = task.ordered_sites
+        random, everyone = [site.random for site in sites], range(len(sites))
+        self._scans = graph.scans_of(sites)
+        found = graph.dependencies(task.program.rules, random, (), everyone, 0, self._scans)
+        self.direct = [frozenset() if s.given else found.direct[s.index] for s in sites]
+        """The earlier sites that each site reads."""
+        self.lagged = {i: parents for i, parents in found.lagged.items() if not sites[i].given}
+        """For a site in a scan, the later sites whose earlier steps it reads."""
+
+    def in_scan_with(self, index: int) -> range:
+        """The sites that share a scan with this one, itself included."""
+        return max((scan for scan in self._scans if index in scan), key=len, default=range(0))
+
+    def ancestors(self, children: Iterable[int], through: Container[int] | None = None) -> set[int]:
+        """These sites, and all that they depend on, by paths that pass only `through` others."""
+        starts = set(children)
+        found, all_before, size = set(starts), 0, -1
+        while size < len(found):  # the state of a scan leads back to later sites
+            size = len(found)
+            for index in reversed(range(len(self._sites))):
+                if index < all_before:
+                    found.add(index)
+                if index in found and (through is None or index in through or index in starts):
+                    found.update(self.lagged.get(index, ()))
+                    if isinstance(parents := self.direct[index], range):
+                        all_before = max(all_before, len(parents))
+                    else:
+                        found.update(parents)
+            if not self.lagged:
+                break
+        return found
+
+
 class Lineage:
     """`known` are the sites with values in each draw; `seen` also has observed embeddings."""
 
     def __init__(self, task: Task, known: Container[Name], seen: Container[Name]) -> None:
-        assert task.program is not None
         self._task = task
-        sites = task.ordered_sites
-        random, everyone = [site.random for site in sites], range(len(sites))
-        self._parents = graph.dependencies(task.program.rules, random, (), everyone, 0).direct
+        self.graph = SiteGraph(task)
         self.unknown: dict[Name, str] = {}
         """Sites whose factual value cannot be had."""
         self.noiseless: dict[Name, str] = {}
         """Random sites whose noise cannot be had."""
         self.unexplained: dict[Name, str] = {}
         """Sites whose factual inputs cannot be had."""
-        informed, unknown = self._informed(seen), dict[int, str]()
-        for site in sites:
-            name = site.name
-            cause = self._unseen(site) or _first(self._parents[site.index], unknown)
-            if cause:
-                self.unexplained[name] = cause
-            if name not in known and (name in seen or (site.random and site.index in informed)):
-                cause = _hidden(name, task)
-            if cause and name not in known:
-                self.unknown[name] = unknown[site.index] = cause
-            # Noise that no fact depends on keeps its prior, wherever its site's inputs come from.
-            if cause and site.random and site.index in informed:
-                self.noiseless[name] = cause
+        sites = [site for site in task.ordered_sites if not site.given]
+        informed = self.graph.ancestors(site.index for site in sites if site.name in seen)
+        unknown: dict[int, str] = {}
+        while True:  # once more, as long as a scan's state carries news back to earlier sites
+            before, unknown = unknown, {}
+            for site in sites:
+                name, index = site.name, site.index
+                cause = (
+                    self._hidden_randomness(site)
+                    or _first(self.graph.direct[index], unknown)
+                    or _first(self.graph.lagged.get(index, ()), before)
+                )
+                if cause:
+                    self.unexplained[name] = cause
+                if name not in known and (name in seen or (site.random and index in informed)):
+                    cause = _hidden(name, task)
+                if cause and name not in known:
+                    self.unknown[name] = unknown[index] = cause
+                # Noise that no fact depends on keeps its prior, wherever its inputs come from.
+                if cause and site.random and index in informed:
+                    self.noiseless[name] = cause
+            if not self.graph.lagged or len(unknown) == len(before):
+                break
 
     def scope(self, changes: Mapping[Name, Change], dense_from: int) -> Scope:
-        """Every site after `dense_from` is taken to depend on all before it."""
-        scope, touched, lost = Scope(set(), {}), dict[int, bool](), dict[int, str]()
-        for site in self._task.ordered_sites:
-            name, change = site.name, changes.get(site.name)
-            parents = range(site.index) if site.index > dense_from else self._parents[site.index]
-            reached = _first(parents, touched)
-            if reached or change:
-                touched[site.index] = True
-            if change and change.kind == REPLACE:
-                cause = self.noiseless.get(name) or self._unseen(site)
-            elif change and not change.needs_mechanism:
-                cause = None
-            elif reached:
-                cause = self._unseen(site) or _first(parents, lost) or self.noiseless.get(name)
-                if not cause:
-                    scope.replayed.add(name)
-            else:
-                cause = self.unknown.get(name)
-            if cause:
-                scope.lost[name] = lost[site.index] = cause
-        return scope
-
-    def _informed(self, seen: Container[Name]) -> set[int]:
-        """The sites that are facts, or that some fact depends on."""
-        informed, all_before = set(), 0
-        for site in reversed(self._task.ordered_sites):
-            if site.name in seen or site.index in informed or site.index < all_before:
-                informed.add(site.index)
-                parents = self._parents[site.index]
-                if isinstance(parents, range):
-                    all_before = max(all_before, len(parents))
+        """Every site after `dense_from`, or in a scan with it, is taken to depend on it."""
+        sites, lagged = self._task.ordered_sites, dict(self.graph.lagged)
+        for index in range(dense_from, len(sites)):
+            scan = self.graph.in_scan_with(index)
+            lagged |= {i: frozenset(scan) for i in scan if not sites[i].given}
+        touched: dict[int, bool] = {}
+        lost: dict[int, str] = {}
+        while True:
+            touched_before, lost_before = touched, lost
+            scope, touched, lost = Scope(set(), {}), {}, {}
+            for site in sites:
+                name, index, change = site.name, site.index, changes.get(site.name)
+                dense = index > dense_from and not site.given
+                parents, past = (
+                    range(index) if dense else self.graph.direct[index],
+                    lagged.get(index, ()),
+                )
+                reached = _first(parents, touched) or _first(past, touched_before)
+                if reached or change:
+                    touched[index] = True
+                if change and not change.needs_mechanism:
+                    cause = None
+                elif reached:
+                    cause = _first(parents, lost) or _first(past, lost_before)
+                    cause = self._hidden_randomness(site) or cause or self.noiseless.get(name)
+                    if not cause:
+                        scope.replayed.add(name)
                 else:
-                    informed.update(parents)
-        return informed
+                    cause = self.unknown.get(name)
+                if change and change.kind == REPLACE:
+                    cause = cause or self.noiseless.get(name) or self._hidden_randomness(site)
+                if cause:
+                    scope.lost[name] = lost[index] = cause
+            settled = touched.keys() == touched_before.keys() and lost.keys() == lost_before.keys()
+            if not lagged or settled:
+                return scope
 
-    def _unseen(self, site: Site) -> str | None:
+    def _hidden_randomness(self, site: Site) -> str | None:
         if site.index < self._task.unseen_from:
             return None
         first = self._task.ordered_sites[self._task.unseen_from]
@@ -97,15 +143,6 @@ class Lineage:
             f"from {first.name!r} at {first.location} on, and cannot be replayed. Make each draw a "
             "site with sample(), or use fa.boundary with model=."
         )
-
-
-def observed_trials(task: Task, observation: Table) -> dict[Name, int]:
-    """For each site in a `repeat`, hidden ones too, the trials that the observation has."""
-    counts = {
-        one.name: int(observation.counts_of(task.problem, one)[0]) for one in task.problem.plates
-    }
-    repeated = {name: site.trials[0] for name, site in task.sites.items() if site.trials}
-    return {name: counts[repeat] for name, repeat in repeated.items() if repeat in counts}
 
 
 def _hidden(name: Name, task: Task) -> str:
@@ -126,7 +163,7 @@ def _hidden(name: Name, task: Task) -> str:
     )
 
 
-def _first(parents: graph.Indices, marks: Mapping[int, T]) -> T | None:
+def _first(parents: Iterable[int], marks: Mapping[int, T]) -> T | None:
     """The mark of the earliest parent that has one. `marks` is in ascending order."""
     if isinstance(parents, range):
         earliest = next(iter(marks), len(parents))

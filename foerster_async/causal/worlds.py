@@ -6,13 +6,15 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from foerster_async.causal.abduction import Abduction, causal_task, recover
-from foerster_async.causal.boundaries import BoundaryReplayer, Traces
+from foerster_async.causal.boundaries import BoundaryFacts, BoundaryReplayer
+from foerster_async.causal.compiled_facts import CompiledFacts
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.interventions import Intervention, read_world
 from foerster_async.causal.replaying import Replayer
 from foerster_async.compiler.interpreter import CHANGING_SITES
 from foerster_async.compiler.task import Task
 from foerster_async.data.frames import json_ready, stacked_frames
+from foerster_async.data.members import Members
 from foerster_async.errors import (
     InvalidTypeError,
     InvalidValueError,
@@ -21,6 +23,7 @@ from foerster_async.errors import (
     UnsupportedError,
 )
 from foerster_async.fitted.model import Fitted
+from foerster_async.inference import exports
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.runtime import jobs
@@ -47,6 +50,16 @@ class Worlds(Mapping[Hashable, Draws], Displayed):
         """Those of the posterior and of the abduction."""
         return self.abduction.warnings
 
+    @property
+    def members(self) -> Members:
+        """The counts and labels of the observation's plates."""
+        return self.abduction.posterior.members
+
+    @property
+    def labels(self) -> Mapping[Name, list[Any]]:
+        """For each `repeat` and `scan`, its members' labels in the order of its axis."""
+        return self.members.labels
+
     def __getitem__(self, world: Hashable) -> Draws:
         if world not in self._draws:
             raise UnknownNameError(f"There is no world {world!r}, only {list(self._draws)[:12]}.")
@@ -63,9 +76,22 @@ class Worlds(Mapping[Hashable, Draws], Displayed):
         return stacked_frames({name: draws.to_pandas() for name, draws in self.items()}, "world")
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON: `worlds`, each with its draws by name, and `warnings`."""
-        columns = {str(name): draws.columns for name, draws in self.items()}
-        return json_ready({"worlds": columns, "warnings": self.warnings})
+        """Plain data for JSON: `worlds`, each with its draws, `warnings` and any `labels`."""
+        columns = {str(name): dict(draws) for name, draws in self.items()}
+        labels = {"labels": self.labels} if self.labels else {}
+        return json_ready({"worlds": columns, "warnings": self.warnings, **labels})
+
+    def to_arviz(
+        self, dims: exports.Dims | None = None, coords: Mapping[str, Any] | None = None
+    ) -> exports.Container:
+        """The draws as the group `posterior` of ArviZ's container, with an axis named `world`.
+
+        Args:
+            dims: Names for the axes of some sites. Those of plates are named already.
+            coords: Labels for the entries of some axes.
+        """
+        columns = {name: draws.columns for name, draws in self.items()}
+        return exports.of_draws(columns, self.members, dims, coords, "world")
 
     def _card(self) -> Card:
         shown = {"factual": self.factual} | {repr(name): self[name] for name in list(self)[:8]}
@@ -93,13 +119,20 @@ async def worlds(
 ) -> Worlds:
     """Replay the simulator on each draw's own noise, once for each named set of interventions.
 
-    A site that nothing upstream has changed keeps its factual value exactly. `targets` narrows the
-    sites that are asked for, and so those that have to be replayable. `seed` fixes the noise that
-    has to be drawn; an `Abduction` has it already. Cancellation propagates.
+    A site that nothing upstream has changed keeps its factual value exactly. Cancellation
+    propagates.
+
+    Args:
+        fitted: The model or task that the posterior came from. It must be declared `causal=True`.
+        posterior: What `infer` gave, or an `Abduction` of it.
+        interventions: For each world's name, a mapping from sites to `do`, `shift` or `replace`.
+        targets: The sites to give. Only they have to be replayable.
+        seed: Fixes the noise that has to be drawn. An `Abduction` has it already.
+        on_progress: A plain or async function that is given each `Progress`.
     """
     abducted = posterior if isinstance(posterior, Abduction) else None
-    facts = posterior.posterior if isinstance(posterior, Abduction) else posterior
-    task = causal_task(fitted, facts, "worlds")
+    draws = posterior.posterior if isinstance(posterior, Abduction) else posterior
+    task = causal_task(fitted, draws, "worlds")
     if not isinstance(interventions, Mapping):
         raise InvalidTypeError(
             "The worlds must be a mapping, such as {'my world': {'z': fa.do(0.0)}}, not "
@@ -108,21 +141,22 @@ async def worlds(
     fixed = resolve_seed(seed)
 
     def work(job: jobs.Job) -> Worlds:
-        size = sum(math.prod(site.shape) for site in task.ordered_sites)
-        require_room(facts.draws * size * len(interventions))
-        abduction = abducted or recover(task, facts, False, fixed, job)
-        record = abduction.record
+        sites = task.resized(draws.members.table.lengths).ordered_sites
+        require_room(draws.draws * len(interventions) * sum(math.prod(s.shape) for s in sites))
+        abduction = abducted or recover(task, draws, False, fixed, job)
+        facts = abduction.facts
         replayer: Any
-        if isinstance(record, Traces):
-            replayer = BoundaryReplayer(record, job)
+        if isinstance(facts, BoundaryFacts):
+            replayer = BoundaryReplayer(facts, job)
             shown = _shown(replayer.names, targets)
         else:
+            assert isinstance(facts, CompiledFacts)
             shown = _shown(NameIndex(task.sites), targets)
-            replayer = Replayer(record, abduction.trials, shown, job)
+            replayer = Replayer(facts, shown, job)
         prepared = {}
         done: dict[Hashable, Draws] = {}
         for name, given in interventions.items():
-            changes = read_world(name, given, replayer.names, replayer.kind_of)
+            changes = read_world(name, given, replayer.names, replayer.type_of, facts.groups)
             with _naming(name):
                 prepared[name] = replayer.prepare(changes)
         for name, world in prepared.items():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def jit_for_densities(function: Callable[..., T]) -> Callable[..., T]:
     return jit_with(_FOR_DENSITIES, function)
 
 
-def jit_with(options: Iterable[tuple[str, object]], function: Callable[..., T]) -> Callable[..., T]:
+def jit_with(options: Iterable[tuple[str, Any]], function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit`, with those of the compiler's options that it knows."""
     import jax
 
@@ -81,7 +81,7 @@ def _forget_old_traces() -> None:
 
 
 @functools.cache
-def _is_known(option: tuple[str, object]) -> bool:
+def _is_known(option: tuple[str, Any]) -> bool:
     """XLA's options come and go between releases."""
     import jax
 

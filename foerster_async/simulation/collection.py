@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
 from foerster_async.data.failures import KEPT_EXAMPLES, Dropped, FailedRow
 from foerster_async.data.values import embed, typed
 from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array, Embedding
+from foerster_async.model.supports import Array, Embedding, Sequence
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.pieces import Piece, RowSpec
+from foerster_async.simulation.pieces import Piece, RowSpec, padded_lists
 from foerster_async.simulation.store import Store
 
 MAX_BYTES = 2**36
@@ -65,7 +66,8 @@ class Collection:
             step = max(len(piece.indices), 1) if whole else ENCODED_AT_ONCE
             for start in range(0, max(len(piece.indices), 1), step):
                 part = slice(start, start + step)
-                ready = Piece(piece.indices[part], self._typed(piece.columns, part))
+                columns = {name: column[part] for name, column in piece.columns.items()}
+                ready = Piece(piece.indices[part], in_own_types(task, columns, self._job))
                 if not start:
                     ready.dropped, ready.examples = piece.dropped, piece.examples
                 if self._store is not None:
@@ -135,15 +137,6 @@ class Collection:
             examples=tuple(_earliest([*dropped.examples, *late])),
         )
 
-    def _typed(self, columns: Mapping[Name, Array], part: slice) -> dict[Name, Array]:
-        task, ready = self.spec.task, {name: column[part] for name, column in columns.items()}
-        for name, variable in task.schema.items() if ready else ():
-            if isinstance(variable.support, Embedding) and task.sites[name].raw:
-                ready[name] = embed(name, ready[name].tolist(), variable.support, self._job)
-            else:
-                ready[name] = typed(ready[name], variable.support)
-        return ready
-
     def _place(self, piece: Piece) -> None:
         places = piece.indices - self.indices.start
         for name, values in piece.columns.items() if len(places) else ():
@@ -158,6 +151,20 @@ class Collection:
         if piece.dropped:
             self._state[np.array(piece.dropped) - self.indices.start] = DROPPED
             self._examples = _earliest(self._examples + piece.examples)
+
+
+def in_own_types(task: Task, columns: Mapping[Name, Array], job: Job) -> dict[Name, Array]:
+    """What a simulator gave, as a bank holds it: raw values encoded, and lists padded."""
+    ready = dict(columns)
+    for name in filter(task.schema.__contains__, columns):
+        support, column = task.schema[name].support, columns[name]
+        if isinstance(support, Embedding) and task.sites[name].raw:
+            ready[name] = embed(name, column.tolist(), support, job)
+        elif isinstance(support, Sequence) and task.sites[name].raw:
+            ready[name] = np.array([padded_lists(name, lists, support) for lists in column])
+        else:
+            ready[name] = typed(column, support)
+    return ready
 
 
 def _earliest(examples: list[FailedRow]) -> list[FailedRow]:

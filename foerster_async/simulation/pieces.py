@@ -10,7 +10,13 @@ import numpy as np
 from foerster_async.compiler.task import Task
 from foerster_async.data.failures import KEPT_EXAMPLES, FailedRow, Failures
 from foerster_async.data.values import outside
-from foerster_async.errors import SimulationError, SimulatorError, UnsupportedError
+from foerster_async.errors import (
+    InvalidValueError,
+    SimulationError,
+    SimulatorError,
+    UnsupportedError,
+)
+from foerster_async.model import supports
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.simulation.rows import Batch, Row
@@ -47,9 +53,16 @@ def invalid_rows(task: Task, columns: Mapping[Name, Array]) -> dict[int, str]:
     """The position of each row with a value outside its support, and what is wrong there."""
     found: dict[int, str] = {}
     for name, variable in task.schema.items():
-        if task.sites[name].raw:
-            continue
         column, support = columns[name], variable.support
+        if isinstance(support, supports.Sequence) and task.sites[name].raw:
+            column = np.zeros((len(column), *support.shape))
+            for place, lists in enumerate(columns[name]):
+                try:
+                    column[place] = padded_lists(name, lists, support)
+                except InvalidValueError as error:
+                    found.setdefault(place, f"Site {error}")
+        elif task.sites[name].raw:
+            continue
         if column.dtype.kind not in "biuf" and not isinstance(support, Finite):
             numbers = [
                 v if isinstance(v, int | float) else math.nan for v in column.ravel().tolist()
@@ -61,6 +74,17 @@ def invalid_rows(task: Task, columns: Mapping[Name, Array]) -> dict[int, str]:
             if row not in found:
                 found[int(row)] = "Site " + outside(name, column[row, ...], support, bad[row, ...])
     return found
+
+
+def padded_lists(name: Name, lists: Any, support: supports.Sequence, depth: int = 0) -> Array:
+    """One row's list, or its array of lists, as numbers padded with NaN."""
+    if depth < len(support.shape) - support.event_axes:
+        return np.stack([padded_lists(name, each, support, depth + 1) for each in lists])
+    padded = support.padded(lists, name)
+    # A whole row may come padded already. In a shorter list, NaN is a failed computation.
+    if support.lengths(padded) < len(lists) < support.most:
+        raise InvalidValueError(f"{name!r}: expected {support.describe()}, got NaN.")
+    return padded
 
 
 def spans_of(indices: Array) -> list[range]:

@@ -9,6 +9,7 @@ import numpy as np
 from foerster_async.compiler.interpreter import Interpreter, Rows
 from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.task import Task
+from foerster_async.errors import UnsupportedError
 from foerster_async.model.distributions.namespaces import PLAIN_NUMBERS
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
@@ -56,10 +57,14 @@ class Replay:
     seeding: Seeding = field(default_factory=lambda: Seeding(0, Stream.WORLDS))
     check: Callable[[], None] = lambda: None
     """Called before each row that runs in the job's thread. It may block, or raise to stop."""
+    phase: str | None = None
+    """What its progress is reported as, if at all."""
 
     def everything(self, plan: Plan | None, interpret: Interpret) -> dict[Name, Array]:
         parts, left = self.batches(plan, interpret)
-        return join(len(self.noise), parts + self.rows(np.flatnonzero(left), interpret))
+        parts += self.rows(np.flatnonzero(left), interpret)
+        self._report(len(self.noise))
+        return join(len(self.noise), parts)
 
     def batches(
         self, plan: Plan | None, interpret: Interpret, size: int | None = None
@@ -74,7 +79,7 @@ class Replay:
             task.program.require_runnable()
         size = size or plan.rows(task.noise_width)
         for start in range(0, count, size):
-            self.job.check()
+            self._report(start)
             rows = slice(start, min(start + size, count))
             interpreter = interpret(rows)
             try:
@@ -111,10 +116,16 @@ class Replay:
                 on_error(index, error)
             return row.values if on_error is None or row.values.keys() >= wanted else None
 
+        if len(indices) and self.task.simulator is None and self.task.program is not None:
+            raise UnsupportedError(
+                f"The saved program cannot run {len(indices):,} of the draws, for which the "
+                "simulator may fail. Load the model with task=, so that it can run them itself."
+            )
         parts: list[Part] = []
         wanted, sites = set(self.names), [self.task.sites[name] for name in self.names]
         size = max(HELD_VALUES // len(self.task.sites), 8 * DEFAULT_CONCURRENCY)
         for start in range(0, len(indices), size):
+            self._report(len(self.noise) - len(indices) + start)
             block = indices[start : start + size]
             done = each_row(block.tolist(), run, self.job)
             if filler := next(filter(None, done), None):
@@ -126,6 +137,11 @@ class Replay:
                 }
                 parts.append((block, columns))
         return parts
+
+    def _report(self, done: int) -> None:
+        self.job.check()
+        if self.phase:
+            self.job.report(self.phase, done, len(self.noise))
 
 
 def as_column(values: Sequence[Any], single: bool) -> Array:

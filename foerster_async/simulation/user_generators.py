@@ -37,7 +37,8 @@ def reseed(task: Task, key: bytes) -> None:
     """Move each generator that the simulator reaches to a stream set by `key` and its state."""
     root = task.simulator, task.args, task.boundary and task.boundary.project
     reached = generators_among(Reach(root, UserCode(task.simulator)).objects)
-    for generator in [*reached, np.random.get_bit_generator(), np.random, random]:
+    numpy_bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    for generator in [*reached, numpy_bits, np.random, random]:
         _reseed(generator, key)
 
 
@@ -62,7 +63,8 @@ def _reseed(generator: Any, key: bytes) -> None:
     if isinstance(generator, np.random.BitGenerator):
         digest = hashlib.sha256(key + generator.random_raw(4).tobytes()).digest()
         fresh = type(generator)(int.from_bytes(digest))
-        generator.__setstate__(fresh.__getstate__())  # with what `spawn` draws on
+        # Unlike `.state`, this also replaces the seed from which it spawns.
+        generator.__setstate__(fresh.__getstate__())  # type: ignore[attr-defined]
     elif generator is np.random or isinstance(generator, np.random.RandomState):
         # It makes normal draws in pairs, and may still hold one from the old stream.
         generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})

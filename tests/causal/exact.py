@@ -3,6 +3,7 @@
 import numpy as np
 
 import foerster_async as fa
+from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
 
 
@@ -12,6 +13,18 @@ def holding(task, columns, observed=()):
     values = {name: columns[name][:1] for name in observed}
     present = {name: np.ones(value.shape, bool) for name, value in values.items()}
     return fa.Posterior(task, Table(1, values, present), columns)
+
+
+def explaining(task, observed, latent):
+    """A posterior of an observation in any form, with these draws of the other variables."""
+    table = TableReader(task.problem, "error", None, "The observation", intervals=True).one(
+        observed
+    )
+    columns = {name: np.asarray(column, float) for name, column in latent.items()}
+    draws = len(next(iter(columns.values())))
+    for name, value in table.values.items():
+        columns.setdefault(name, np.broadcast_to(value, (draws, *value.shape[1:])))
+    return fa.Posterior(task, table, columns)
 
 
 async def given_nothing(simulator, draws=200, **options):

@@ -5,7 +5,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
-from foerster_async.causal import replaying
+from foerster_async.causal import policies
 from tests.causal.exact import given_nothing, identical, world
 
 
@@ -43,7 +43,7 @@ POLICIES = {
 
 @pytest.fixture(params=["traced", "called"])
 def tracing(request, monkeypatch):
-    monkeypatch.setattr(replaying, "FEWEST_TRACED", 1 if request.param == "traced" else math.inf)
+    monkeypatch.setattr(policies, "FEWEST_TRACED", 1 if request.param == "traced" else math.inf)
 
 
 async def test_a_policy_means_what_it_does_to_one_draw(tracing):

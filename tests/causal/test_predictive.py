@@ -120,7 +120,7 @@ async def test_bad_functions():
 
     facts = await given_nothing(gaussian)
     for function, words in [
-        (None, "a function of one draw"),
+        ({"z": 1.0}, "a function of one draw"),
         (lambda draw: draw["z"], "must give a simulator's generator"),
         (lambda draw: anyio.sleep(0), "gave a coroutine"),
         (lambda draw: nothing(), "no sites"),

@@ -1,0 +1,262 @@
+"""Runs a posterior's own simulator again, with fresh noise and the posterior's parameters."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from foerster_async.causal.draws import Draws, require_room
+from foerster_async.causal.finite_check import FiniteCheck, with_axes
+from foerster_async.causal.groups import Groups
+from foerster_async.causal.known import known_columns, observed_sites
+from foerster_async.causal.lineage import SiteGraph
+from foerster_async.causal.new_design import NewDesign
+from foerster_async.compiler.interpreter import Rows, Site
+from foerster_async.compiler.task import Task
+from foerster_async.data.bank import stems_of
+from foerster_async.data.members import Members
+from foerster_async.data.tables import Table
+from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.inference.posterior import Posterior
+from foerster_async.model.distributions import Distribution
+from foerster_async.model.names import Name, Names
+from foerster_async.model.supports import Array
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream
+from foerster_async.simulation.collection import in_own_types
+from foerster_async.simulation.replay import Replay
+from foerster_async.simulation.seeding import Seeding
+from foerster_async.simulation.simulate import Options, collect
+
+SECOND_SIMULATOR = (
+    "Write the prediction as a simulator of its own: fa.predictive(posterior, future)."
+)
+
+
+def replicate(
+    posterior: Posterior,
+    seed: int,
+    job: Job,
+    given: object = None,
+    ahead: int | None = None,
+    targets: Names | None = None,
+) -> Draws:
+    """The blocking work of `fa.predictive` without a second simulator."""
+    task, problem = _runnable(posterior), posterior.problem
+    if ahead and not any(plate.ordered for plate in problem.plates):
+        raise InvalidValueError(f"ahead= continues a scan, and there is none. {SECOND_SIMULATOR}")
+    observed = Groups(posterior.members)
+    design = NewDesign(observed, given, ahead, job)
+    task, outcomes = task.resized(design.table.lengths), _outcomes(posterior)
+    require_room(posterior.draws * sum(math.prod(site.shape) for site in task.ordered_sites))
+    fixed, fresh = {}, {}
+    for name, column in known_columns(task, posterior, observed, design.inputs).items():
+        if name in design.inputs:
+            fixed[name] = design.groups.padded(name, column)
+        elif name not in problem.derived and (ahead or name not in outcomes):
+            column, fresh[name] = design.carried_over(name, column)
+            fixed[name] = column
+    scans = {n: p for p in problem.plates if design.is_extended(p) for n in p.sites}
+    shown = list(scans) or (outcomes if given is None else [*problem.schema, *problem.derived])
+    if targets is not None:
+        shown = list(problem.names.expand(targets, "targets"))
+    seeding, warnings = Seeding(seed, Stream.PREDICTIVE), posterior.warnings
+    if task.boundary is None:
+        graph = SiteGraph(task)
+        fresh = _with_affected(task, graph, design, fresh, ahead)
+        warnings += _untraced_inputs(task, graph, design, fresh)
+        _require_known_causes(task, graph, fixed, fresh, shown, observed_sites(posterior), ahead)
+        columns = _run(task, fixed, fresh, design.groups, shown, seeding, posterior.draws, job)
+    else:
+        columns = _run_boundary(task, fixed, seeding, posterior.draws, job)
+    columns = {
+        name: design.future(scans[name], columns[name]) if name in scans else columns[name]
+        for name in shown
+    }
+    why = "it was not asked for. Name it in targets=."
+    absent = {name: why for name in (*problem.schema, *problem.derived) if name not in columns}
+    members = _future_members(design) if ahead else design.groups.members
+    return Draws(columns, "The prediction", absent, warnings, members)
+
+
+def _runnable(posterior: Posterior) -> Task:
+    model = posterior.model
+    task = (
+        model if isinstance(model, Task) else model.runnable or model.require_task("fa.predictive")
+    )
+    if task.simulator is None and task.program is None:
+        raise UnsupportedError(f"This task has no simulator to run. {SECOND_SIMULATOR}")
+    return task
+
+
+def _outcomes(posterior: Posterior) -> list[Name]:
+    """The sites that were observed, with their gaps, or else all that could have been."""
+    problem = posterior.problem
+    candidates = [n for n in problem.schema if n not in {*problem.targets, *problem.known_inputs}]
+    observed = observed_sites(posterior)
+    stems = [sites for sites in stems_of(candidates).values() if not observed.isdisjoint(sites)]
+    return [name for sites in stems for name in sites] or candidates
+
+
+def _with_affected(
+    task: Task, graph: SiteGraph, design: NewDesign, fresh: dict[Name, Array], ahead: int | None
+) -> dict[Name, Array]:
+    """Also draw afresh the latent values that no longer hold, now that inputs have changed."""
+    changed = {name: mask for name, mask in design.changed.items() if mask.any()}
+    if not changed:
+        return fresh
+    if ahead:
+        raise InvalidValueError(
+            f"given= changes {next(iter(changed))!r}, on which the observed steps depend. With "
+            "ahead=, give only the inputs of the steps to come."
+        )
+    members, affected = design.groups.members, {task.sites[n].index: m for n, m in changed.items()}
+
+    def add(site: Site, mask: Array) -> None:
+        axes = max(mask.ndim, len(members.plates_of(site.name)))
+        before = affected.get(site.index, np.array(False))
+        affected[site.index] = with_axes(before, axes) | with_axes(mask, axes)
+
+    for name, mask in changed.items():
+        # A trial without a label has nothing but its inputs to be known by.
+        plate = next(reversed(members.plates_of(name)), None)
+        names = plate.sites if plate and plate.name not in design.table.labels else ()
+        if all(members.plates_of(other)[-1] == plate for other in names):
+            for other in names:
+                add(task.sites[other], mask)
+    for site in task.ordered_sites:
+        parents = graph.direct[site.index]
+        for parent in () if isinstance(parents, range) else affected.keys() & parents:
+            add(site, affected[parent])
+    for index, mask in list(affected.items()):  # a scan's state carries a change to all later steps
+        ordered = [plate.ordered for plate in members.plates_of(task.ordered_sites[index].name)]
+        for later in graph.in_scan_with(index) if any(ordered) else ():
+            axis = ordered.index(True)
+            steps = mask.any(tuple(range(axis + 1, mask.ndim)))
+            add(task.ordered_sites[later], np.logical_or.accumulate(steps, axis))
+    return {n: mask | affected.get(task.sites[n].index, False) for n, mask in fresh.items()}
+
+
+def _untraced_inputs(
+    task: Task, graph: SiteGraph, design: NewDesign, fresh: Mapping[Name, Array]
+) -> tuple[str, ...]:
+    """A warning if a latent value was kept that may depend on a changed input."""
+    for changed in (task.sites[name] for name, mask in design.changed.items() if mask.any()):
+        for site in (task.sites[name] for name, mask in fresh.items() if not mask.all()):
+            parents = graph.direct[site.index]
+            if isinstance(parents, range) and changed.index in parents:
+                return (
+                    f"{site.name!r} keeps its posterior values, which is wrong if it depends on "
+                    f"{changed.name!r}. Tracing stopped before it: see task.compilation.",
+                )
+    return ()
+
+
+def _require_known_causes(
+    task: Task,
+    graph: SiteGraph,
+    fixed: Mapping[Name, Array],
+    fresh: Mapping[Name, Array],
+    shown: Sequence[Name],
+    observed: set[Name],
+    ahead: int | None,
+) -> None:
+    """A site that the posterior lacks is drawn from its prior, so nothing kept may inform it."""
+    sites = task.ordered_sites
+    if ahead and any(axis.ordered for site in sites[task.unseen_from :] for axis in site.plates):
+        raise UnsupportedError(
+            "Hidden randomness (an await, rng() or an unseeded generator) may reach the scan's "
+            "state, so the posterior does not tell where it ended. Make each draw a site with "
+            f"sample(). {SECOND_SIMULATOR}"
+        )
+    lacking = {s.index for s in sites if s.name not in fixed and s.name not in observed}
+    if not any(sites[index].random and sites[index].name not in shown for index in lacking):
+        return
+    kept = [task.sites[name].index for name, mask in fresh.items() if not mask.all()]
+    informed = graph.ancestors(kept, through=lacking)
+    for name in shown:
+        site = task.sites[name]
+        if name in fixed and not (name in fresh and fresh[name].any()):
+            continue
+        for index in graph.ancestors([site.index], through=lacking) & informed & lacking:
+            # A new member of a plate has new hidden sites, unless a scan's state brings old ones.
+            own = name in fixed and sites[index].plates == site.plates
+            carried = any(index in graph.ancestors(past, lacking) for past in graph.lagged.values())
+            if sites[index].random and (carried or not own):
+                raise UnsupportedError(
+                    f"{name!r} may depend on {sites[index].name!r}, about which the data say "
+                    "something, but which the posterior does not hold. Take it out of hidden=, or "
+                    f"use an exact posterior. {SECOND_SIMULATOR}"
+                )
+
+
+def _run(
+    task: Task,
+    fixed: Mapping[Name, Array],
+    fresh: Mapping[Name, Array],
+    groups: Groups,
+    shown: Sequence[Name],
+    seeding: Seeding,
+    count: int,
+    job: Job,
+) -> dict[Name, Array]:
+    mixed = {name: mask for name, mask in fresh.items() if mask.any()}
+    noise = seeding.noise(task.noise_width, 0, count)
+    run = Replay(task, noise, job, shown, None, seeding, phase="predict")
+    plan = task.plan(None, [name for name in fixed if name not in mixed])
+    made = run.everything(plan, lambda rows: _Conditioned(rows, fixed, mixed, groups))
+    return made | in_own_types(task, {n: c for n, c in made.items() if task.sites[n].raw}, job)
+
+
+def _run_boundary(
+    task: Task, fixed: Mapping[Name, Array], seeding: Seeding, count: int, job: Job
+) -> dict[Name, Array]:
+    assert task.boundary is not None
+    if task.boundary.model is not task.simulator and task.targets:  # a function takes no others
+        fixed = {name: fixed[name] for name in (*task.targets, *task.known_inputs)}
+    seeding = Seeding(seeding.seed, seeding.stream, given=fixed)
+    return dict(collect(task, range(count), seeding, Options(phase="predict"), job).bank().columns)
+
+
+def _future_members(design: NewDesign) -> Members:
+    """The members of a forecast, in which each scan has only the steps to come."""
+    problem, table = design.problem, design.table
+    exists = {plate.name: table.members(problem, plate) for plate in problem.plates}
+    labels = dict(table.labels)
+    for scan in filter(design.is_extended, problem.plates):
+        for plate in problem.plates:
+            if (
+                set(plate.sites) <= set(scan.sites)
+                and exists[plate.name].ndim >= exists[scan.name].ndim
+            ):
+                for arrays in (each for each in (exists, labels) if plate.name in each):
+                    arrays[plate.name] = design.future(scan, arrays[plate.name])
+    counts = {name: mask.sum(-1) for name, mask in exists.items()}
+    lengths = {name: mask.shape[-1] for name, mask in exists.items()}
+    return Members(problem, Table(1, {}, {}, counts, lengths=lengths, labels=labels))
+
+
+class _Conditioned(FiniteCheck):
+    """Holds the `fixed` sites at their values, except for the members that `fresh` marks."""
+
+    def __init__(
+        self, rows: Rows, fixed: Mapping[Name, Array], fresh: Mapping[Name, Array], groups: Groups
+    ) -> None:
+        super().__init__(rows, {n: c for n, c in fixed.items() if n not in fresh}, groups.ragged)
+        self._fixed = fixed
+        self._fresh = fresh
+
+    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+        if site.name in self._fresh and not self.in_part(self._fresh[site.name], 0).any():
+            return self.select(self._fixed[site.name])
+        return self._mixed(site, super().sample(site, distribution, noise))
+
+    def deterministic(self, site: Site, value: Any) -> Any:
+        return self._mixed(site, super().deterministic(site, value))
+
+    def _mixed(self, site: Site, made: Any) -> Any:
+        if site.name not in self._fresh:
+            return made
+        fresh = self.in_part(self._fresh[site.name], len(site.shape))
+        return made if fresh.all() else np.where(fresh, made, self.select(self._fixed[site.name]))
