@@ -1,9 +1,13 @@
-"""`fa.soap`, and the check of a user's optimizer. Importing this does not import JAX."""
+"""`fa.soap`, and the checks of a user's optimizer. Importing this does not import JAX."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.model.supports import Shape
+from foerster_async.networks.contract import FIXED
 from foerster_async.runtime.arguments import positive_number
+from foerster_async.runtime.jax_settings import standard_jax
 from foerster_async.training.budget import Budget
 
 if TYPE_CHECKING:
@@ -52,3 +56,33 @@ def require_usable_optimizer(optimizer: object, budget: Budget) -> None:
             "Budget(updates=), and put the rates in the optimizer as a schedule, such as "
             "optax.adam(optax.piecewise_constant_schedule(1e-3, {500: 0.1}))."
         )
+
+
+def require_fitting_optimizer(optimizer: Optimizer, shapes: Mapping[str, Shape]) -> None:
+    """Trace one update of parameters with these shapes, so that a fault costs no simulations."""
+    import jax
+    import optax
+
+    def one_update(parameters: dict[str, jax.Array]) -> None:
+        def loss(at: dict[str, jax.Array]) -> jax.Array:
+            return optax.tree.norm(at, squared=True)
+
+        extras = {"value": loss(parameters), "grad": parameters, "value_fn": loss}
+        full = optax.with_extra_args_support(optimizer)
+        change, _ = full.update(parameters, full.init(parameters), parameters, **extras)
+        optax.apply_updates(parameters, change)
+
+    trained = {
+        name: jax.ShapeDtypeStruct(shape, "float32")
+        for name, shape in shapes.items()
+        if not name.startswith(FIXED)
+    }
+    try:
+        with standard_jax():
+            jax.eval_shape(one_update, trained)
+    except Exception as error:
+        raise InvalidValueError(
+            f"The optimizer cannot update the network's parameters: {str(error)[:300]}\nThey are a "
+            f"dictionary of arrays, with names such as {next(iter(trained))!r}. Give an optimizer "
+            "that takes them, such as optax.adam(1e-3)."
+        ) from error

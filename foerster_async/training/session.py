@@ -198,7 +198,7 @@ def _notes(start: Fitted, trained: Trained, schedule: Schedule) -> tuple[str, ..
     if outcome == FAILURE:
         lower = "Budget(stages=[Stage(updates, rate)])"
         if start.optimizer is not None:
-            lower = "give another optimizer="
+            lower = "optimizer=optax.adam(1e-4), for example"
         return (
             f"The loss diverged; this is the last good state, from step {receipt.selected_step}. "
             f"Resume it at a lower rate: {lower}.",

@@ -17,6 +17,7 @@ from foerster_async.errors import InvalidTypeError, InvalidValueError, Unsupport
 from foerster_async.fitted.files import freeze, require_architecture, require_storable
 from foerster_async.fitted.model import FAILURE, Assessment, Fitted, Provenance
 from foerster_async.model.supports import Finite
+from foerster_async.networks.choice import default_backend
 from foerster_async.networks.contract import SHORTEN_ROWS, Backend
 from foerster_async.networks.devices import find_device
 from foerster_async.runtime import jobs, records
@@ -40,7 +41,11 @@ from foerster_async.training.data import (
 )
 from foerster_async.training.focusing.request import FocusRequest
 from foerster_async.training.kept_rows import with_kept_rows
-from foerster_async.training.optimizers import Optimizer, require_usable_optimizer
+from foerster_async.training.optimizers import (
+    Optimizer,
+    require_fitting_optimizer,
+    require_usable_optimizer,
+)
 
 Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
 
@@ -118,6 +123,11 @@ async def train(
         plan = plan_data(task, simulations, held, chosen_seed, failures, task.problem)
         require_usable(folder, plan)
         _look_ahead(task, backend, path)
+        if optimizer is not None:
+            layout = Slots(task.problem).layout
+            rows = plan.simulations and plan.simulations - plan.set_aside
+            sized = (backend or default_backend(layout, rows)).sized(layout, rows)
+            require_fitting_optimizer(optimizer, sized.build(layout).shapes())
         if folder is not None:
             plan = dataclasses.replace(plan, store_seed=seed_of_store(task, plan, folder, job))
 
@@ -194,6 +204,8 @@ async def resume(
         require_usable(folder, plan)
         _look_ahead(task, fitted.backend, path)
         require_architecture(fitted)
+        if optimizer is not None:
+            require_fitting_optimizer(optimizer, fitted.network.shapes())
 
         def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import session

@@ -1,5 +1,6 @@
 """`optimizer=` through `train`, a checkpoint and `resume`."""
 
+import dataclasses
 import pickle
 import subprocess
 import sys
@@ -35,9 +36,10 @@ async def test_two_runs_equal_one_and_learn_the_posterior(gaussian_task, halfway
 
 
 async def test_a_file_or_a_pickle_needs_the_optimizer_again(gaussian_task, halfway):
-    with pytest.raises(ValueError, match="Give it again as optimizer="):
-        await fa.resume(fa.thaw(fa.freeze(halfway), gaussian_task))
-    assert pickle.loads(pickle.dumps(fa.thaw(fa.freeze(halfway)))).provenance.own_optimizer
+    pickled = pickle.loads(pickle.dumps(dataclasses.replace(halfway, task=None)))
+    for fitted in fa.thaw(fa.freeze(halfway)), pickled:
+        with pytest.raises(ValueError, match="Give it again as optimizer="):
+            await fa.resume(dataclasses.replace(fitted, task=gaussian_task))
 
 
 async def test_another_optimizer_starts_afresh_from_the_same_weights(brief):
@@ -52,6 +54,7 @@ async def test_another_optimizer_starts_afresh_from_the_same_weights(brief):
     ("settings", "words"),
     [
         ({"optimizer": optax.adam}, "with its learning rate"),
+        ({"optimizer": optax.masked(ADAM, {"typo": True})}, "cannot update"),
         ({"optimizer": "adam"}, "optax.adam"),
         ({"optimizer": fa.soap}, "GradientTransformation"),
         ({"optimizer": ADAM, "budget": fa.Budget(stages=[fa.Stage(5, 0.1)])}, "as a schedule"),
