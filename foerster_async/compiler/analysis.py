@@ -11,23 +11,25 @@ import scipy.special.cython_special  # noqa: F401  (so that no draw on the loop 
 
 from foerster_async.compiler import verify
 from foerster_async.compiler.bytecode import UserCode
+from foerster_async.compiler.coverage import cover_branches
 from foerster_async.compiler.design.building import FoundDesign, find_design
 from foerster_async.compiler.expressions import Expressions, ancestry, outline
 from foerster_async.compiler.generators import generators_among, random_states
 from foerster_async.compiler.independence import require_independent_trials
 from foerster_async.compiler.interpreter import Site, laid_out
 from foerster_async.compiler.origin import Origin
-from foerster_async.compiler.probe import Probe, Prober, Setup, fields_of, shortened, sites_of
+from foerster_async.compiler.probe import Probe, Setup, fields_of, shortened, sites_of
+from foerster_async.compiler.prober import Prober
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach, Snapshot
 from foerster_async.compiler.report import Compilation, Note
 from foerster_async.compiler.roles import Roles
 from foerster_async.compiler.tracing.branches import MAX_PATHS
 from foerster_async.compiler.tracing.escape import USE_CALL, USE_RNG, ChangedSites, Escape, Unseeded
+from foerster_async.compiler.tracing.handler import TraceContext
 from foerster_async.compiler.tracing.paths import Trace
-from foerster_async.compiler.tracing.replay import Setting, describe
+from foerster_async.compiler.tracing.replay import describe
 from foerster_async.compiler.tracing.states import StateForms
-from foerster_async.compiler.witnesses import find_witnesses
 from foerster_async.errors import SimulatorError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.scipy_constraints import constraint_of, was_real_in_format_1
@@ -123,11 +125,11 @@ def _analyse(prober: Prober) -> Analysis:
     sites = sites_of(probes[0])
     waits = min((probe.suspended for probe in probes if probe.suspended), default=None)
 
-    setting = Setting(
+    context = TraceContext(
         simulator, args, probes[0], _steady_calls(probes), user_code, StateForms(probes)
     )
     paths = 1 if waits else max(min(MAX_PATHS, TRACED_SITES // len(sites)), 2)
-    origin = Origin(simulator, args, sites, setting, waits[0] if waits else len(sites), paths)
+    origin = Origin(simulator, args, sites, context, waits[0] if waits else len(sites), paths)
     origin.row_seconds = row_seconds
     traced = origin.trace(job)
     if isinstance(traced.escape, ChangedSites) and not waits:
@@ -154,7 +156,7 @@ def _analyse(prober: Prober) -> Analysis:
             traced.program.origin = origin
 
     escape, exact = traced.escape, len(traced.program.rules)
-    opaque = origin.setting.opaque if traced.program.opaque_sites() else {}
+    opaque = origin.context.opaque if traced.program.opaque_sites() else {}
     notes = [Note(reason, *where, _OPAQUE_REPAIR) for where, reason in opaque.items()]
     unseen = [probe.drew[0] for probe in probes if probe.drew] + [len(sites)]
     if escape:
@@ -215,17 +217,17 @@ def _first_fault(
 ) -> tuple[Site, Escape] | None:
     """Where the program differs from plain runs, which are sent down each of its branches."""
     program, sites, runs = traced.program, origin.sites, probes
-    if traced.escape is None and not origin.setting.opaque:
-        witnesses = find_witnesses(program, sites, prober.job)
-        sent = prober.on_noise(probes[0], witnesses.noise, witnesses.needed)
+    if traced.escape is None and not origin.context.opaque:
+        coverage = cover_branches(program, sites, prober.job)
+        sent = prober.on_noise(probes[0], coverage.noise, coverage.needed)
         runs = [*probes, *prober.failed, *prober.outliers(probes[0], OUTLIERS), *sent]
-        program.unverified = [b for b, row in witnesses.first.items() if row >= len(sent)]
-    comparison, reason = verify.Comparison(program, sites), None
+        program.unverified = [b for b, row in coverage.first.items() if row >= len(sent)]
+    verifier, reason = verify.Verifier(program, sites), None
     try:
-        wrong = comparison.first_mismatch(runs)
+        wrong = verifier.first_mismatch(runs)
     except Exception as error:
         wrong, reason = sites[0], f"The traced program failed. {describe(error)}"
-    origin.magnifies_rounding = comparison.needed_nudges
+    origin.magnifies_rounding = verifier.needed_nudges
     wrong = wrong or _first_late_fault(program, origin, prober.job)
     if wrong is None and not waits:
         parents = {
@@ -249,13 +251,13 @@ def _first_late_fault(program: Program, origin: Origin, job: Job) -> Site | None
     long, longer = program.resized(axes), origin.resized(axes)
     twins = dict(zip(program.branches, long.branches, strict=True))
     searched = Program(long.expressions, long.rules, (), long.checks, [twins[b] for b in late])
-    witnesses = find_witnesses(searched, longer.sites, job)
-    sent = longer.prober(job).on_noise(origin.probe, witnesses.noise, witnesses.needed)
-    verified = {branch for branch in late if witnesses.first[twins[branch]] < len(sent)}
+    coverage = cover_branches(searched, longer.sites, job)
+    sent = longer.prober(job).on_noise(origin.probe, coverage.noise, coverage.needed)
+    verified = {branch for branch in late if coverage.first[twins[branch]] < len(sent)}
     program.unverified = [branch for branch in program.unverified if branch not in verified]
-    comparison = verify.Comparison(long, longer.sites)
-    wrong = comparison.first_mismatch(sent)
-    origin.magnifies_rounding |= comparison.needed_nudges
+    verifier = verify.Verifier(long, longer.sites)
+    wrong = verifier.first_mismatch(sent)
+    origin.magnifies_rounding |= verifier.needed_nudges
     return wrong
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from foerster_async.compiler import graph, symmetry
 from foerster_async.compiler.expressions import laws
 from foerster_async.compiler.identity import format_1
-from foerster_async.compiler.identity.making import Observer, option_digests
+from foerster_async.compiler.identity.making import IdentityMaker, option_digests
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.problem import Plate, Problem, Structure, Variable
 from foerster_async.compiler.roles import Roles, resolve_roles
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Request:
+class CompileOptions:
     """The arguments of `compile`."""
 
     simulator: Any
@@ -57,7 +57,7 @@ class _SiteNames(NameIndex):
         return super().members(name, where)
 
 
-def assemble(request: Request, found: "Analysis", observer: Observer) -> Task:
+def assemble(request: CompileOptions, found: "Analysis", maker: IdentityMaker) -> Task:
     sites = _named_sites(found, request.causal)
     names, ordered, index = list(sites), list(sites.values()), _SiteNames(sites)
     hidden = index.expand(request.hidden, "hidden")
@@ -110,7 +110,7 @@ def assemble(request: Request, found: "Analysis", observer: Observer) -> Task:
     if found.design:
         options["design="] = found.design.data
     once_real = {name for i, name in inferred.items() if found.was_real_in_format_1(i)}
-    identity = observer.identity(
+    identity = maker.identity(
         option_digests(schema, roles, options),
         _former_fingerprints(request, schema, once_real, roles, hidden),
         found,
@@ -147,7 +147,7 @@ def assemble(request: Request, found: "Analysis", observer: Observer) -> Task:
 
 
 def _former_fingerprints(
-    request: Request,
+    request: CompileOptions,
     schema: Mapping[Name, Variable],
     once_real: Collection[Name],
     roles: Roles,

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from foerster_async.compiler.assembly import Request, assemble
+from foerster_async.compiler.assembly import CompileOptions, assemble
 from foerster_async.compiler.expressions import static_key
-from foerster_async.compiler.identity.making import Observer
+from foerster_async.compiler.identity.making import IdentityMaker
 from foerster_async.compiler.probe import NeedsDesign
 from foerster_async.compiler.schema import checked_supports
 from foerster_async.compiler.task import Task
@@ -69,7 +69,7 @@ async def compile(
         raise InvalidTypeError(f"args must be a tuple, such as args=(value,); got {args!r}.")
     if structure not in ("derived", "dense"):
         raise InvalidValueError(f"structure must be 'derived' or 'dense', not {structure!r}.")
-    request = Request(
+    request = CompileOptions(
         simulator,
         tuple(args),
         targets,
@@ -86,27 +86,27 @@ async def compile(
     return await jobs.run(functools.partial(_compiled, request))
 
 
-def _compiled(request: Request, job: jobs.Job) -> Task:
+def _compiled(request: CompileOptions, job: jobs.Job) -> Task:
     from foerster_async.compiler.analysis import analyse  # it imports SciPy, which is slow
 
     with job.interruptible():
-        observer = Observer(request.simulator, request.args)
+        maker = IdentityMaker(request.simulator, request.args)
     try:
         found = analyse(request.simulator, request.args, request.overrides, job, request.design)
     except NeedsDesign as error:
         return _WithoutDesign(request, str(error))
-    return assemble(request, found, observer)
+    return assemble(request, found, maker)
 
 
 class _WithoutDesign(Task):
     """A simulator whose `given` values have no examples, so not even their shapes are known."""
 
-    request: Request
+    request: CompileOptions
     refusal: str
     latest: list[tuple[Any, Task]]
     """The design that it was last compiled for, and that task."""
 
-    def __init__(self, request: Request, refusal: str) -> None:
+    def __init__(self, request: CompileOptions, refusal: str) -> None:
         vars(self).update(request=request, refusal=refusal, latest=[])
 
     def __getattr__(self, name: str) -> NoReturn:

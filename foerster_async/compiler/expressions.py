@@ -22,7 +22,11 @@ from foerster_async.model.supports import Shape
 
 
 class Node:
-    """One expression. `shadow` is its value in a plain run, which gives its shape and type."""
+    """One expression.
+
+    `shadow` is an example of its value, from the plain run that the trace follows. It gives the
+    shape and the type, and answers the trace's first pass through each `if`.
+    """
 
     __slots__ = (
         "carry",
@@ -146,7 +150,9 @@ class Expressions:
 class Law:
     """A site's distribution as a function of expressions.
 
-    With no `template` it cannot run in a batch, and `parameters` only lists what it reads.
+    `template` is an example of it, into which a batch puts the values of `parameters`. Without one
+    it cannot run in a batch, and `parameters` only lists what it reads. Laws with equal keys differ
+    only in their parameters.
     """
 
     key: Hashable

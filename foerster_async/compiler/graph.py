@@ -111,7 +111,7 @@ def _split(read: list[Indices], derived: frozenset[int], has_scans: bool) -> Dep
 
 
 @dataclass(frozen=True)
-class Graph:
+class VariableGraph:
     """The variables' graph, by position in the schema."""
 
     parents: Sequence[Indices]
@@ -125,7 +125,7 @@ def visible_graph(
     variables: Sequence[int],
     hidden: Collection[int],
     lagged: Mapping[int, frozenset[int]] = MappingProxyType({}),
-) -> Graph:
+) -> VariableGraph:
     """Take out the hidden sites. All that touch one connected set of them are joined."""
     place = {site: position for position, site in enumerate(variables)}
     before = [0]
@@ -180,7 +180,7 @@ def visible_graph(
     parents = [through[site] for site in variables]
     wide = dense_to or any(isinstance(found, range) for found in parents)
     distinct = dict.fromkeys(tuple(sorted(c)) for c in [*cliques, *map(list, joined.values())] if c)
-    return Graph(
+    return VariableGraph(
         parents, tuple(distinct), not (wide or feeds_back) and len(set(causes)) == len(causes)
     )
 

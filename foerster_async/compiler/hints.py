@@ -1,4 +1,4 @@
-"""Advice on errors that come from the habits of other libraries."""
+"""Hints for errors that come from writing a simulator as another library would have it."""
 
 import inspect
 import re

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.probe import Probe, Prober, Visit
+from foerster_async.compiler.probe import Probe, Visit
+from foerster_async.compiler.prober import Prober
 from foerster_async.compiler.verify import same
 from foerster_async.errors import SimulatorError
 from foerster_async.model import effects

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.design.rows import Design, Given
+from foerster_async.compiler.design.rows import DesignSampler, Given
 from foerster_async.errors import SimulationError, SimulatorError
 from foerster_async.model import supports
 from foerster_async.model.axes import Axes, Axis, Part, lengths_in, lengths_of, with_axes
@@ -44,7 +44,7 @@ class Site:
     noise_start: int = 0
     given: bool = False
     """It comes from `given`, so its value is a part of the row's design."""
-    design: Design | None = field(default=None, compare=False, repr=False)
+    design: DesignSampler | None = field(default=None, compare=False, repr=False)
     """What varies the examples of a `given`. A stored program has none."""
     sequence: supports.Sequence | None = None
     """Set if the simulator gives it a list of any length, which is padded to its shape."""
@@ -97,7 +97,7 @@ def laid_out(sites: Collection[Site], axes: Mapping[Name, Axis]) -> list[Site]:
     return placed
 
 
-def design_of(sites: Iterable[Site]) -> Design | None:
+def design_of(sites: Iterable[Site]) -> DesignSampler | None:
     return next((site.design for site in sites if site.given), None)
 
 

@@ -26,10 +26,10 @@ class Loop(NamedTuple):
 
 
 Step = Item | Loop
-Inputs = Callable[[Item], Sequence[Item]]
+InputsOf = Callable[[Item], Sequence[Item]]
 
 
-def in_order(roots: Sequence[Item], inputs: Inputs) -> list[Step]:
+def in_order(roots: Sequence[Item], inputs: InputsOf) -> list[Step]:
     """All that `roots` need, inputs first. A state on no cycle is an ordinary step."""
     items = _inputs_first(roots, inputs)
     loop_of: dict[Step, Loop] = {}
@@ -53,7 +53,7 @@ def _is_state(item: Item) -> bool:
     return isinstance(item, Node) and item.carry is not None
 
 
-def _cycle(state: Item, inputs: Inputs) -> Loop | None:
+def _cycle(state: Item, inputs: InputsOf) -> Loop | None:
     """The strongly connected component of a state, if it has more than the state alone."""
     users: dict[Item, list[Item]] = defaultdict(list)
     for item in _inputs_first([state], inputs):

@@ -1,4 +1,4 @@
-"""What a program was traced from, kept so that it can be held to the generator later."""
+"""What a program was traced from, kept so that it can be checked against the simulator later."""
 
 import dataclasses
 import math
@@ -11,11 +11,12 @@ from foerster_async.compiler.expressions import Expressions, Node, ancestry, law
 from foerster_async.compiler.identity.contents import Inspector
 from foerster_async.compiler.identity.programs import traced
 from foerster_async.compiler.interpreter import Site, laid_out
-from foerster_async.compiler.probe import Probe, Prober, Setup
+from foerster_async.compiler.probe import Probe, Setup
+from foerster_async.compiler.prober import Prober
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach, Snapshot
+from foerster_async.compiler.tracing.handler import TraceContext
 from foerster_async.compiler.tracing.paths import Trace, trace
-from foerster_async.compiler.tracing.replay import Setting
 from foerster_async.model.axes import Axis
 from foerster_async.model.names import Name
 from foerster_async.runtime.jobs import Job
@@ -27,7 +28,7 @@ class Origin:
     args: tuple[Any, ...]
     sites: Sequence[Site]
     """Under the names that the simulator gives them."""
-    setting: Setting
+    context: TraceContext
     limit: int
     max_paths: int
     snapshot: Snapshot | None = None
@@ -40,7 +41,7 @@ class Origin:
 
     @property
     def probe(self) -> Probe:
-        return self.setting.probe
+        return self.context.probe
 
     def resized(self, axes: Mapping[Name, Axis]) -> "Origin":
         """The origin of the program that has `axes` for its plates."""
@@ -62,11 +63,11 @@ class Origin:
     def trace(self, job: Job) -> Trace:
         """Traces again for as long as that finds new values for the state of a scan."""
         while True:
-            widenings = self.setting.states.widenings
-            self.setting = dataclasses.replace(self.setting, expressions=Expressions(), opaque={})
+            widenings = self.context.states.widenings
+            self.context = dataclasses.replace(self.context, expressions=Expressions(), opaque={})
             with job.interruptible():
-                traced = trace(self.setting, self.limit, self.max_paths)
-            if self.setting.states.widenings == widenings:
+                traced = trace(self.context, self.limit, self.max_paths)
+            if self.context.states.widenings == widenings:
                 return traced
 
     def first_change(self, program: Program, job: Job) -> Site | None:

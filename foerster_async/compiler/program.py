@@ -31,8 +31,9 @@ class Branch(NamedTuple):
 class Program:
     """The rules of the first `len(rules)` sites.
 
-    Where a guard holds, the plain generator raises. Where a check fails, or a row takes a branch
-    that is `unverified`, it may well succeed. All those rows are left to it.
+    Three kinds of row are left to the plain generator. A guard is a condition under which the
+    generator would raise. A check finds where NumPy's result may differ from Python's, as when an
+    integer overflows. An `unverified` branch is one that no plain run has been compared with.
     """
 
     def __init__(

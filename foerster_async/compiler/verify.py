@@ -1,4 +1,4 @@
-"""Holds what was traced to the plain generator. A wrong program is the worst fault possible."""
+"""Checks a traced program against plain runs. A wrong program would bias answers silently."""
 
 import functools
 import time
@@ -10,7 +10,8 @@ import numpy as np
 from foerster_async.compiler.expressions import Node
 from foerster_async.compiler.interpreter import Interpreter, Site
 from foerster_async.compiler.plan import Observer, Plan
-from foerster_async.compiler.probe import PROBE_SECONDS, Probe, Prober, Visit
+from foerster_async.compiler.probe import Probe, Visit
+from foerster_async.compiler.prober import PROBE_SECONDS, Prober
 from foerster_async.compiler.program import Program
 from foerster_async.errors import SimulatorError
 from foerster_async.model.axes import encloses
@@ -20,9 +21,10 @@ from foerster_async.model.plates import Parts
 from foerster_async.model.supports import Array
 
 MOVED_SITES = 8
-TIPPED_SHARE = 0.2
-"""Single precision may tip so many draws of a large count to the next whole number."""
+ROUNDED_COUNTS = 0.2
+"""The fraction of draws of a large count that single precision may round to the next integer."""
 NUDGES = 8
+"""Runs with their last bits perturbed, which show how much the simulator magnifies rounding."""
 _ROUNDED_ALIKE = frozenset({
     "add", "subtract", "multiply", "divide", "sqrt", "negative", "absolute", "maximum", "minimum",
     "where", "select", "assemble", "take", "cast",
@@ -66,7 +68,7 @@ def _plainly_same(one: Visit, other: Visit) -> bool:
 
 
 class _Following(Interpreter):
-    """Notes what the program makes of each site, then goes on from the plain runs' values."""
+    """Records the program's value at each site, and then goes on with that of the plain runs."""
 
     def __init__(self, columns: Mapping[Name, Array], nudge: float) -> None:
         super().__init__(slice(None))
@@ -93,11 +95,12 @@ class _Following(Interpreter):
         column = self.select(column)
         if column.dtype.kind != "f" or not self._nudge:
             return column
-        # No more than the spread warrants: losing that to rounding is a fault, not chaos.
+        # The nudge is capped by the column's spread, or it would excuse a program that loses a
+        # small signal on a large offset to rounding.
         return column + self._nudge * np.fmin(np.abs(column), 10 * np.ptp(column, 0))
 
 
-class Comparison:
+class Verifier:
     """A program beside some plain runs. The sites in `given` were set in those runs."""
 
     def __init__(self, program: Program, sites: Sequence[Site], given: Iterable[int] = ()) -> None:
@@ -136,7 +139,7 @@ class Comparison:
             for key, made in exact.made.get(site.name, {}).items():
                 plain = columns[site.name] if key is None else _parameter(probes, site, key)
                 discrete = key is None and site.random and plain.dtype.kind in "biu"
-                if discrete and coarse and np.mean(made != plain) < TIPPED_SHARE:
+                if discrete and coarse and np.mean(made != plain) < ROUNDED_COUNTS:
                     continue
                 close = _close(made, plain, made, coarse, key is None)
                 # Chaos and unstable solvers magnify rounding. A nudge shows how much, unless it

@@ -11,7 +11,7 @@ from foerster_async.compiler.interpreter import Interpreter, Site
 from foerster_async.compiler.probe import require_same_sites
 from foerster_async.compiler.reach import Snapshot
 from foerster_async.compiler.task import Task
-from foerster_async.compiler.verify import Comparison
+from foerster_async.compiler.verify import Verifier
 from foerster_async.errors import SimulatorError
 from foerster_async.model.driver import without_loop
 from foerster_async.model.handlers import NeedsLoop
@@ -110,7 +110,7 @@ class SpotCheck:
             probes.append(prober.attempt(0, fixed=fixed, row=block.noise[place]))
             if probes[-1].error is None:
                 require_same_sites(origin.probe, probes[-1])
-        comparison = Comparison(self._program, origin.sites, given)
+        comparison = Verifier(self._program, origin.sites, given)
         site = comparison.first_mismatch(probes)
         # Where rounding can tip a row, one proves nothing: both halves of the rest must differ too.
         if site and (origin.magnifies_rounding or self._program.expressions.rounds_coarsely):

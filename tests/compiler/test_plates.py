@@ -14,7 +14,7 @@ from foerster_async import call, deterministic, dist, repeat, result, sample, sc
 from foerster_async.compiler.interpreter import Interpreter
 from foerster_async.compiler.ordering import Loop
 from foerster_async.compiler.stored import restored, stored
-from foerster_async.compiler.verify import Comparison
+from foerster_async.compiler.verify import Verifier
 from foerster_async.runtime import jobs, records
 from foerster_async.simulation.seeding import Seeding
 from tests.compiler.plain import assert_batched_like_plain
@@ -382,7 +382,7 @@ async def test_a_long_chaotic_series_may_drift_from_its_program_only_by_rounding
     runs = await jobs.run(lambda job: [origin.prober(job).attempt(0, row=row) for row in noise])
     counts = run_program(task, noise)[task.sites["t", "count"].index]
     assert (counts[0] != runs[0].visits["t", "count"].value).any()
-    assert bool(Comparison(task.program, origin.sites).first_mismatch(runs)) == refused
+    assert bool(Verifier(task.program, origin.sites).first_mismatch(runs)) == refused
 
 
 async def test_a_value_that_leaves_its_plate_is_not_traced():

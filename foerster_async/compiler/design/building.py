@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foerster_async.compiler.design.rows import Design, Level, Placement
-from foerster_async.compiler.design.summary import DesignSummary, Statistics, as_table
+from foerster_async.compiler.design.rows import DesignLevel, DesignSampler, Placement
+from foerster_async.compiler.design.summary import DesignSummary, PlateStatistics, as_table
 from foerster_async.compiler.design.variation import Variation
-from foerster_async.compiler.probe import Prober
+from foerster_async.compiler.prober import Prober
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.axes import Axes, lengths_of
 from foerster_async.model.names import Name, starts_with
@@ -25,7 +25,7 @@ _WANTS_AN_INTEGER = (TypeError, IndexError)
 class FoundDesign(NamedTuple):
     """A design, with what a model keeps of it, and the data that tell it from any other."""
 
-    design: Design
+    design: DesignSampler
     summary: DesignSummary
     data: Mapping[Name, Any]
 
@@ -126,10 +126,10 @@ class _Table:
         self.labelled += [labelled] * numbers.shape[1]
         return slice(len(self.labelled) - numbers.shape[1], len(self.labelled))
 
-    def level(self) -> Level:
+    def level(self) -> DesignLevel:
         ordered = bool(self.plates and self.plates[-1].ordered)
         columns = np.hstack(self.numbers), self.counts, np.hstack(self.limits)
-        return Level(
+        return DesignLevel(
             self.plates, self.parent, Variation(*columns, np.array(self.labelled, bool), ordered)
         )
 
@@ -139,7 +139,7 @@ def _built(inputs: Mapping[Name, _Input]) -> FoundDesign:
     tables = [_Table((), None, np.array([sets]))]
     placements = {name: _placed(name, each, tables) for name, each in inputs.items()}
     levels = tuple(table.level() for table in tables)
-    design = Design(
+    design = DesignSampler(
         levels,
         placements,
         {name: each.support for name, each in inputs.items()},
@@ -202,7 +202,9 @@ def _misaligned(name: Name) -> InvalidValueError:
     )
 
 
-def _statistics(inputs: Mapping[Name, _Input], design: Design) -> tuple[Statistics, ...]:
+def _statistics(
+    inputs: Mapping[Name, _Input], design: DesignSampler
+) -> tuple[PlateStatistics, ...]:
     by_level: dict[int, list[Name]] = {}
     for name, site in inputs.items():
         if site.support.dtype.kind in "biuf":
@@ -220,5 +222,5 @@ def _statistics(inputs: Mapping[Name, _Input], design: Design) -> tuple[Statisti
         values = [np.broadcast_to(e.values, (len(exists), *e.values.shape[1:])) for e in examples]
         exchangeable = bool(level.plates) and not any(axis.ordered for axis in level.plates)
         table = as_table(values, exists.shape)
-        found.append(Statistics.of(names, table, exists, np.concatenate(trends), exchangeable))
+        found.append(PlateStatistics.of(names, table, exists, np.concatenate(trends), exchangeable))
     return tuple(found)

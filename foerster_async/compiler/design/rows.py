@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from foerster_async.compiler.problem import Problem
 
 
-class Level(NamedTuple):
+class DesignLevel(NamedTuple):
     """One plate, or the whole data set, with the columns that vary between its members."""
 
     plates: Axes
@@ -38,27 +38,27 @@ class Placement(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class DesignSampler:
     """Varies the examples of all `given` sites together, for plates of these `lengths`."""
 
-    levels: tuple[Level, ...]
+    levels: tuple[DesignLevel, ...]
     """Each comes after its parent."""
     placements: Mapping[Name, Placement]
     supports: Mapping[Name, Support]
     """Of one member."""
     lengths: Mapping[Name, int]
 
-    def resized(self, lengths: Mapping[Name, int]) -> "Design":
+    def resized(self, lengths: Mapping[Name, int]) -> "DesignSampler":
         return dataclasses.replace(self, lengths={**self.lengths, **lengths})
 
     @property
     def noise_width(self) -> int:
         return sum(map(self._width_of, self.levels))
 
-    def _lengths_of(self, level: Level) -> Shape:
+    def _lengths_of(self, level: DesignLevel) -> Shape:
         return tuple(self.lengths[axis.name] for axis in level.plates)
 
-    def _width_of(self, level: Level) -> int:
+    def _width_of(self, level: DesignLevel) -> int:
         *outer, length = self._lengths_of(level) or (1,)
         return math.prod(outer) * level.variation.noise_width(length)
 

@@ -10,10 +10,10 @@ from foerster_async.model.names import Name, label, parts
 from foerster_async.model.supports import Array
 from foerster_async.runtime.records import require
 
-Numbers = tuple[float, ...]
-Span = tuple[Numbers, Numbers]
+Floats = tuple[float, ...]
+Span = tuple[Floats, Floats]
 """The least and the greatest that a statistic is in any example, for each column or pair."""
-Headings = Sequence[tuple[Name, tuple[int, ...]]]
+SiteShapes = Sequence[tuple[Name, tuple[int, ...]]]
 """The name of each site in a table, with the shape of one of its values."""
 
 # How far simulated designs reach beyond the examples. Chance adds `STANDARD_ERRORS` to each.
@@ -31,7 +31,7 @@ _REPAIR = (
 
 
 @dataclass(frozen=True)
-class Statistics:
+class PlateStatistics:
     """Of the numeric `given` sites of one plate, with a column for each of their elements."""
 
     names: tuple[Name, ...]
@@ -46,14 +46,14 @@ class Statistics:
     correlation: Span | None = None
     thinnest: float = 0.0
     """The least standard deviation in any direction, once the columns are standardised."""
-    kurtosis: Numbers = ()
-    clustering: Numbers = ()
+    kurtosis: Floats = ()
+    clustering: Floats = ()
     """The share of each column's variance that lies between groups."""
 
     @classmethod
     def of(
         cls, names: Sequence[Name], table: Array, exists: Array, trends: Array, exchangeable: bool
-    ) -> "Statistics":
+    ) -> "PlateStatistics":
         """`table` is (examples, *lengths, columns), and `exists` marks its members."""
         least, most = _extremes(table, exists, trends)
         span = _numbers(least), _numbers(most)
@@ -75,29 +75,29 @@ class Statistics:
 
     def differences(self, values: Mapping[Name, Array], exists: Array) -> Iterator[str]:
         table = as_table([values[name] for name in self.names], exists.shape)
-        headings = [(name, values[name].shape[self.depth :]) for name in self.names]
-        yield from self._outside(table, exists, headings)
+        shapes = [(name, values[name].shape[self.depth :]) for name in self.names]
+        yield from self._outside(table, exists, shapes)
         if self.mean and self.sd:
             members = table[exists]
             per_group = len(members) / np.count_nonzero(exists.reshape(len(exists), -1).any(1))
             counts = len(members) / (1 + (per_group - 1) * np.array(self.clustering))
-            yield from self._moments(members, counts, np.array([self.mean, self.sd]), headings)
+            yield from self._moments(members, counts, np.array([self.mean, self.sd]), shapes)
             if self.correlation:
-                yield from self._related(members, counts, np.array(self.correlation), headings)
+                yield from self._related(members, counts, np.array(self.correlation), shapes)
 
-    def _outside(self, table: Array, exists: Array, headings: Headings) -> Iterator[str]:
+    def _outside(self, table: Array, exists: Array, shapes: SiteShapes) -> Iterator[str]:
         low, high = np.array(self.values)
         least, most = _extremes(table, exists, np.array(self.trends))
         margin = RANGE_MARGIN * (high - low) + 1e-6 * np.maximum(abs(low), abs(high))
         for column in np.flatnonzero((least < low - margin) | (most > high + margin))[:1]:
             moves = "changes in a step by" if self.trends[column] else "runs from"
             yield (
-                f"{_heading(headings, column)} {moves} {least[column]:.4g} to {most[column]:.4g}, "
+                f"{_heading(shapes, column)} {moves} {least[column]:.4g} to {most[column]:.4g}, "
                 f"against {low[column]:.4g} to {high[column]:.4g} in the examples"
             )
 
     def _moments(
-        self, members: Array, counts: Array, spans: Array, headings: Headings
+        self, members: Array, counts: Array, spans: Array, shapes: SiteShapes
     ) -> Iterator[str]:
         (low, high), (narrow, wide) = spans
         mean, sd, kurtosis = members.mean(0), members.std(0), np.array(self.kurtosis)
@@ -111,12 +111,12 @@ class Statistics:
         ]:
             for column in np.flatnonzero(differs & varies)[:1]:
                 yield (
-                    f"the {what} of {_heading(headings, column)} is {found[column]:.4g}, against "
+                    f"the {what} of {_heading(shapes, column)} is {found[column]:.4g}, against "
                     f"{typical[column]:.4g} in the examples"
                 )
 
     def _related(
-        self, members: Array, counts: Array, span: Array, headings: Headings
+        self, members: Array, counts: Array, span: Array, shapes: SiteShapes
     ) -> Iterator[str]:
         first, second = np.triu_indices(members.shape[1], 1)
         found, sd, kurtosis = _correlations(members), members.std(0), np.array(self.kurtosis)
@@ -127,7 +127,7 @@ class Statistics:
         excess = (np.maximum(low - z, z - high) - margin) * (usable[first] & usable[second])
         if excess.size and excess[pair := int(excess.argmax())] > 0:
             yield (
-                f"{_heading(headings, first[pair])} and {_heading(headings, second[pair])} "
+                f"{_heading(shapes, first[pair])} and {_heading(shapes, second[pair])} "
                 f"correlate at {found[pair]:.2f}, against {span[:, pair].mean():.2f} in the "
                 "examples"
             )
@@ -137,7 +137,7 @@ class Statistics:
             thinnest, direction = _thinnest(members[:, usable])
             if thinnest < self.thinnest * chance / STANDARD_ERRORS - 1e-6:
                 involved = np.flatnonzero(usable)[np.abs(direction) > np.abs(direction).max() / 4]
-                listed = ", ".join(_heading(headings, column) for column in involved[:6])
+                listed = ", ".join(_heading(shapes, column) for column in involved[:6])
                 yield f"{listed} are nearly collinear, and in the examples they are not"
 
 
@@ -145,7 +145,7 @@ class Statistics:
 class DesignSummary:
     """Ranges and moments only, so that a saved model does not hold the lines of a table."""
 
-    statistics: tuple[Statistics, ...]
+    statistics: tuple[PlateStatistics, ...]
     sorted_plates: tuple[Name, ...]
     """The repeats whose simulated members are in the order of one of their `given` sites."""
 
@@ -182,8 +182,8 @@ def as_table(columns: Sequence[Array], leading: tuple[int, ...]) -> Array:
     return np.concatenate([np.asarray(c, float).reshape(*leading, -1) for c in columns], -1)
 
 
-def _heading(headings: Headings, column: int) -> str:
-    for name, shape in headings:
+def _heading(shapes: SiteShapes, column: int) -> str:
+    for name, shape in shapes:
         if column < math.prod(shape):
             return label(
                 (*parts(name), *map(int, np.unravel_index(column, shape) if shape else ()))
@@ -201,7 +201,7 @@ def _extremes(table: Array, exists: Array, trends: Array) -> tuple[Array, Array]
     return least, most
 
 
-def _numbers(array: Array) -> Numbers:
+def _numbers(array: Array) -> Floats:
     return tuple(array.tolist())
 
 

@@ -46,7 +46,7 @@ def option_digests(
     }
 
 
-class Observer:
+class IdentityMaker:
     """Looks at a simulator before `compile` runs it, and again after."""
 
     def __init__(self, simulator: Callable[..., Any], args: Sequence[Any]) -> None:

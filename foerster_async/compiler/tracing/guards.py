@@ -17,7 +17,7 @@ import numpy as np
 from foerster_async.compiler.expressions import Expressions, Law, Node, Operation
 from foerster_async.compiler.program import Branch, Check
 from foerster_async.compiler.tracing.branches import Decision
-from foerster_async.compiler.tracing.intervals import LARGEST, Interval, Intervals
+from foerster_async.compiler.tracing.intervals import LARGEST, Intervals, Range
 from foerster_async.model.axes import Axes, encloses
 from foerster_async.model.distributions.univariate import Univariate
 
@@ -39,7 +39,7 @@ class Checks:
     """What all the paths of one trace leave for `Program.checks`."""
 
     steps: dict[Node, Check] = field(default_factory=dict)
-    supports: dict[Node, Interval] = field(default_factory=dict)
+    supports: dict[Node, Range] = field(default_factory=dict)
 
     def of_all_nodes(self) -> dict[Node, Check]:
         """An intervention can put a site outside the support that made a guard needless."""

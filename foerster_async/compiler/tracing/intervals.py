@@ -11,8 +11,8 @@ import numpy as np
 from foerster_async.compiler.expressions import Law, Node
 from foerster_async.model.supports import limits
 
-Interval = tuple[float, float]
-ANYTHING: Interval = (-math.inf, math.inf)
+Range = tuple[float, float]
+ANYTHING: Range = (-math.inf, math.inf)
 LARGEST = sys.float_info.max
 DEPTH = 8
 
@@ -37,20 +37,20 @@ _AT_CORNERS: dict[Any, Callable[[float, float], float]] = {
 class Intervals:
     """The lowest and highest value of each expression on one path, NaN apart."""
 
-    def __init__(self, assumed: dict[Node, Interval]) -> None:
+    def __init__(self, assumed: dict[Node, Range]) -> None:
         self.laws: dict[Node, Law] = {}
         self._assumed = assumed
         """The supports that were relied on, over all paths."""
-        self._known: dict[Node, Interval] = {}
+        self._known: dict[Node, Range] = {}
 
-    def of(self, node: Node, depth: int = DEPTH) -> Interval:
+    def of(self, node: Node, depth: int = DEPTH) -> Range:
         if node not in self._known:
             low, high = map(float, self._derive(node, depth))
             least, most = (0.0, 1.0) if node.dtype.kind == "b" else ANYTHING
             self._known[node] = (max(low, least), min(high, most)) if low <= high else (least, most)
         return self._known[node]
 
-    def _derive(self, node: Node, depth: int) -> Interval:
+    def _derive(self, node: Node, depth: int) -> Range:
         if node.dtype.kind not in "biuf" or 0 in node.shape:
             return ANYTHING
         if node.constant and not node.shape:
@@ -63,7 +63,7 @@ class Intervals:
             return ANYTHING
         return _image(node, [self.of(source, depth - 1) for source in node.inputs])
 
-    def _support(self, node: Node) -> Interval:
+    def _support(self, node: Node) -> Range:
         law = self.laws[node]
         moving = [key for key, parameter in law.parameters.items() if not parameter.constant]
         if law.template is None or not type(law.template).__module__.startswith("foerster_async"):
@@ -77,7 +77,7 @@ class Intervals:
         return max(low, -LARGEST), min(high, LARGEST)
 
 
-def _image(node: Node, inputs: list[Interval]) -> Interval:
+def _image(node: Node, inputs: list[Range]) -> Range:
     key: Any = node.operation.key
     name = key[0] if type(key) is tuple else key
     (low, high), last = inputs[0], inputs[-1]

@@ -12,9 +12,9 @@ from foerster_async.compiler.reach import Reach
 from foerster_async.compiler.tracing.cells import cast
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.compiler.tracing.guards import Guards
+from foerster_async.compiler.tracing.handler import TraceContext, Tracer, law_of, site_shadow
 from foerster_async.compiler.tracing.jax_guards import GuardedDialect, record_guarded
 from foerster_async.compiler.tracing.proxy import is_builtin
-from foerster_async.compiler.tracing.replay import Run, Setting, law_of, site_shadow
 from foerster_async.compiler.tracing.states import StateForm, set_carries
 from foerster_async.model import effects
 from foerster_async.model.distributions import Distribution, as_distribution
@@ -22,12 +22,12 @@ from foerster_async.model.names import Name
 from foerster_async.model.nests import leaves
 
 
-class _JaxRun(Run):
+class _JaxTracer(Tracer):
     """The whole simulator as one JAX function, from its sites and states to what they read."""
 
-    def __init__(self, setting: Setting, dialect: Any, values: Mapping[Any, Any]) -> None:
+    def __init__(self, context: TraceContext, dialect: Any, values: Mapping[Any, Any]) -> None:
         """`values` has the tracer of each site by its index, and of each state by its key."""
-        super().__init__(setting, dialect, len(setting.visits))
+        super().__init__(context, dialect, len(context.visits))
         self.effects: list[tuple[effects.Sample, Distribution] | None] = []
         self.outputs: list[Any] = []
         self.states: list[tuple[Name, int]] = []
@@ -74,39 +74,39 @@ class _JaxRun(Run):
         return self._values[self.reached - 1]
 
 
-def _inputs(setting: Setting) -> dict[Any, tuple[Node, bool]]:
+def _inputs(context: TraceContext) -> dict[Any, tuple[Node, bool]]:
     """The node of each site and each state, and whether the plain run has a Python number there."""
-    expressions = setting.expressions
+    expressions = context.expressions
     found: dict[Any, tuple[Node, bool]] = {}
-    for index, visit in enumerate(setting.visits):
+    for index, visit in enumerate(context.visits):
         found[index] = expressions.site(visit.site, site_shadow(visit)), is_builtin(visit.value)
         plates = visit.site.plates
         for depth, axis in enumerate(plates, 1):
-            leaves = setting.states[axis.name].leaves.values() if axis.ordered else ()
+            leaves = context.states[axis.name].leaves.values() if axis.ordered else ()
             for place, leaf in enumerate(leaves):
                 node = expressions.state(place, plates[:depth], leaf.shadow)
                 found[axis.name, place] = node, leaf.builtin
     return found
 
 
-def trace_with_jax(setting: Setting) -> Program:
-    expressions, dialect, inputs = setting.expressions, GuardedDialect(), _inputs(setting)
-    runs: list[_JaxRun] = []
+def trace_with_jax(context: TraceContext) -> Program:
+    expressions, dialect, inputs = context.expressions, GuardedDialect(), _inputs(context)
+    runs: list[_JaxTracer] = []
 
     def is_traced(value: Any) -> bool:
         return any(map(dialect.owns, leaves(value)))
 
     def function(*values: Any) -> list[Any]:
-        runs.append(_JaxRun(setting, dialect, dict(zip(inputs, values, strict=True))))
+        runs.append(_JaxTracer(context, dialect, dict(zip(inputs, values, strict=True))))
         runs[0].execute()
         outputs = (*runs[0].outputs, *runs[0].carried)
         return [jnp.asarray(output) for output in outputs if is_traced(output)]
 
-    guards = Guards(expressions, [], setting.checks)
+    guards = Guards(expressions, [], context.checks)
     sites, builtin = zip(*inputs.values(), strict=True)
     traced = iter(record_guarded(guards, function, sites, builtin, dialect.results))
     guards.close_segment()
-    if setting.watch.saw_identity and any(site.dtype.kind == "b" for site in sites):
+    if context.watch.saw_identity and any(site.dtype.kind == "b" for site in sites):
         raise Escape("`is` cannot be traced in JAX code.", "Use jnp.where.")
     # What JAX never touched keeps its double precision.
     nodes = (
@@ -114,14 +114,14 @@ def trace_with_jax(setting: Setting) -> Program:
         for output in (*runs[0].outputs, *runs[0].carried)
     )
     rules: list[Rule] = []
-    for visit, sampled in zip(setting.visits, runs[0].effects, strict=True):
+    for visit, sampled in zip(context.visits, runs[0].effects, strict=True):
         if sampled is None:
             site = visit.site
             rules.append(given_law(site.index, visit.distribution) if site.given else next(nodes))
             continue
         effect, given = sampled
         others = [item for key, item in vars(given).items() if key not in given.parameters]
-        if any(map(dialect.owns, Reach(others, setting.user_code, dialect.owns).objects)):
+        if any(map(dialect.owns, Reach(others, context.user_code, dialect.owns).objects)):
             raise Escape(f"The distribution of {visit.site.name!r} hides a JAX value.")
         rules.append(law_of(visit, effect, given, {key: next(nodes) for key in given.parameters}))
     states = [inputs[key][0] for key in runs[0].states]

@@ -21,8 +21,8 @@ from foerster_async.model.supports import Array
 if TYPE_CHECKING:
     from foerster_async.compiler.tracing.recorder import Recorder
 
-Rule = Callable[..., Any]
-_RULES: dict[Any, Rule] = {}
+TracingRule = Callable[..., Any]
+_RULES: dict[Any, TracingRule] = {}
 _MOVING: set[Any] = set()
 LINEAR_LIMIT = 2048
 _OF_A_FAMILY = ("pdf", "logpdf", "pmf", "logpmf", "cdf", "logcdf", "sf", "logsf", "ppf", "isf")
@@ -47,8 +47,8 @@ def record(recorder: "Recorder", function: Any, args: list[Any], kwargs: dict[st
     return _RULES[function](recorder, function, *args, **kwargs)
 
 
-def _rule(*functions: Any, moving: bool = False) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*functions: Any, moving: bool = False) -> Callable[[TracingRule], TracingRule]:
+    def register(rule: TracingRule) -> TracingRule:
         _RULES.update(dict.fromkeys(functions, rule))
         _MOVING.update(functions if moving else ())
         return rule

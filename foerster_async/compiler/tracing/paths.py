@@ -15,10 +15,10 @@ from foerster_async.compiler.program import Branch, Program
 from foerster_async.compiler.tracing.branches import Decision
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.compiler.tracing.guards import branches_of, merge
+from foerster_async.compiler.tracing.handler import TraceContext
 from foerster_async.compiler.tracing.recorder import TOO_MANY_BRANCHES
 from foerster_async.compiler.tracing.replay import (
-    ProxyRun,
-    Setting,
+    PathTracer,
     describe,
     is_refusal,
     went_through_jax,
@@ -37,26 +37,26 @@ class Trace:
     """The result's sampled fields, each with the index of the site that it holds directly."""
 
 
-def trace(setting: Setting, limit: int, max_paths: int) -> Trace:
+def trace(context: TraceContext, limit: int, max_paths: int) -> Trace:
     """The rules of as many of the first `limit` sites as can be had soundly."""
-    found = _trace(setting, limit, max_paths)
-    if (index := _first_leak(found.program, setting)) is None:
+    found = _trace(context, limit, max_paths)
+    if (index := _first_leak(found.program, context)) is None:
         return found
     escape = Escape(
         "A value from inside a repeat or a scan is used outside it.",
         "Let no trial or step hand values to the code after it, as through a list.",
     )
-    escape.location = setting.visits[index].site.location
+    escape.location = context.visits[index].site.location
     return Trace(Program(Expressions(), []), escape)
 
 
-def _first_leak(program: Program, setting: Setting) -> int | None:
+def _first_leak(program: Program, context: TraceContext) -> int | None:
     """The first site that reads a plate in which it does not lie."""
-    if not setting.probe.declared:
+    if not context.probe.declared:
         return None
     sound: set[Node] = set()
     for index, rule in enumerate(program.rules):
-        stack = [(node, setting.visits[index].site.plates) for node in outline(rule)[1]]
+        stack = [(node, context.visits[index].site.plates) for node in outline(rule)[1]]
         while stack:
             node, plates = stack.pop()
             if not encloses(node.plates, plates):
@@ -68,72 +68,72 @@ def _first_leak(program: Program, setting: Setting) -> int | None:
     return None
 
 
-def _trace(setting: Setting, limit: int, max_paths: int) -> Trace:
-    found, used_jax = _explore(setting, limit, max_paths)
-    if used_jax and limit == len(setting.visits):
+def _trace(context: TraceContext, limit: int, max_paths: int) -> Trace:
+    found, used_jax = _explore(context, limit, max_paths)
+    if used_jax and limit == len(context.visits):
         require_jax("A simulator written in JAX")
         try:
             from foerster_async.compiler.tracing.jax_replay import trace_with_jax
 
-            return Trace(trace_with_jax(dataclasses.replace(setting, expressions=Expressions())))
+            return Trace(trace_with_jax(dataclasses.replace(context, expressions=Expressions())))
         except (Escape, Exception) as error:
-            found = dataclasses.replace(found, escape=_as_escape(error, setting))
+            found = dataclasses.replace(found, escape=_as_escape(error, context))
     return found
 
 
-def _explore(setting: Setting, limit: int, max_paths: int) -> tuple[Trace, bool]:
-    runs: list[ProxyRun] = []
+def _explore(context: TraceContext, limit: int, max_paths: int) -> tuple[Trace, bool]:
+    runs: list[PathTracer] = []
     branches: list[Branch] = []
     escape, used_jax, first_limit = None, False, limit
     # Earliest forks first: if there are too many, the sites before the rest are still exact.
     waiting: list[tuple[int, int, list[bool], Any]] = [(0, 0, [], None)]
     order = itertools.count(1)
-    while waiting and waiting[0][0] < limit + (limit == len(setting.visits) and not escape):
+    while waiting and waiting[0][0] < limit + (limit == len(context.visits) and not escape):
         position, _, forced, location = heapq.heappop(waiting)
         if len(runs) == max_paths:
             limit, escape = position, Escape(*TOO_MANY_BRANCHES)
             escape.location = location
             break
-        run = ProxyRun(setting, forced, limit)
+        run = PathTracer(context, forced, limit)
         try:
             run.execute()
         except (Escape, Exception) as error:
-            if forced and is_refusal(error, setting.user_code):
+            if forced and is_refusal(error, context.user_code):
                 run.recorder.guard()
             else:
                 used_jax |= went_through_jax(error)
-                limit, escape = min(limit, run.completed), _as_escape(error, setting)
+                limit, escape = min(limit, run.completed), _as_escape(error, context)
         finally:
             run.recorder.closed = True
-        if setting.watch.saw_identity and not run.recorder.plain_bools:
-            return _explore(setting, first_limit, max_paths)
+        if context.watch.saw_identity and not run.recorder.plain_bools:
+            return _explore(context, first_limit, max_paths)
         runs.append(run)
         decisions = run.recorder.decisions
         with np.errstate(all="ignore"):
             run.recorder.guards.close_segment()
-        branches += branches_of(setting.expressions, decisions, max(len(forced) - 1, 0))
+        branches += branches_of(context.expressions, decisions, max(len(forced) - 1, 0))
         for step, decision in enumerate(decisions[len(forced) :], len(forced)):
             other = [*(earlier.answer for earlier in decisions[:step]), not decision.answer]
             heapq.heappush(waiting, (decision.position, next(order), other, decision.location))
     paths = [(run.recorder.decisions, run.rules[:limit]) for run in runs]
-    rules = _merge(setting.expressions, paths, 0) if paths else []
+    rules = _merge(context.expressions, paths, 0) if paths else []
     carried = [(run.recorder.decisions, run.carried) for run in runs]
     states = max((run.states for run in runs), key=len, default=[])
-    set_carries(states, _merge(setting.expressions, carried, 0) if states else [])
+    set_carries(states, _merge(context.expressions, carried, 0) if states else [])
     guards = [] if escape else [guard for run in runs for guard in run.recorder.guards.found]
-    guards = merge(setting.expressions, np.logical_or, guards)
-    checks = setting.checks.of_all_nodes()
-    program = Program(setting.expressions, rules, guards, checks, () if escape else branches)
+    guards = merge(context.expressions, np.logical_or, guards)
+    checks = context.checks.of_all_nodes()
+    program = Program(context.expressions, rules, guards, checks, () if escape else branches)
     return Trace(program, escape, {} if escape else _held(runs)), used_jax
 
 
-def _as_escape(error: BaseException, setting: Setting) -> Escape:
+def _as_escape(error: BaseException, context: TraceContext) -> Escape:
     escape = error if isinstance(error, Escape) else Escape(describe(error))
-    escape.location = setting.user_code.line_in(error.__traceback__)
+    escape.location = context.user_code.line_in(error.__traceback__)
     return escape.with_traceback(None)
 
 
-def _held(runs: Sequence[ProxyRun]) -> dict[str, int | None]:
+def _held(runs: Sequence[PathTracer]) -> dict[str, int | None]:
     held: dict[str, int | None] = {}
     for run in runs:
         sites = {id(value): index for index, value in enumerate(run.given_back)}

@@ -3,41 +3,30 @@
 import contextlib
 import copy
 import inspect
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from foerster_async.compiler.bytecode import UserCode, raised_by_statement, steps
 from foerster_async.compiler.expressions import (
-    Expressions,
     Law,
     Node,
     Operation,
     Rule,
     given_law,
-    static_key,
 )
-from foerster_async.compiler.interpreter import Enough
-from foerster_async.compiler.probe import Probe, Visit, shortened
+from foerster_async.compiler.probe import Visit
 from foerster_async.compiler.reach import Reach
 from foerster_async.compiler.tracing.branches import MAX_PATHS
 from foerster_async.compiler.tracing.escape import ChangedSites, Escape, MeetsJax
-from foerster_async.compiler.tracing.guards import Checks
+from foerster_async.compiler.tracing.handler import TraceContext, Tracer, law_of, site_shadow
 from foerster_async.compiler.tracing.proxy import is_builtin, typed
 from foerster_async.compiler.tracing.recorder import Recorder, read_only
-from foerster_async.compiler.tracing.rewiring import Rewiring
-from foerster_async.compiler.tracing.shims import Dialect
-from foerster_async.compiler.tracing.states import StateForm, StateForms, StateLeaf
-from foerster_async.compiler.tracing.watch import Watch
-from foerster_async.model import effects, supports
+from foerster_async.compiler.tracing.states import StateForm, StateLeaf
+from foerster_async.model import effects
 from foerster_async.model.axes import Axis
-from foerster_async.model.distributions import Distribution, as_distribution
-from foerster_async.model.driver import drive, start, without_loop
-from foerster_async.model.effects import Location
-from foerster_async.model.handlers import Handler, NeedsLoop, concrete, draw_shape
+from foerster_async.model.distributions import as_distribution
 from foerster_async.model.names import Name
 from foerster_async.model.nests import leaves, map_leaves
 from foerster_async.model.supports import Count, Finite
@@ -45,125 +34,12 @@ from foerster_async.model.supports import Count, Finite
 _JAX_SAYS = ("abstract array", "valid JAX type")
 
 
-@dataclass
-class Setting:
-    """What all the runs of one compilation share."""
-
-    simulator: Callable[..., Any]
-    args: tuple[Any, ...]
-    probe: Probe
-    """The plain run that gives the shadows."""
-    steady_calls: bool
-    """Each `call` gave the same shapes in all plain runs."""
-    user_code: UserCode
-    states: StateForms
-    expressions: Expressions = field(default_factory=Expressions)
-    opaque: dict[Location, str] = field(default_factory=dict)
-    """Steps whose inputs are known and whose workings are not, with the reason."""
-
-    def __post_init__(self) -> None:
-        self.visits = [visit.by_member()[0] for visit in self.probe.visits.values()]
-        self.checks = Checks()
-        self.watch = Watch(self.user_code)
-
-
-class Run(Handler):
-    """Follows the plain run's sites, up to `limit` of them."""
-
-    one_member_stands_for_all = True
-    has_loop = True  # so that an `await` is tried: one that really waits ends the trace
-
-    def __init__(self, setting: Setting, dialect: Dialect, limit: int) -> None:
-        self.setting = setting
-        self.rewire = Rewiring(dialect, setting.user_code)
-        self.reached = 0
-        self.completed = 0
-        """The sites before any scan under way, whose rules need nothing that is still to come."""
-        self.result: Any = None
-        self._limit = limit
-        self._scans: set[Name] = set()
-
-    def execute(self) -> None:
-        setting = self.setting
-        simulator, args = self.rewire(setting.simulator), tuple(map(self.rewire, setting.args))
-        try:
-            with setting.watch.watching(), np.errstate(all="ignore"):
-                self.generator = start(simulator, args)
-                self.result = without_loop(drive(self.generator, self))
-        except Enough:
-            return
-        except NeedsLoop:
-            raise Escape("The simulator awaits in some runs.", random=True) from None
-        if self.reached < len(setting.visits):
-            raise ChangedSites
-
-    def rng(self) -> np.random.Generator:
-        raise Escape(
-            "What is drawn from rng() cannot be seen.",
-            "For a batched program and an exact graph, make each draw a site and list it in "
-            "hidden=.",
-            random=True,
-        )
-
-    def call(self, effect: effects.Call) -> Any:
-        return self.rewire(effect.function)(*effect.args, **effect.kwargs)
-
-    def sequence_at(self, name: Name) -> supports.Sequence | None:
-        visit = self.setting.probe.visits.get(name)
-        return visit.site.sequence if visit else None
-
-    def axis(self, declared: Axis) -> Axis:
-        if self.setting.probe.declared.get(declared.name) != declared:
-            raise ChangedSites
-        return shortened(declared)
-
-    def enter_plate(self, axis: Axis, start: Any) -> Any:
-        if axis.name in self._scans:
-            raise Escape("Two scans have one name.", "Give each its own.")
-        self.plates += (axis,)
-        if not axis.ordered:
-            return None
-        self._scans.add(axis.name)
-        return self.first_state(self.setting.states[axis.name], start)
-
-    def leave_plate(self, axis: Axis, state: Any) -> None:
-        if axis.ordered:
-            self.next_state(self.setting.states[axis.name], state)
-        self.plates = self.plates[:-1]
-        self._note_progress()
-
-    @abstractmethod
-    def first_state(self, form: StateForm, start: Any) -> Any:
-        """Record where a scan starts, and give the state of the step that stands for all."""
-
-    @abstractmethod
-    def next_state(self, form: StateForm, state: Any) -> None:
-        """Record what that step leaves for the next."""
-
-    def expect(self, name: Name, random: bool, given: bool = False) -> Visit:
-        visits = self.setting.visits
-        site = visits[self.reached].site if self.reached < len(visits) else None
-        if site is None or (site.name, site.random, site.given) != (name, random, given):
-            raise ChangedSites
-        return visits[self.reached]
-
-    def advance(self) -> None:
-        self.reached += 1
-        self._note_progress()
-
-    def _note_progress(self) -> None:
-        if not any(axis.ordered for axis in self.plates):
-            self.completed = self.reached
-            if self._limit <= self.reached and self._limit < len(self.setting.visits):
-                raise Enough
-
-
-class ProxyRun(Run):
+class PathTracer(Tracer):
     """One path through the simulator."""
 
-    def __init__(self, setting: Setting, forced: Sequence[bool], limit: int) -> None:
-        self.recorder = Recorder(setting.expressions, setting.user_code, forced, setting.checks)
-        self.recorder.plain_bools = setting.watch.saw_identity
+    def __init__(self, context: TraceContext, forced: Sequence[bool], limit: int) -> None:
+        self.recorder = Recorder(context.expressions, context.user_code, forced, context.checks)
+        self.recorder.plain_bools = context.watch.saw_identity
         self.rules: list[Rule] = []
         self.states: list[Node] = []
         self.carried: list[Rule] = []
@@ -171,7 +47,7 @@ class ProxyRun(Run):
         self.given_back: list[Any] = []
         self._calls = 0
         self._follows_the_probe = not forced
-        super().__init__(setting, self.recorder, limit)
+        super().__init__(context, self.recorder, limit)
 
     def sample(self, name: Name, effect: effects.Sample) -> Any:
         visit, recorder = self.expect(name, random=True), self.recorder
@@ -180,7 +56,7 @@ class ProxyRun(Run):
         others = {key: item for key, item in vars(given).items() if key not in nodes}
         if captured := self._captured(others):
             reason = f"The distribution of {name!r} uses a site outside its `parameters`."
-            self.setting.opaque[self.location] = reason
+            self.context.opaque[self.location] = reason
             law = Law(
                 object(), None, {str(i): n for i, n in enumerate([*nodes.values(), *captured])}
             )
@@ -271,12 +147,12 @@ class ProxyRun(Run):
             return super().call(effect)
         try:
             recorder.may_fork = False
-            with self.setting.watch.watching():  # an escape raised by the watch also ends it
+            with self.context.watch.watching():  # an escape raised by the watch also ends it
                 return super().call(effect)
         except (Escape, Exception) as error:
             if getattr(error, "random", False):
                 raise
-            with self.setting.watch.watching(False):
+            with self.context.watch.watching(False):
                 return self._whole_call(effect, error)
         finally:
             recorder.may_fork = True
@@ -301,18 +177,18 @@ class ProxyRun(Run):
         if went_through_jax(error) and not captured:
             with contextlib.suppress(Exception):  # it may still run on plain numbers
                 return self._jax_call(run, sampled)
-        if not self.setting.steady_calls:
+        if not self.context.steady_calls:
             raise Escape("The result of call() changes its shape.", "Return arrays of fixed shape.")
         if not captured:
             pairs = zip(inputs, sampled, strict=True)
             returned = run(*(read_only(typed(node.shadow, leaf.builtin)) for node, leaf in pairs))
         elif self._follows_the_probe:
-            returned = self.setting.probe.returned[self._calls - 1]
+            returned = self.context.probe.returned[self._calls - 1]
         else:
             raise error
         sources = [*inputs, *captured] or [recorder.expressions.constant(0.0)]
         step = recorder.expressions.add(Operation(object()), sources, 0)
-        self.setting.opaque[self.location] = f"The function in call() is opaque. {describe(error)}"
+        self.context.opaque[self.location] = f"The function in call() is opaque. {describe(error)}"
 
         def output(leaf: Any) -> Any:
             if not isinstance(leaf, int | float) and not hasattr(leaf, "__array__"):
@@ -342,7 +218,7 @@ class ProxyRun(Run):
         """The sampled values that an object holds, however deep."""
         if not value:
             return []
-        reach = Reach(value, self.setting.user_code, self.recorder.owns)
+        reach = Reach(value, self.context.user_code, self.recorder.owns)
         if not reach.complete:
             raise Escape("An object is too large to search for sampled values.")
         # A log may still hold the stand-ins of an earlier trace.
@@ -353,32 +229,7 @@ class ProxyRun(Run):
         self.rules.append(rule)
         self.advance()
         self.recorder.position = self.completed
-        return self.setting.expressions.site(self.setting.visits[self.reached - 1].site, shadow)
-
-
-def law_of(
-    visit: Visit, effect: effects.Sample, given: Distribution, nodes: dict[str, Node]
-) -> Law:
-    site = visit.site
-    template = concrete(site.name, given.with_parameters({k: n.shadow for k, n in nodes.items()}))
-    if draw_shape(site.name, effect, template) + template.noise_shape != site.noise_shape:
-        raise ChangedSites
-    others = {key: item for key, item in vars(template).items() if key not in nodes}
-    shapes = tuple(node.shape for node in nodes.values())
-    return Law((type(template), static_key(others), shapes), template, nodes)
-
-
-def site_shadow(visit: Visit) -> Any:
-    """A site's value, in the type of its whole column."""
-    support = visit.distribution and visit.distribution.support(visit.site.shape)
-    if not isinstance(support, Finite):
-        return visit.value
-    labels = support.labels
-    if visit.site.shape:
-        return np.asarray(visit.value, labels.dtype)
-    shadow = np.empty((), labels.dtype)
-    shadow[()] = visit.value
-    return shadow.item() if labels.dtype.kind in "biuf" else shadow
+        return self.context.expressions.site(self.context.visits[self.reached - 1].site, shadow)
 
 
 def _few_values(law: Law, visit: Visit) -> Sequence[Any] | None:

@@ -19,13 +19,13 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
 EACH = 8
-"""Witnesses for one branch: an unseeded coin may fall alike a few times."""
+"""The rows to find for each branch. With one, unseeded randomness there could agree by chance."""
 ROUNDS, ROWS, SEARCH_SECONDS = 12, 1024, 1.0
 WIDEST_NOISE = 8.0
 _COMPARISONS = frozenset({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"})
 
 
-class Witnesses(NamedTuple):
+class Coverage(NamedTuple):
     noise: Array
     """Rows that take each branch or trip each guard."""
     first: dict[Branch, float]
@@ -34,7 +34,7 @@ class Witnesses(NamedTuple):
     """How many rows it takes to cover all the branches that were reached."""
 
 
-def find_witnesses(program: Program, sites: Sequence[Site], job: Job) -> Witnesses:
+def cover_branches(program: Program, sites: Sequence[Site], job: Job) -> Coverage:
     branches, width = program.branches, sites[-1].noise_stop
     targets = [*program.guards, *(branch.taken for branch in branches)]
     found: dict[Node, list[Array]] = {target: [] for target in targets}
@@ -62,14 +62,14 @@ def find_witnesses(program: Program, sites: Sequence[Site], job: Job) -> Witness
         if not nearest or time.monotonic() - began > SEARCH_SECONDS:
             break
         noise = _near(noise[nearest], rows, rng)
-    # The first witness of each target comes before the second of any.
+    # The first row of each target comes before the second of any.
     places: dict[bytes, int] = {}
     for turn in range(EACH):
         for kept in found.values():
             for row in kept[turn : turn + 1]:
                 places.setdefault(row.tobytes(), len(places))
     first = {t: places[kept[0].tobytes()] if kept else math.inf for t, kept in found.items()}
-    return Witnesses(
+    return Coverage(
         np.frombuffer(bytearray().join(places)).reshape(len(places), width),
         {branch: first[branch.taken] for branch in branches},
         len(set(first.values()) - {math.inf}),
