@@ -1,4 +1,4 @@
-"""The nine models of real data in NumPyro, as an expert would write them.
+"""The models of real data in NumPyro, as an expert would write them.
 
 Discrete sites are summed out, series are scanned, and hierarchies are centred or not as suits them.
 """
@@ -10,7 +10,9 @@ import numpyro
 import numpyro.distributions as nd
 from numpyro import deterministic, factor, sample
 from numpyro.diagnostics import effective_sample_size
-from numpyro.infer import NUTS
+from numpyro.infer import NUTS, init_to_median
+
+from examples.benchmarks.real_plates_data import TYPICAL, concentration
 
 numpyro.enable_x64()
 WARMUP = 1000
@@ -83,10 +85,28 @@ def irt(items, people, y):
     sample("y", nd.Bernoulli(logits=slope[:, None] * (ability - difficulty[:, None])), obs=y)
 
 
+def theophylline(table, y):
+    who = np.unique(table["subject"], return_inverse=True)[1]
+    mu = sample("mu", nd.Normal(TYPICAL, 0.5))
+    omega = sample("omega", nd.HalfNormal(0.5).expand([3]))
+    sigma, shape = sample("sigma", nd.LogNormal(-0.4, 0.5)), (who.max() + 1, 3)
+    level = sample("level", nd.Normal(mu, omega).expand(shape))
+    mean = concentration(jnp, level[who].T, table["dose"], table["weight"], table["time"])
+    sample("y", nd.Normal(mean, sigma), obs=y)
+
+
+def volatility(_, y):
+    mu, phi = sample("mu", nd.Normal(0, 1)), sample("phi", nd.Uniform(0.7, 0.99))
+    s, z = sample("s", nd.Uniform(0.1, 1.2)), sample("z", nd.Normal().expand(y.shape))
+    shocks = (s * jnp.sqrt(1 - phi**2) * z).at[0].set(s * z[0])
+    away = jax.lax.scan(lambda last, shock: (phi * last + shock,) * 2, 0.0, shocks)[1]
+    sample("y", nd.Normal(0, jnp.exp(deterministic("h", mu + away) / 2)), obs=y)
+
+
 MODELS = {
     model.__name__: model
     for model in (kidiq, kilpisjarvi, wells, diamonds, garch, hmm, mixture, radon, irt)
-}
+} | {"theophylline": theophylline, "volatility": volatility}
 
 
 def sampler(name, args, y, draws=1000, **options):
@@ -94,6 +114,8 @@ def sampler(name, args, y, draws=1000, **options):
 
     It gives the draws of one chain, and its numbers of gradients in warm-up and afterwards.
     """
+    if name == "theophylline":  # from the default start, absorption and elimination may swap
+        options["init_strategy"] = init_to_median
     kernel = NUTS(lambda: MODELS[name](*args, jnp.asarray(y)), **options)
 
     @jax.jit

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,10 @@ from foerster_async.density import elimination, lowering, rolling
 from foerster_async.density.execution import Execution
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.labels import Chain
-from foerster_async.density.unknowns import Unknowns
+from foerster_async.density.observed import Observed
+from foerster_async.density.packing import Data, Packing
+from foerster_async.density.padding import pad
+from foerster_async.density.roles import Unknowns
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jax_settings import double_jax, jit_for_densities
@@ -31,17 +34,8 @@ AHEAD = 8
 FEW_TERMS = 4
 
 
-class Data(NamedTuple):
-    """All that differs between the observations that share compiled code."""
-
-    centring: Any
-    """The parts of a `Centring`, end to end."""
-    values: Any
-    seen: Any
-
-
 class CompiledDensity:
-    """It serves every observation whose `Unknowns` have the same structure."""
+    """It serves every observation whose padded `Unknowns` have the same structure."""
 
     def __init__(
         self,
@@ -51,15 +45,10 @@ class CompiledDensity:
         chain: Chain | None,
     ) -> None:
         self._terms, self._chain = terms, chain
-        self._lowered = low = lowering.Lowering(terms, unknowns, order, chain)
-        self._schedule = rolling.schedule(low.steps, [*low.totals, *low.tables.values()])
+        self._packing = Packing(terms, unknowns)
+        self._lowered = low = lowering.Lowering(terms, unknowns, self._packing, order, chain)
+        self._schedule = rolling.schedule(low.steps, low.results)
         self.length = rolling.length(self._schedule)
-        self._labels = {index: found for index in low.offsets if (found := terms.labels(index))}
-        self._filler = np.zeros(low.kinds[lowering.DATA].shape)
-        for index in low.offsets.keys() & unknowns.roles.keys():
-            if index not in self._labels:  # a value that the site can take keeps gradients finite
-                shadow = np.broadcast_to(terms.nodes[index].shadow, terms.sites[index].shape)
-                self._filler[self._place(index)] = shadow.ravel()
         self._rows = self._rows_in_a_batch()
         self.traceable = Traceable(self._log_density, self._rows)
         self._values: Any = jit_for_densities(self._log_density)
@@ -74,8 +63,11 @@ class CompiledDensity:
     def traces(self, gradient: bool) -> bool:
         """Whether JAX has all that the density needs, or all that its gradient does."""
         kinds = self._lowered.kinds[lowering.CENTRING : lowering.SETTING]
-        data = Data(*(np.zeros(*kind) for kind in kinds))
-        points = np.zeros((*self._lowered.kinds[lowering.POINTS].shape, self._rows))
+        (size,) = self._lowered.kinds[lowering.POINTS].shape
+        indices = np.zeros(size, int) if self._packing.pads else None
+        centring, numbers, masks = (np.zeros(kind.shape, kind.dtype) for kind in kinds)
+        data = Data(centring, numbers, masks, indices, indices, np.zeros(()))
+        points = np.zeros((size, self._rows))
         try:
             with double_jax():
                 self._values.trace(data, points)  # the first call finds this trace again
@@ -87,24 +79,10 @@ class CompiledDensity:
             return False
         return True
 
-    def _place(self, index: int) -> slice:
-        start = self._lowered.offsets[index]
-        return slice(start, start + math.prod(self._terms.sites[index].shape))
-
-    def data(self, unknowns: Unknowns, columns: Mapping[Name, Array], centring: Array) -> Data:
-        """One observation's values and mask, on the device."""
-        values, masks = [np.zeros(0)], [np.zeros(0, bool)]
-        for index in self._lowered.offsets:
-            role = unknowns.roles.get(index)
-            masks.append((role.seen if role else unknowns.guards[index]).ravel())
-            column = columns.get(role.site.name) if role else None
-            if column is not None and index in self._labels:
-                column = self._labels[index].codes(column)
-            values.append(masks[-1] if column is None else column.ravel())
-        seen = np.concatenate(masks)
+    def data(self, terms: Factorization, unknowns: Unknowns, observed: Observed) -> Data:
+        """One observation on the device, from its own `terms` and `unknowns`."""
         with double_jax():
-            filled = np.where(seen, np.concatenate(values), self._filler)
-            return Data(centring, *jax.device_put((filled, seen)))
+            return jax.device_put(self._packing.pack(terms, unknowns, observed))
 
     def log_density(self, data: Data, points: Array, check: Callable[[], None]) -> Array:
         return self._in_batches(self._values, data, check, points)
@@ -112,7 +90,7 @@ class CompiledDensity:
     def draw_labels(
         self, data: Data, points: Array, rng: np.random.Generator, check: Callable[[], None]
     ) -> dict[Name, Array]:
-        """Each site of labels, drawn given each point. Elements that were not unknown are void."""
+        """Each site of labels, drawn given each point. It is padded, and void where not unknown."""
         assert self._chain
         shape = len(points), len(self._chain.sizes)
         bits = rng.bit_generator.random_raw(-(-math.prod(shape) // 2))
@@ -137,6 +115,7 @@ class CompiledDensity:
     ) -> Array:
         """Rows come first. All batches have one size, so there is one compilation."""
         count, size, results = len(points), self._rows, list[Any]()
+        points = pad(points, (count, data.width(points.shape[1])))
         with double_jax():
             for start in range(0, count, size):
                 if len(results) % AHEAD == 0:
@@ -156,16 +135,19 @@ class CompiledDensity:
     def _log_density(self, data: Data, points: Any) -> Any:
         total, tables = self._run(data, points)
         if self._chain:
-            total = total + elimination.log_sum(self._chain, tables)
+            total = total + elimination.log_sum(self._chain, tables) + data.constant
         return jnp.where(jnp.isnan(total), -jnp.inf, total)
 
     def _run(self, data: Data, points: Any) -> tuple[Any, Any]:
         """The sum of the terms that read no labels, and the tables of those that do."""
         low, chain, rows = self._lowered, self._chain, points.shape[-1]
 
+        if data.columns is not None:
+            points = _padded(points, data.columns, data.places)
+
         def under(setting: Any) -> tuple[Any, Any]:
             run = Execution(low.kinds, rows)
-            first = [points, *(part[:, None] for part in (*data, setting))]
+            first = [points, *(part[:, None] for part in (*data[:3], setting))]
             for value, array in (*enumerate(first), *low.constants.items()):
                 run.cells[value] = run.hold(array, low.kinds[value].shape)
             run.run(self._schedule)
@@ -202,3 +184,15 @@ class CompiledDensity:
             padded[ranks, places[order]] = cells[order]
             summed = sum(run.read(layer, float, narrow=True) for layer in padded)
         return jnp.broadcast_to(summed, (count, rows))
+
+
+@jax.custom_vjp
+def _padded(points: Any, columns: Any, places: Any) -> Any:
+    """The padded model's coordinates. Padding has no gradient, so that needs no slow scatter."""
+    return points.at[columns].get(mode="promise_in_bounds")
+
+
+_padded.defvjp(
+    lambda points, columns, places: (_padded(points, columns, places), places),
+    lambda places, slopes: (slopes.at[places].get(mode="fill", fill_value=0), None, None),
+)

@@ -7,13 +7,18 @@ that a seed fixes a result.
 import functools
 import math
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from foerster_async.compiler.expressions import Node, laws, outline
+from foerster_async.compiler.expressions import Node, outline
+from foerster_async.compiler.task import Task
+from foerster_async.density.censoring import Censoring, has_mass_formula
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.labels import Chain, find_chain
+from foerster_async.density.packing import form_of_priors
+from foerster_async.density.padding import padded_length, padded_unknowns
+from foerster_async.density.roles import Role, Unknowns
 from foerster_async.density.transforms import Transform
-from foerster_async.density.unknowns import Role, Unknowns
 from foerster_async.model.distributions.base import has_formula
 from foerster_async.model.supports import Finite
 from foerster_async.runtime.forks import jax_is_usable
@@ -31,8 +36,25 @@ MANY_OBSERVATIONS = 200
 """For so many, compiling pays whatever the program."""
 
 
+def evaluation_for(original: Task, terms: Factorization, unknowns: Unknowns) -> "Evaluation":
+    """`terms` and `unknowns` are those of the `original` task at one observation's lengths."""
+
+    def shared() -> Evaluation:
+        axes = {axis.name: axis for site in terms.sites for axis in site.plates}
+        lengths = {name: padded_length(axes[name].most, original.axes[name]) for name in axes}
+        padded = terms
+        if any(length != axes[name].most for name, length in lengths.items()):
+            priors = {terms.sites[index].name: prior for index, prior in terms.priors.items()}
+            padded = Factorization.of(original.resized(lengths), priors)
+        alike = padded_unknowns(unknowns, padded.sites, original.axes)
+        key = tuple(lengths.values()), alike.structure, form_of_priors(padded, alike)
+        return Factorization.of(original).remembered(key, lambda: Evaluation(padded, alike))
+
+    return terms.remembered(unknowns, shared)
+
+
 class Evaluation:
-    """For all observations whose `Unknowns` have one structure."""
+    """For all observations whose padded `Unknowns` have one structure."""
 
     def __init__(self, terms: Factorization, unknowns: Unknowns) -> None:
         self._terms, self._unknowns = terms, unknowns
@@ -43,10 +65,11 @@ class Evaluation:
         self._lock = threading.Lock()
         self._found: dict[str, CompiledDensity | None] = {}
         nodes = [node for node in self._nodes if node.inputs]
-        numbers = sum(math.prod(node.shape) * max(node.trials, 1) for node in nodes)
+        numbers = sum(math.prod(node.shape) * node.members for node in nodes)
         scored = sum(role.seen.size for role in unknowns.roles.values())
         self.cost = NUMBER * numbers + SCORED_NUMBER * scored if self.batched else ROW_BY_ROW
-        overhead = STEP * len(nodes) + SITE * len(self.wanted)
+        steps = max((node.lengths[-1] for node in self._nodes if node.carry), default=1)
+        overhead = (STEP * len(nodes) + SITE * len(self.wanted)) * steps
         self._slow = USUAL_BATCHES * overhead + USUAL_ROWS * self.cost > WORTH_COMPILING
 
     def prefers_jax(self, observations: int) -> bool:
@@ -77,12 +100,17 @@ class Evaluation:
 
     def _has_formula(self, role: Role) -> bool:
         terms, index = self._terms, role.site.index
-        kinds = [law.template for law in laws(terms.rules[index])]
+        kinds = terms.distributions(index)
         if not all(map(has_formula, kinds)):
+            return False
+        if role.censoring is Censoring.INTEGRATED:
+            if len(kinds) > 1 or not has_mass_formula(kinds[0]):
+                return False
+        elif role.censoring is Censoring.SAMPLED_COUNT:
             return False
         if len(kinds) > 1 and any(isinstance(s, Finite) for s in terms.supports(index)):
             return False  # the families would each need their own codes
-        moved = role.free.any() and not role.partial and index not in self._unknowns.labels
+        moved = role.free.any() and not role.direct and index not in self._unknowns.labels
         return not moved or role.transform not in (None, Transform.NOISE)
 
     @functools.cached_property
@@ -131,19 +159,29 @@ class Evaluation:
         return found if found.length <= MOST_STEPS and found.traces(False) else None
 
     def _in_order(self) -> list[Node | int]:
-        """The sites that are needed, each after its expressions, and those in the order made."""
+        """The sites that are needed, each after its expressions, and those in the order made.
+
+        What a scan's states are made from comes last, since it may read any site of the step.
+        """
         terms, inputs = self._terms, self._unknowns.inputs
         sites = sorted(terms.ancestors(self.wanted) & terms.computed | self.wanted | inputs)
         done: set[Node] = set()
         order: list[Node | int] = []
-        for index in sites:
-            roots = [] if index in inputs else outline(terms.rules[index])[1]
+
+        def add(roots: Iterable[Node]) -> None:
             stack = [node for node in roots if node not in done]
             fresh = set(stack)
             while stack:
                 found = [n for n in stack.pop().inputs if n not in done and n not in fresh]
                 fresh.update(found)
                 stack += found
-            done |= fresh
-            order += [*sorted(fresh, key=lambda node: node.index), index]
+            done.update(fresh)
+            order.extend(sorted(fresh, key=lambda node: node.index))
+
+        for index in sites:
+            add(() if index in inputs else outline(terms.rules[index])[1])
+            order.append(index)
+        for item in order:  # which grows meanwhile
+            if isinstance(item, Node) and item.carry:
+                add(item.carry)
         return order

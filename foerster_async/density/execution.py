@@ -6,7 +6,7 @@ and splitting cost nothing until a function needs the elements, and then take on
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,9 @@ from foerster_async.compiler.cells import by_owner, new_cells, owner_of
 from foerster_async.compiler.operations import select
 from foerster_async.density.jax_namespace import tracers
 from foerster_async.density.jax_operations import mapped
-from foerster_async.density.rolling import FEWEST_REPEATS, Loop, Step
+from foerster_async.density.rolling import FEWEST_REPEATS, Loop
+from foerster_async.density.steps import Kind, Step
 from foerster_async.model.supports import Array, Shape
-
-
-class Kind(NamedTuple):
-    """Of one row's value."""
-
-    shape: Shape
-    dtype: Any
 
 
 class Execution:
@@ -111,7 +105,7 @@ class Execution:
             cells = list(itertools.islice(feed, count))
             if (j, slot) in loop.carries:
                 if cells:
-                    carried[j, slot] = [self._full(each, kind) for each in cells]
+                    carried[j, slot] = [self.full(each, kind) for each in cells]
             elif count == 1:
                 fixed[j, slot] = self.hold(self.read(cells[0], kind.dtype), kind.shape)
             else:
@@ -133,7 +127,7 @@ class Execution:
                 made.append(self._one(step, cells))
 
             def output(j: int, k: int) -> Any:
-                return self._full(made[j][k], self._kinds[loop.body[j].outputs[k]])
+                return self.full(made[j][k], self._kinds[loop.body[j].outputs[k]])
 
             later = {p: [*old[1:], output(*loop.carries[p][:2])] for p, old in carried.items()}
             return later, [output(j, k) for j, k in loop.kept]
@@ -142,7 +136,8 @@ class Execution:
         held = [self.hold(stack, stack.shape[:-1]) for stack in stacks]
         return [cells[i, ...] for cells in held for i in range(loop.repeats)]
 
-    def _full(self, cells: Array, kind: Kind) -> Any:
+    def full(self, cells: Array, kind: Kind) -> Any:
+        """The array that cells stand for, with every row."""
         return jnp.broadcast_to(self.read(cells, kind.dtype), (*kind.shape, self._rows))
 
 

@@ -1,9 +1,10 @@
 """A simulator's joint density as one term for each site, whatever is observed."""
 
+import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from foerster_async.compiler import graph
@@ -12,11 +13,13 @@ from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.task import Task
-from foerster_async.density.substitutes import by_log_odds, with_built_in_families
+from foerster_async.density.substitutes import by_log_odds, with_built_in_families, with_priors
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import Namespace
 from foerster_async.model.distributions.univariate import Continuous
 from foerster_async.model.effects import Location
+from foerster_async.model.names import Name
+from foerster_async.model.plates import Stacked
 from foerster_async.model.supports import Finite, Real, Support
 
 T = TypeVar("T")
@@ -29,12 +32,18 @@ _KNOWN: "weakref.WeakKeyDictionary[Program, Factorization]" = weakref.WeakKeyDic
 class Factorization:
     """The task's sites, and then one for each guard. A row that `fails` one has no density."""
 
-    def __init__(self, task: Task, program: Program) -> None:
+    def __init__(self, task: Task, priors: Mapping[Name, Distribution]) -> None:
+        program = task.program
+        assert program is not None
+        self.priors = {task.sites[name].index: prior for name, prior in priors.items()}
+        """The distributions that replace some sites' own."""
         whole = len(program.rules) == len(task.sites)
         guards = _apart(program) if whole else []
         self.own = len(task.sites)
         self.sites = [*task.ordered_sites, *_guard_sites(task.ordered_sites, guards)]
-        expressions, rules = program.expressions, program.rules
+        for index, prior in self.priors.items():
+            self.sites[index] = with_noise_of(prior, self.sites[index])
+        expressions, rules = with_priors(program.expressions, program.rules, self.priors)
         if whole and not program.opaque_sites():  # a plain run would meet SciPy's own
             expressions, rules = with_built_in_families(expressions, rules)
         self.rules = [*map(by_log_odds, rules), *guards]
@@ -44,20 +53,26 @@ class Factorization:
         }
         """The expression that stands for each site's value."""
         random = [site.random for site in self.sites]
-        self.parents = graph.dependencies(self.rules, random, (), range(len(random)), 0).direct
+        found = graph.dependencies(
+            self.rules, random, (), range(len(random)), 0, graph.scans_of(self.sites)
+        )
+        self.parents, self._lagged = found.direct, found.lagged
         self.examples: dict[int, Distribution] = {
             index: template
             for index, rule in enumerate(self.rules)
             if (template := next(laws(rule), Law(None, None, {})).template)
-        }
+        } | {i: prior for i, prior in self.priors.items() if i >= len(self.rules)}
         """A distribution that each random site has had. Plain runs add those with no rule."""
         self._remembered: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, task: Task) -> "Factorization":
+    def of(cls, task: Task, priors: Mapping[Name, Distribution] | None = None) -> "Factorization":
+        """A task's own is made only once, since it holds all that was compiled for the task."""
         assert task.program is not None
-        return _KNOWN.get(task.program) or _KNOWN.setdefault(task.program, cls(task, task.program))
+        if priors:
+            return cls(task, priors)
+        return _KNOWN.get(task.program) or _KNOWN.setdefault(task.program, cls(task, {}))
 
     def law(self, index: int) -> Law | None:
         """A site's rule, if it has the same kind of distribution in every run."""
@@ -66,7 +81,7 @@ class Factorization:
 
     def supports(self, index: int) -> list[Support]:
         """Of the distributions that a random site is known to have. Bounds are left out."""
-        shape, known = self.sites[index].shape, self._distributions(index)
+        shape, known = self.sites[index].shape, self.distributions(index)
         return [Real(shape) if isinstance(d, Continuous) else d.support(shape) for d in known]
 
     def labels(self, index: int) -> Finite | None:
@@ -74,35 +89,54 @@ class Factorization:
         support = self.supports(index)[0] if index in self.examples else None
         return support if isinstance(support, Finite) else None
 
-    def _distributions(self, index: int) -> list[Distribution]:
+    def distributions(self, index: int) -> list[Distribution]:
+        """An example of each kind that a random site is known to have, for one member."""
         known = [law.template for law in laws(self.rules[index])] if index < len(self.rules) else []
-        return list(filter(None, known)) or [self.examples[index]]
+        if found := list(filter(None, known)):
+            return found
+        example = self.examples[index]
+        while isinstance(example, Stacked):
+            example = example.parts[0]
+        return [example]
 
     def has_density(self, index: int) -> bool:
-        kinds = [getattr(each, "parts", [each])[0] for each in self._distributions(index)]
-        return all(type(kind).log_prob is not Distribution.log_prob for kind in kinds)
+        known = self.distributions(index)
+        implicit = any(type(each).log_prob is Distribution.log_prob for each in known)
+        return not implicit and not self.sites[index].given
 
     def ancestors(self, of: Collection[int]) -> set[int]:
+        """A site in a scan is its own ancestor if its later steps depend on its earlier ones."""
         found: set[int] = set()
-        for index in range(max(of, default=-1), -1, -1):
-            if index in of or index in found:
-                found.update(parents := self.parents[index])
-                if isinstance(parents, range) and len(parents) == index:
-                    break
-        return found
+        while True:
+            for index in range(max([*of, *found], default=-1), -1, -1):
+                if index in of or index in found:
+                    found.update(parents := self.parents[index])
+                    if isinstance(parents, range) and len(parents) == index:
+                        break
+            lagged = {
+                p for i, parents in self._lagged.items() if i in of or i in found for p in parents
+            }
+            if lagged <= found:
+                return found
+            found |= lagged
 
     def descendants(self, of: Collection[int], through: Collection[int]) -> set[int]:
         """The sites with a parent in `of`, directly or by way of sites in `through`."""
         sources, found = set(of), set()
-        first = min(of, default=len(self.sites))
-        for index in range(first + 1, len(self.sites)):
-            parents = self.parents[index]
-            all_before = isinstance(parents, range)
-            if len(parents) > first if all_before else not sources.isdisjoint(parents):
-                found.add(index)
-                if index in through:
-                    sources.add(index)
-        return found
+        while True:
+            first = min(sources, default=len(self.sites))
+            for index in range(first + 1, len(self.sites)):
+                parents = self.parents[index]
+                all_before = isinstance(parents, range)
+                if len(parents) > first if all_before else not sources.isdisjoint(parents):
+                    found.add(index)
+                    if index in through:
+                        sources.add(index)
+            lagged = {i for i, parents in self._lagged.items() if not sources.isdisjoint(parents)}
+            if lagged <= found:
+                return found
+            found |= lagged
+            sources.update(index for index in lagged if index in through)
 
     @functools.cached_property
     def computed(self) -> frozenset[int]:
@@ -140,6 +174,12 @@ def fails(xp: Namespace, guard: Any) -> Any:
     return guard if guard.dtype == bool else ~xp.isfinite(guard)
 
 
+def with_noise_of(prior: Distribution, site: Site) -> Site:
+    """A new prior may need more noise than the site's own distribution does, or less."""
+    events = site.shape[: len(site.shape) - len(prior.event_shape)]
+    return dataclasses.replace(site, noise_shape=events + prior.noise_shape, noise_start=0)
+
+
 def _apart(program: Program) -> list[Node]:
     """The compiler merges its guards for speed. Apart, each bears on only a few sites."""
     roots = [node for rule in program.rules for node in outline(rule)[1]] if program.guards else []
@@ -163,6 +203,6 @@ def _tests_a_number(node: Node) -> bool:
 
 def _guard_sites(sites: Sequence[Site], guards: Sequence[Node]) -> Iterable[Site]:
     for index, guard in enumerate(guards, len(sites)):
-        shape = (guard.trials, *guard.shape) if guard.trials else guard.shape
+        shape = (*guard.lengths, *guard.shape)
         place: Location = sites[0].location
         yield Site((GUARD, index), index, shape, place, None, plates=guard.plates)

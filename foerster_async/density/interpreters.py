@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.interpreter import Enough, Interpreter, Rows, Site
+from foerster_async.density.censoring import Censoring, confined, draw_between, starting_point
 from foerster_async.density.centring import Centring, standardise
 from foerster_async.density.factorization import GUARD, fails
+from foerster_async.density.observed import Observed
+from foerster_async.density.roles import Role, Unknowns, with_axes_to
 from foerster_async.density.terms import Form, Inputs, value_and_term
 from foerster_async.density.transforms import Transform, constrain, transform_for, unconstrain
-from foerster_async.density.unknowns import Role, Unknowns, no_density
+from foerster_async.density.unknowns import no_density
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import arrays
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Shape
 
-_NONE = Centring(None, None, None)
+_NO_CENTRING = Centring(None, None, None)
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,7 @@ class Run:
     """What the rows of one run are given, and where they leave their results."""
 
     unknowns: Unknowns
-    data: Mapping[Name, Array]
-    """The observation's columns, of one row."""
+    observed: Observed
     points: Array | None
     centring: Array
     """The parts of a `Centring` as rows, with a column for each coordinate."""
@@ -50,30 +52,41 @@ class _Conditioned(Interpreter):
 
     def deterministic(self, site: Site, value: Any) -> Any:
         if site.name[0] == GUARD:
-            counted = self._run.unknowns.guards.get(site.index, True)
-            self._require(~(fails(arrays, value) & counted), site.shape)
+            self._require_of_members(~fails(arrays, value), site, site.shape)
         return value
+
+    def _role(self, site: Site) -> Role | None:
+        role = self._run.unknowns.roles.get(site.index)
+        return role.of_part(site, self.part) if role and self.part else role
 
     def _data(self, site: Site) -> Any:
         """With one row for a batch, so that what depends on the data alone is computed once."""
-        column = self._run.data[site.name]
-        return column[0] if self._single else column
+        column = self._run.observed.values[site.name]
+        return column[0 if self._single else slice(None), *self.part]
 
-    def _coordinates(self, role: Role, distribution: Distribution) -> tuple[Transform, Any, Any]:
+    def _bounds(self, site: Site) -> tuple[Array, Array]:
+        low, high = self._run.observed.bounds[site.name]
+        return low[self.part], high[self.part]
+
+    def _point(self, role: Role) -> Array:
         assert role.columns is not None and self._run.points is not None
-        transform = self._transform(role, distribution)
-        point = self._run.points[self.rows][..., role.columns]
-        recentred = transform is Transform.RECENTRED
-        return (
-            transform,
-            point,
-            Centring(*self._run.centring[:, role.columns]) if recentred else _NONE,
-        )
+        return self._run.points[self.rows][..., role.columns]
 
-    def _transform(self, role: Role, distribution: Distribution) -> Transform:
-        return Transform.IDENTITY if role.partial else role.transform or transform_for(distribution)
+    def _centring(self, role: Role) -> Centring:
+        if role.transform is not Transform.RECENTRED:
+            return _NO_CENTRING
+        return Centring(*self._run.centring[:, role.columns])
 
-    def _add(self, term: Any, shape: tuple[int, ...]) -> None:
+    def _directly(self, role: Role, point: Array) -> tuple[Any, Any]:
+        """The values of a `direct` role's unknowns, and the logs of their derivatives."""
+        if role.censoring is None:
+            return point, 0.0
+        value, log_slope = confined(arrays, point, *self._bounds(role.site))
+        if role.censoring is Censoring.SAMPLED_COUNT:
+            value = np.floor(np.clip(np.nan_to_num(value), -(2**53), 2**53)).astype(int)
+        return value, np.where(role.free, log_slope, 0.0)
+
+    def _add(self, term: Any, shape: Shape) -> None:
         """Adds a term for each event. It broadcasts to `shape`, after any axis of rows."""
         if shape:
             full = np.shape(term)[: -len(shape)] + shape
@@ -83,9 +96,16 @@ class _Conditioned(Interpreter):
         if self._single and not self._totals[0] > -math.inf:
             raise Enough
 
-    def _require(self, possible: Any, shape: tuple[int, ...]) -> None:
+    def _require(self, possible: Any, shape: Shape) -> None:
         if possible is not True and not np.all(possible):
             self._add(np.where(possible, 0.0, -np.inf), shape)
+
+    def _require_of_members(self, possible: Any, site: Site, shape: Shape) -> None:
+        """The same, but nothing is required of the absent members of a plate."""
+        if possible is not True and not np.all(possible):
+            exists = self._run.unknowns.exists(site)
+            exists = exists[self.part] if exists.ndim else exists
+            self._require(possible | ~with_axes_to(exists, len(shape)), shape)
 
     def _plain(self, value: Any) -> Any:
         """As the simulator expects it. It may write into an array that it is given."""
@@ -106,7 +126,7 @@ class _Given(dict[Name, Array]):
 
     def __missing__(self, name: Name) -> Array:
         column = self._run.values.get(name)
-        column = self._run.data[name] if column is None else column
+        column = self._run.observed.values[name] if column is None else column
         return np.broadcast_to(column, (self._count, *column.shape[1:]))
 
 
@@ -114,34 +134,41 @@ class Scorer(_Conditioned):
     """Adds up the joint log density at the points."""
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
-        unknowns = self._run.unknowns
-        role = unknowns.roles.get(site.index)
-        if role is None or not (role.seen.any() or role.free.any()):
+        role = self._role(site)
+        if role and site.index in self._run.unknowns.inputs:
+            return self._plain(self._data(site))
+        if role is None or not (role.seen.any() or role.free.any() or role.censored.any()):
             return distribution.push(noise)
-        known = self._data(site) if site.name in self._run.data else None
-        if site.index in unknowns.inputs:
-            return self._plain(known)
-        transform, point, centring, counted = None, None, _NONE, role.seen
-        if role.columns is not None:
-            transform, point, centring = self._coordinates(role, distribution)
-        if role.partial:
-            transform, counted = None, role.seen | role.free
-            known = np.where(role.seen, known, point)
-        scored = role.partial or bool(role.seen.any())
-        value, term, possible = value_and_term(
-            arrays,
-            Form(transform, scored, role.whole, role.event_axes),
-            distribution,
-            Inputs(point, *centring, role.free, known, counted),
-        )
+        form, inputs = self._form_and_inputs(role, distribution)
+        value, term, possible = value_and_term(arrays, form, distribution, inputs)
         if term is None:
             raise no_density(site)
         events = site.shape[: len(site.shape) - role.event_axes]
         self._require(possible, events)
         self._add(term, events)
-        if role.has_children and not role.whole and not (both := role.seen | role.free).all():
-            value = np.where(both, value, distribution.push(noise))  # a trial that does not exist
+        if value is None:
+            return distribution.push(noise)
+        is_read = role.has_children or self._single
+        if is_read and not role.whole and not (both := role.seen | role.free).all():
+            value = np.where(both, value, distribution.push(noise))  # a possible one for each gap
         return self._plain(value)
+
+    def _form_and_inputs(self, role: Role, distribution: Distribution) -> tuple[Form, Inputs]:
+        site, transform, scored = role.site, None, bool(role.seen.any())
+        known = self._data(site) if scored else None
+        given = Inputs(free=role.free, known=known, counted=role.seen)
+        if role.direct:
+            value, log_slopes = self._directly(role, self._point(role))
+            self._add(log_slopes, site.shape)
+            known = np.where(role.seen, known, value) if scored else value
+            given, scored = Inputs(known=known, counted=role.seen | role.free), True
+        elif role.columns is not None:
+            transform = role.transform or transform_for(distribution)
+            given = Inputs(self._point(role), *self._centring(role), role.free, known, role.seen)
+        elif role.censoring:
+            low, high = self._bounds(site)
+            given = given._replace(low=low, high=high)
+        return Form(transform, scored, role.whole, role.event_axes), given
 
 
 class Completer(_Conditioned):
@@ -149,30 +176,52 @@ class Completer(_Conditioned):
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         events = site.shape[: len(site.shape) - len(distribution.event_shape)]
-        self._require(distribution.valid(), events)
-        role = self._run.unknowns.roles.get(site.index)
+        self._require_of_members(distribution.valid(), site, events)
+        role = self._role(site)
         if role is None:
             return distribution.push(noise)
-        value = None
-        if role.free.any():
-            value = self._unknown(role, distribution, noise)
+        if site.given:
+            return self._plain(self._data(site))
+        value = self._unknown(role, distribution, noise) if role.free.any() else None
         if not role.whole and not (role.seen | role.free).all():
-            drawn = distribution.push(noise)
+            drawn = self._drawn(role, distribution, noise)
             value = drawn if value is None else np.where(role.free, value, drawn)
         if role.seen.any():
             data = self._data(site)
             value = data if value is None else np.where(role.seen, data, value)
         return self._plain(value)
 
+    def _drawn(self, role: Role, distribution: Distribution, noise: Any) -> Any:
+        """The elements on which no data depend, each inside its interval if it has one."""
+        drawn = distribution.push(noise)
+        if role.censoring is not Censoring.INTEGRATED or not role.censored.any():
+            return drawn
+        inside = draw_between(distribution, noise, *self._bounds(role.site))
+        found = inside == inside  # it is NaN where the interval has no mass
+        self._require(found | ~role.censored, role.site.shape)
+        return np.where(role.censored & found, inside, drawn).astype(np.asarray(drawn).dtype)
+
     def _unknown(self, role: Role, distribution: Distribution, noise: Any) -> Any:
-        if (column := self._run.values.get(role.site.name)) is not None:
+        column = self._run.values.get(role.site.name)
+        if self._run.points is None and role.censoring:
+            rough = distribution.push(noise) if column is None else self.select(column)
+            return self._directly(role, self._censored_point(role, rough, noise))[0]
+        if column is not None:
             return self.select(column)
         if self._run.points is None or role.columns is None:
             return distribution.push(noise)
-        transform, point, centring = self._coordinates(role, distribution)
+        point = self._point(role)
+        if role.direct:
+            return self._directly(role, point)[0]
+        transform = role.transform or transform_for(distribution)
         if transform is Transform.IDENTITY:
             return point
-        return constrain(arrays, transform, distribution, point, centring)[0]
+        return constrain(arrays, transform, distribution, point, self._centring(role))[0]
+
+    def _censored_point(self, role: Role, rough: Any, noise: Any) -> Array:
+        if np.shape(noise) != np.shape(rough):  # the distribution needs several numbers of noise
+            noise = np.reshape(noise, (*np.shape(rough), -1))[..., 0]
+        return starting_point(rough, *self._bounds(role.site), noise)
 
 
 class Locator(Completer):
@@ -187,10 +236,12 @@ class Locator(Completer):
         value = super()._unknown(role, distribution, noise)
         if role.columns is None:
             return value
-        transform, point = self._transform(role, distribution), None
-        if transform is not Transform.NOISE or role.site.name in self._run.values:
-            centring = Centring(*self._run.centring[:, role.columns])
-            point = unconstrain(transform, distribution, value, centring, self._rng)
+        if role.direct:
+            point = self._censored_point(role, value, noise) if role.censoring else value
+        else:
+            transform, point = role.transform or transform_for(distribution), None
+            if transform is not Transform.NOISE or role.site.name in self._run.values:
+                point = unconstrain(transform, distribution, value, self._centring(role), self._rng)
         _write(self._found, role, noise if point is None else point)
         return value
 

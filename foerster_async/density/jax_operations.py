@@ -1,4 +1,4 @@
-"""The program's operations as JAX runs them. Inside a `repeat`, trials are the first axis."""
+"""The program's operations as JAX runs them. A value's plates are its first axes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,18 +49,22 @@ def function_of(
         return with_finite_gradient(plain, operands)
 
     function = with_guard if guarded else plain
-    in_trials = [bool(source.trials) for source in node.inputs]
-    return _for_each_trial(function, in_trials) if node.trials else function
+    return _for_each_member(function, [len(source.plates) for source in node.inputs])
 
 
-def _for_each_trial(function: Callable[..., Any], in_trials: Sequence[bool]) -> Callable[..., Any]:
+def _for_each_member(function: Callable[..., Any], depths: Sequence[int]) -> Callable[..., Any]:
+    """`function` mapped over plates. `depths` says in how many of them each operand lies."""
+    if not any(depths):
+        return function
+    inner = _for_each_member(function, [max(depth - 1, 0) for depth in depths])
+
     def apply(*operands: Any) -> Any:
-        count = max(len(operand) for operand, own in zip(operands, in_trials, strict=True) if own)
+        count = max(len(operand) for operand, own in zip(operands, depths, strict=True) if own)
         arguments, varies = [], []
-        for operand, own in zip(operands, in_trials, strict=True):
-            varies.append(own and len(operand) == count)
+        for operand, own in zip(operands, depths, strict=True):
+            varies.append(bool(own) and len(operand) == count)
             arguments.append(operand[0] if own and not varies[-1] else operand)
-        return mapped(function, arguments, varies, count)
+        return mapped(inner, arguments, varies, count)
 
     return apply
 
@@ -77,18 +81,6 @@ def mapped(
 
     # A custom derivative cannot take a mapped array of NumPy's.
     return jax.vmap(one, axis_size=count)(*(jnp.asarray(each) for each, own in pairs if own))
-
-
-def moved(positions: Array, in_trials: Sequence[bool], trials: int, *cells: Array) -> Array:
-    """The cells at flat `positions` of the operands, which are laid end to end in each trial."""
-    rows = [
-        each.reshape(trials, -1)
-        if own
-        else np.broadcast_to(each.ravel(), (max(trials, 1), each.size))
-        for each, own in zip(cells, in_trials, strict=True)
-    ]
-    found = (rows[0] if len(rows) == 1 else np.concatenate(rows, 1))[:, positions]
-    return found if trials else found[0, ...]
 
 
 def assembled_from(node: Node) -> Array:

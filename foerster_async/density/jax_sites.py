@@ -13,6 +13,7 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Choice, Law, Node, outline
 from foerster_async.compiler.interpreter import Site
+from foerster_async.density.censoring import confined
 from foerster_async.density.factorization import fails, parameter_axes
 from foerster_async.density.gradients import widened, with_finite_gradient
 from foerster_async.density.jax_namespace import tracers
@@ -41,8 +42,8 @@ class SiteFunctions:
     @property
     def key(self) -> Hashable:
         """Equal for sites whose functions do the same."""
-        in_trials = bool(self.site.trials), tuple(bool(node.trials) for node in self.parameters)
-        return outline(self.rule)[0], self.form, self.present, in_trials, self.guarded
+        depths = len(self.site.plates), tuple(len(node.plates) for node in self.parameters)
+        return outline(self.rule)[0], self.form, self.present, depths, self.guarded
 
     @property
     def events(self) -> Shape:
@@ -96,13 +97,13 @@ class SiteFunctions:
         return with_finite_gradient(masked, [*parameters, *others]), True
 
     def _parameter(self, node: Node, own_axes: int, array: Any) -> Any:
+        lengths = array.shape[: len(node.plates)]
         if own_axes:
-            trials = array.shape[: bool(node.trials)]
-            array = jnp.broadcast_to(array, (*trials, *node.shape, array.shape[-1]))
+            array = jnp.broadcast_to(array, (*lengths, *node.shape, array.shape[-1]))
             array = jnp.moveaxis(array, -1, -1 - own_axes)
-        if node.trials:
+        if lengths:
             padding = (1,) * (len(self.events) + 1 + own_axes - array.ndim)
-            array = array.reshape(len(array), *padding, *array.shape[1:])
+            array = array.reshape(*lengths, *padding, *array.shape[len(lengths) :])
         return array
 
     def _rows_before_event(self, operands: Sequence[Any]) -> list[Any]:
@@ -134,6 +135,12 @@ class _Either:
     def log_density(self, xp: Any, value: Any) -> Iterator[Any]:
         both = zip(*(side.log_density(xp, value) for side in self._sides), strict=True)
         return (xp.where(self._condition, *pair) for pair in both)
+
+
+def confine(point: Any, low: Any, high: Any, free: Any) -> list[Any]:
+    """The values of censored unknowns, and each row's sum of the logs of their derivatives."""
+    value, log_slopes = confined(tracers, point, low, high)
+    return [value, jnp.where(free, log_slopes, 0.0).reshape(-1, point.shape[-1]).sum(0)]
 
 
 def guard_term(guard: Any, counted: Any) -> tuple[Any, Any]:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows
+from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
 from foerster_async.density import centring
-from foerster_async.density.evaluation import Evaluation
+from foerster_async.density.evaluation import evaluation_for
 from foerster_async.density.interpreters import (
     Completer,
     Locator,
@@ -21,15 +22,18 @@ from foerster_async.density.interpreters import (
     Surveyor,
 )
 from foerster_async.density.label_modes import FEW_LABELS, modes_given_labels
+from foerster_async.density.observed import Observed
+from foerster_async.density.packing import Data
+from foerster_async.density.roles import Role, Unknowns
 from foerster_async.density.runs import Runner
-from foerster_async.density.unknowns import INSTEAD, NoDensity, Role, Unknowns, find_unknowns
+from foerster_async.density.unknowns import INSTEAD, NoDensity, censored_elements, find_unknowns
 from foerster_async.errors import SimulationError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.samplers.target import Target, Traceable
+from foerster_async.samplers.target import Target, Traced
 
 if TYPE_CHECKING:
-    from foerster_async.density.compiled import CompiledDensity, Data
+    from foerster_async.density.compiled import CompiledDensity
 
 Guess = Callable[[Sequence[Name], int, np.random.Generator], Mapping[Name, Array]]
 """Gives so many rough draws of some variables."""
@@ -61,12 +65,10 @@ def unknowns_of(
             "go on. Narrow the priors to where it works."
         )
 
-    masks = b"".join([mask.tobytes() for mask in observation.present.values()])
-    counts = tuple(
-        int(observation.counts_of(runner.task.problem, trials)[0])
-        for trials in runner.task.problem.plates
-    )
-    key = tuple(observation.present), masks, counts
+    problem, censored = runner.task.problem, censored_elements(observation)
+    counts = [observation.counts_of(problem, plate) for plate in problem.plates]
+    masks = [*observation.present.values(), *censored.values(), *counts]
+    key = tuple(observation.present), tuple(censored), b"".join([m.tobytes() for m in masks])
     return terms.remembered(key, lambda: find_unknowns(runner.task, terms, observation, survey))
 
 
@@ -75,6 +77,7 @@ class Joint(Target):
 
     def __init__(
         self,
+        original: Task,
         runner: Runner,
         unknowns: Unknowns,
         observation: Table,
@@ -83,11 +86,21 @@ class Joint(Target):
         observations: int = 1,
         may_compile: bool = True,
     ) -> None:
-        """`observations` is how many like this one the caller has."""
-        terms = runner.terms
+        """
+        Args:
+            original: The task before it was resized. All its sizes share what is compiled.
+            runner: Runs the task at the observation's lengths.
+            unknowns: What `unknowns_of` gives.
+            observation: A table of one row.
+            guess: A network's rough draws, if there is a network.
+            report: Is told of each phase and number of evaluations, and may raise to stop.
+            observations: How many like this one the caller has.
+            may_compile: If False, NumPy evaluates it.
+        """
         self.runner, self._guess, self._report = runner, guess, report
-        self._observation, self._columns = observation, observation.values
-        self._evaluation = terms.remembered(unknowns.structure, lambda: Evaluation(terms, unknowns))
+        self._original, self._observation = original, observation
+        self._observed = Observed.of(runner.task.problem, unknowns, observation)
+        self._evaluation = evaluation_for(original, runner.terms, unknowns)
         self.batched = self._evaluation.batched
         self.in_jax = may_compile and self._evaluation.prefers_jax(observations)
         self.unknowns = unknowns.without_labels() if self.in_jax else unknowns
@@ -116,16 +129,18 @@ class Joint(Target):
             totals = run.totals
         if (infinite := totals == np.inf).any() and not np.isfinite(totals).any():
             roles = self.unknowns.roles.values()
-            names = ", ".join([repr(role.site.name) for role in roles if role.seen.any()][:8])
+            names = ", ".join([repr(role.site.name) for role in roles if role.observed][:8])
             raise NoDensity(
                 f"The density of the observed {names} is infinite: a value lies on a bound of its "
                 "distribution. Give the value before it was rounded."
             )
         return np.where(infinite, -np.inf, totals)
 
-    def traced(self) -> "tuple[Traceable, Data] | None":
+    def traced(self) -> Traced | None:
         compiled = self._evaluation.differentiable if self.has_gradient else None
-        return (compiled.traceable, self._data) if compiled else None
+        if compiled is None:
+            return None
+        return Traced(compiled.traceable, self._data, self._data.width(self.size))
 
     def dispersed(self, count: int, rng: np.random.Generator) -> Array:
         return self._located(count, {}, rng)
@@ -134,8 +149,9 @@ class Joint(Target):
         if self._label_modes is None:
             self._label_modes = np.zeros((0, self.size))
             if not self.has_funnel and 0 < self._with_labels.size - self.size <= FEW_LABELS:
-                arguments = self.runner, self._with_labels, self._observation, None, self._report
-                self._label_modes = modes_given_labels(Joint(*arguments, may_compile=False), rng)
+                model = self._original, self.runner, self._with_labels
+                unsummed = Joint(*model, self._observation, None, self._report, may_compile=False)
+                self._label_modes = modes_given_labels(unsummed, rng)
         return np.concatenate([self._label_modes, self._learned(count, rng)])[:count]
 
     def _learned(self, count: int, rng: np.random.Generator) -> Array:
@@ -144,6 +160,10 @@ class Joint(Target):
         values = self._guess(names, count, rng) if self._guess and names and count else {}
         if not values:
             return np.zeros((0, self.size))
+        sites = self.runner.task.sites  # the network may have drawn room for more members
+        values = {
+            name: column[:, *map(slice, sites[name].shape)] for name, column in values.items()
+        }
         points = self._located(len(values[names[0]]), values, rng)
         return points[np.isfinite(points).all(1)]
 
@@ -165,6 +185,7 @@ class Joint(Target):
         if not np.isfinite(moved).all() or explained.mean() > 1 - NEGLIGIBLE_CHANGE:
             return self, points
         changed = copy.copy(self)
+        vars(changed).pop("_data", None)
         changed._centring = self._centring.copy()
         changed._centring[:, chosen] = fitted
         return changed, moved
@@ -198,7 +219,9 @@ class Joint(Target):
         """The sites in `names` at each point, or else from the prior; and which runs succeeded."""
         values: Mapping[Name, Array] = {}
         if self.in_jax and self.unknowns.labels and points is not None:
-            values = self._compiled.draw_labels(self._data, points, rng, self.runner.check)
+            drawn = self._compiled.draw_labels(self._data, points, rng, self.runner.check)
+            shapes = {name: self.runner.task.sites[name].shape for name in drawn}
+            values = {name: drawn[name][:, *map(slice, shapes[name])] for name in drawn}
         wanted, given = self.completion(names, values)
         run, task = self._run(count, points, values), self.runner.task
         keep = [name for name in names if task.sites[name].index in wanted]
@@ -208,10 +231,8 @@ class Joint(Target):
                 lambda rows: Completer(rows, run), run.totals, wanted, given, rng, keep
             )
         for name in names:
-            if name not in columns and name in self._columns:
-                columns[name] = np.broadcast_to(
-                    self._columns[name], (count, *task.sites[name].shape)
-                )
+            if name not in columns and (column := self._observed.values.get(name)) is not None:
+                columns[name] = np.broadcast_to(column, (count, *task.sites[name].shape))
         return columns, run.totals > -np.inf
 
     def completion(
@@ -222,7 +243,7 @@ class Joint(Target):
         given = {
             index
             for index, role in self.unknowns.roles.items()
-            if role.whole and (role.observed or role.site.name in values)
+            if role.all_seen or (role.all_free and role.site.name in values)
         }
         guards = set(range(terms.own, len(terms.sites))) - self.unknowns.guards.keys()
         return {sites[name].index for name in names} - given | guards, given
@@ -238,18 +259,18 @@ class Joint(Target):
         return compiled
 
     @functools.cached_property
-    def _on_device(self) -> "Data":
-        return self._compiled.data(self.unknowns, self._columns, self._centring.ravel())
+    def _packed(self) -> Data:
+        return self._compiled.data(self.runner.terms, self.unknowns, self._observed)
 
-    @property
-    def _data(self) -> "Data":
-        return self._on_device._replace(centring=self._centring.ravel())
+    @functools.cached_property
+    def _data(self) -> Data:
+        return self._packed.with_centring(self._centring)
 
     def _run(
         self, count: int, points: Array | None, values: Mapping[Name, Array] | None = None
     ) -> Run:
         return Run(
-            self.unknowns, self._columns, points, self._centring, np.zeros(count), values or {}
+            self.unknowns, self._observed, points, self._centring, np.zeros(count), values or {}
         )
 
     def _located(self, count: int, values: Mapping[Name, Array], rng: np.random.Generator) -> Array:
@@ -264,6 +285,6 @@ class Joint(Target):
     ) -> None:
         """Run the sites that have coordinates."""
         wanted = [role.site.index for role in self._with_coordinates]
-        given = [i for i, role in self.unknowns.roles.items() if role.whole and role.observed]
+        given = [i for i, role in self.unknowns.roles.items() if role.all_seen]
         if wanted:
             self.runner.run(interpret, run.totals, wanted, given, rng, exploring=True)

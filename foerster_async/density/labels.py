@@ -13,8 +13,8 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Node, outline
 from foerster_async.density.factorization import Factorization, parameter_axes
+from foerster_async.density.roles import Role, Unknowns
 from foerster_async.density.transforms import Transform
-from foerster_async.density.unknowns import Role, Unknowns
 from foerster_async.model.distributions import Categorical
 from foerster_async.model.distributions.log_odds import LogOdds
 from foerster_async.model.supports import Array, Shape
@@ -98,10 +98,10 @@ def _is_never_zero(terms: Factorization, index: int, reads: Mapping[Node, Array]
         if not np.all((node.shadow > 0) & (node.shadow < highest)):
             return False
         if node in reads and node not in seen:
-            if node.operation.name not in _LOOKED_UP:
+            if not node.carry and node.operation.name not in _LOOKED_UP:
                 return False
             seen.add(node)
-            stack += node.inputs[_LOOKED_UP[node.operation.name]]
+            stack += node.carry or node.inputs[_LOOKED_UP[node.operation.name]]
     return True
 
 
@@ -110,20 +110,41 @@ def _read_by_nodes(
 ) -> dict[Node, Array]:
     """For each element, along a last axis, the first and the last label that it reads.
 
-    Before that is an axis of trials, which has length one outside a `repeat`.
+    Before that is one axis for the members of all its plates. A scan's state reads what its next
+    value read a step before, so with states this takes several passes.
     """
     reads: dict[Node, Array] = {}
-    for node in nodes:
-        shape = (*node.shape, max(node.trials, 1))
-        rule = None if node.site is None else terms.rules[node.site]
-        if node.site is not None and node.site in numbers:
-            own = numbers[node.site].reshape(shape[-1], *node.shape)
-            reads[node] = np.stack([np.moveaxis(own, 0, -1)] * 2, -1)
-        elif isinstance(rule, Node) and rule in reads:
-            reads[node] = np.broadcast_to(reads[rule], (*shape, 2))
-        elif any(source in reads for source in node.inputs):
-            reads[node] = _through(node, reads, shape)
-    return reads
+    states = [node for node in nodes if node.carry]
+    for _ in range(len(states) + 2):
+        for node in nodes:
+            rule = None if node.site is None else terms.rules[node.site]
+            if node.site is not None and node.site in numbers:
+                own = numbers[node.site].reshape(node.members, *node.shape)
+                reads[node] = np.stack([np.moveaxis(own, 0, -1)] * 2, -1)
+            elif isinstance(rule, Node) and rule in reads:
+                reads[node] = _for_members(reads, rule, node.members)
+            elif any(source in reads for source in node.inputs):
+                reads[node] = _through(node, reads, (*node.shape, node.members))
+        shifted = {
+            n: _shifted(n, reads) for n in states if not reads.keys().isdisjoint(n.carry or ())
+        }
+        if all(node in reads and (reads[node] == new).all() for node, new in shifted.items()):
+            return reads
+        reads |= shifted
+    raise _Entangled  # the state remembers a label for many steps
+
+
+def _for_members(reads: Mapping[Node, Array], node: Node, members: int) -> Array:
+    """A node's reads, repeated for the `members` of plates that lie inside its own."""
+    own = reads.get(node, np.full((*node.shape, node.members, 2), -1))
+    return np.repeat(own, members // node.members, -2)
+
+
+def _shifted(state: Node, reads: Mapping[Node, Array]) -> Array:
+    assert state.carry
+    shape = (*state.shape, -1, state.lengths[-1], 2)
+    start, later = (_for_members(reads, n, state.members).reshape(shape) for n in state.carry)
+    return np.concatenate([start[..., :1, :], later[..., :-1, :]], -2).reshape(*state.shape, -1, 2)
 
 
 def _read_by_terms(
@@ -140,7 +161,7 @@ def _read_by_terms(
         site, role, rule = terms.sites[index], unknowns.roles.get(index), terms.rules[index]
         events = site.shape[: len(site.shape) - (role.event_axes if role else 0)]
         parts = [
-            _by_event(reads[source], axes, events, bool(site.trials))
+            _by_event(reads[source], axes, events, source.lengths)
             for source, axes in zip(outline(rule)[1], parameter_axes(rule), strict=True)
             if source in reads
         ]
@@ -156,7 +177,7 @@ def _read_by_terms(
 def _moves_with_labels(terms: Factorization, role: Role, reads: Mapping[Node, Array]) -> bool:
     """Whether the value at given coordinates does, for a site whose parameters read labels."""
     law = terms.law(role.site.index)
-    if not role.free.any() or role.partial:
+    if not role.free.any() or role.direct:
         return False
     if role.transform is Transform.NOISE or law is None or law.template is None:
         return True
@@ -166,7 +187,10 @@ def _moves_with_labels(terms: Factorization, role: Role, reads: Mapping[Node, Ar
 def _through(node: Node, reads: Mapping[Node, Array], shape: Shape) -> Array:
     """What each element of an operation's result reads."""
     name, options = node.operation.name, node.operation.options
-    inputs = [reads.get(n, np.full((*n.shape, 1, 2), -1)) for n in node.inputs]
+    inputs = [
+        _for_members(reads, n, node.members) if n in reads else np.full((*n.shape, 1, 2), -1)
+        for n in node.inputs
+    ]
     if name in ("select", "assemble"):
         operation = node.operation
         if name == "assemble":
@@ -185,12 +209,11 @@ def _through(node: Node, reads: Mapping[Node, Array], shape: Shape) -> Array:
     return _union(np.concatenate([np.broadcast_to(each, (*shape, 2)) for each in inputs], -1))
 
 
-def _by_event(reads: Array, own_axes: int, events: Shape, in_trials: bool) -> Array:
+def _by_event(reads: Array, own_axes: int, events: Shape, lengths: Shape) -> Array:
     """A parameter's reads, in the shape of its site's events."""
     reads = np.moveaxis(_over(reads, range(reads.ndim - 2 - own_axes, reads.ndim - 2)), -2, 0)
-    if in_trials:
-        reads = reads.reshape(len(reads), *[1] * (len(events) + 1 - reads.ndim), *reads.shape[1:])
-    return np.broadcast_to(reads if in_trials else reads[0], (*events, 2))
+    padding = [1] * (len(events) + 2 - len(lengths) - reads.ndim)
+    return np.broadcast_to(reads.reshape(*lengths, *padding, *reads.shape[1:]), (*events, 2))
 
 
 def _over(reads: Array, axes: Sequence[int]) -> Array:

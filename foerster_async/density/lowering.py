@@ -1,55 +1,54 @@
-"""Writes the joint density as steps for JAX: the program's operations, and two for each site."""
+"""Writes the joint density as steps for JAX: the program's operations, and a few for each site."""
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.compiler.expressions import Choice, Law, Node, laws, outline
-from foerster_async.density import jax_operations, jax_sites
+from foerster_async.compiler.expressions import Choice, Law, Node, ancestry, laws, outline
+from foerster_async.density import jax_operations, jax_sites, recurrences
 from foerster_async.density.centring import Centring
-from foerster_async.density.execution import Kind
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.gradients import is_linear, is_singular
 from foerster_async.density.labels import Chain
-from foerster_async.density.rolling import Step
+from foerster_async.density.packing import FREE, HIGH, LOW, SEEN, VALUES, Packing, positions
+from foerster_async.density.roles import Role, Unknowns
+from foerster_async.density.steps import Kind, Steps, rearranged
 from foerster_async.density.terms import Form, Inputs
 from foerster_async.density.transforms import Transform
-from foerster_async.density.unknowns import Role, Unknowns
 from foerster_async.model.distributions.log_odds import LogOdds
 from foerster_async.model.distributions.univariate import Continuous
 from foerster_async.model.supports import Array, Shape
 
-POINTS, CENTRING, DATA, SEEN, SETTING = range(5)
-"""The first values. `DATA` and `SEEN` hold the sites in `Lowering.offsets`, end to end."""
+POINTS, CENTRING, NUMBERS, MASKS, SETTING = range(5)
+"""The first values: the coordinates, three fields of `Data`, and the labels' setting."""
 REAL, FLAG, WHOLE = np.dtype(float), np.dtype(bool), np.dtype(int)
 
 
-class Lowering:
-    """Values are numbered, and each has a `Kind`."""
+class Lowering(Steps):
+    """The steps of one padded model, with the values that hold its terms."""
 
     def __init__(
         self,
         terms: Factorization,
         unknowns: Unknowns,
+        packing: Packing,
         order: Sequence[Node | int],
         chain: Chain | None,
     ) -> None:
         """`order` has the nodes and sites that the density needs, as the program made them."""
-        self._terms, self._unknowns, self._chain = terms, unknowns, chain
-        self.offsets: dict[int, int] = {}
-        observed, total = [i for i, role in unknowns.roles.items() if role.observed], 0
-        for index in (*observed, *unknowns.guards):
-            self.offsets[index], total = total, total + math.prod(terms.sites[index].shape)
-        coordinates = Kind((unknowns.size,), REAL)
-        colours = Kind((chain.colours if chain else 1,), WHOLE)
-        centring = Kind((len(Centring._fields) * unknowns.size,), REAL)
-        self.kinds = [coordinates, centring, Kind((total,), REAL), Kind((total,), FLAG), colours]
-        self.constants: dict[int, Array] = {}
-        self.steps: list[Step] = []
+        super().__init__(
+            [
+                Kind((unknowns.size,), REAL),
+                Kind((len(Centring._fields) * unknowns.size,), REAL),
+                Kind((packing.number_count,), REAL),
+                Kind((packing.mask_count,), FLAG),
+                Kind((chain.colours if chain else 1,), WHOLE),
+            ]
+        )
+        self._terms, self._unknowns, self._packing, self._chain = terms, unknowns, packing, chain
         self.totals: list[int] = []
         """The terms that read no labels, each summed."""
         self.tables: dict[int, int] = {}
@@ -60,8 +59,11 @@ class Lowering:
         """The values that may be infinite or NaN, or have such a slope."""
         self._label_numbers: dict[Any, int] = {}
         self._functions: dict[Hashable, Any] = {}
-        self._keys: dict[Hashable, int] = {}
         self._lower(order)
+
+    @property
+    def results(self) -> list[int]:
+        return [*self.totals, *self.tables.values()]
 
     def _lower(self, order: Sequence[Node | int]) -> None:
         outputs: dict[Node, list[Node]] = {}
@@ -72,32 +74,29 @@ class Lowering:
             if isinstance(item, int):
                 self._site(item)
             elif item.constant:
-                self._of_node[item] = self._constant(self._numeric(item.shadow))
-                if is_singular(item):
-                    self._singular.add(self._of_node[item])
+                self._define(item, self.constant(self._numeric(item.shadow)), is_singular(item))
             elif item.site is not None:
                 self._of_node[item] = self._of_site[item.site]
+            elif item.carry:
+                sources = (n for n in ancestry(item.carry) or () if n.inputs or n.constant)
+                self._define(item, self.new(self._kind(item)), any(map(is_singular, sources)))
             elif item.operation.name in ("select", "assemble"):
                 self._rearrangement(item)
             elif item not in self._of_node:
                 self._operation(item, outputs.get(item, ()))
+        if shifts := [self._shift(item) for item in order if isinstance(item, Node) and item.carry]:
+            self.steps = recurrences.in_order(self.steps, shifts, self.kinds, self.results)
 
-    def _new(self, kind: Kind) -> int:
-        self.kinds.append(kind)
-        return len(self.kinds) - 1
+    def _define(self, node: Node, value: int, singular: bool) -> None:
+        self._of_node[node] = value
+        if singular:
+            self._singular.add(value)
 
-    def _constant(self, array: Array) -> int:
-        value = self._new(Kind(array.shape, array.dtype))
-        self.constants[value] = array[..., None]
-        return value
-
-    def _step(
-        self, key: Hashable, inputs: Sequence[int], kinds: Sequence[Kind], **how: Any
-    ) -> list[int]:
-        key = key, tuple(self.kinds[value] for value in inputs), tuple(kinds)
-        outputs = [self._new(kind) for kind in kinds]
-        self.steps.append(Step(self._keys.setdefault(key, len(self._keys)), inputs, outputs, **how))
-        return outputs
+    def _shift(self, state: Node) -> Any:
+        assert state.carry
+        start = self.for_each_member(self._of_node[state.carry.start], state.lengths[:-1])
+        following = self.for_each_member(self._of_node[state.carry.next], state.lengths)
+        return recurrences.shift(self.kinds, start, following, self._of_node[state])
 
     def _numeric(self, value: Any) -> Array:
         """Labels that are not numbers are only ever compared, so each gets a number."""
@@ -116,21 +115,19 @@ class Lowering:
             assert node.operation.apply
             with np.errstate(all="ignore"):
                 dtype = node.operation.apply(*(each[..., None] for each in examples)).dtype
-        return Kind((node.trials, *node.shape) if node.trials else node.shape, dtype)
+        return Kind((*node.lengths, *node.shape), dtype, len(node.plates))
 
     def _rearrangement(self, node: Node) -> None:
         inputs = [self._of_node[source] for source in node.inputs]
-        in_trials = [bool(source.trials) for source in node.inputs]
-        positions = node.operation.options.get("positions")
+        places = node.operation.options.get("positions")
         singular = not self._singular.isdisjoint(inputs)
-        if positions is None:
-            fixed, positions = node.operation.options["fixed"], jax_operations.assembled_from(node)
-            inputs, in_trials = [*inputs, self._constant(fixed)], [*in_trials, False]
+        if places is None:
+            fixed, places = node.operation.options["fixed"], jax_operations.assembled_from(node)
+            inputs.append(self.constant(fixed))
             singular |= not np.isfinite(fixed).all()
-        moves = functools.partial(jax_operations.moved, positions, in_trials, node.trials)
-        key = node.operation.key, tuple(in_trials)
-        (self._of_node[node],) = made = self._step(key, inputs, [self._kind(node)], moves=moves)
-        self._singular.update(made if singular else ())
+        moves = functools.partial(rearranged, places, [self.kinds[v].depth for v in inputs])
+        (made,) = self.add(node.operation.key, inputs, [self._kind(node)], moves=moves)
+        self._define(node, made, singular)
 
     def _operation(self, node: Node, outputs: Sequence[Node]) -> None:
         """`outputs` are the results that are used of a step of the user's own JAX code."""
@@ -140,48 +137,44 @@ class Lowering:
         singular = real and (is_singular(node) or not self._singular.isdisjoint(inputs))
         guarded = singular and not is_linear(node)
         operations = tuple(each.operation.key for each in (node, *outputs))
-        key = operations, tuple(bool(n.trials) for n in node.inputs), guarded, kinds[0].dtype
+        key = operations, tuple(len(n.plates) for n in node.inputs), guarded, kinds[0].dtype
         if key not in self._functions:
             dtype = kinds[0].dtype
             self._functions[key] = jax_operations.function_of(node, dtype, outputs, guarded)
         function, elementwise = self._functions[key], node.operation.elementwise
-        made = self._step(key, inputs, kinds, function=function, broadcasts=elementwise)
-        self._of_node.update(zip(outputs or [node], made, strict=True))
-        self._singular.update(made if singular else ())
+        made = self.add(key, inputs, kinds, function=function, broadcasts=elementwise)
+        for each, value in zip(outputs or [node], made, strict=True):
+            self._define(each, value, singular)
 
-    def _view(self, source: int, positions: Array) -> int:
-        kind = Kind(positions.shape, self.kinds[source].dtype)
-        moves = functools.partial(jax_operations.moved, positions, [False], 0)
-        return self._step(object(), [source], [kind], moves=moves)[0]
+    def _site_kind(self, index: int, dtype: Any) -> Kind:
+        site = self._terms.sites[index]
+        return Kind(site.shape, dtype, len(site.plates))
 
-    def _part(self, source: int, index: int) -> int:
-        """A site's part of `DATA` or of `SEEN`."""
-        shape = self._terms.sites[index].shape
-        positions = self.offsets[index] + np.arange(math.prod(shape))
-        return self._view(source, positions.reshape(shape))
+    def _part(self, part: str, index: int) -> int:
+        """A part of a site, from `Data`."""
+        packing, depth = self._packing, len(self._terms.sites[index].plates)
+        if part in (SEEN, FREE):
+            return self.view(MASKS, positions(packing.masks[part, index]), depth)
+        return self.view(NUMBERS, positions(packing.numbers[part, index]), depth)
 
     def _site(self, index: int) -> None:
         if index in self._unknowns.inputs:
-            self._of_site[index] = self._from_data(index, self._part(DATA, index))
+            self._of_site[index] = self._from_data(index, self._part(VALUES, index))
             return
         site, rule = self._terms.sites[index], self._terms.rules[index]
         if not isinstance(rule, Node):
             self._random(self._unknowns.roles[index], rule)
             return
-        value = self._of_node[rule]
-        if site.trials and not rule.trials:
-            spread = functools.partial(np.broadcast_to, shape=site.shape)
-            kind = Kind(site.shape, self.kinds[value].dtype)
-            (value,) = self._step("for each trial", [value], [kind], moves=spread)
-            self._singular.update([value] if self._of_node[rule] in self._singular else ())
-        self._of_site[index] = value
+        self._of_site[index] = value = self.for_each_member(self._of_node[rule], site.lengths)
+        if self._of_node[rule] in self._singular:
+            self._singular.add(value)
         if index in self._unknowns.guards:
             inputs = [value, self._part(SEEN, index)]
             self._term(index, "guard", inputs, site.shape, jax_sites.guard_term)
 
     def _random(self, role: Role, rule: Law | Choice) -> None:
-        index, shape = role.site.index, role.site.shape
-        transform = None if role.partial or role.columns is None else role.transform
+        index = role.site.index
+        transform = None if role.direct or role.columns is None else role.transform
         given = self._inputs(role, transform)
         others = [value for value in given if value is not None]
         functions = jax_sites.SiteFunctions(
@@ -191,16 +184,20 @@ class Lowering:
             tuple(value is not None for value in given),
             self._needs_guard(role, rule),
         )
-        inputs = [*(self._of_node[node] for node in functions.parameters), *others]
-        self._term(index, functions.key, inputs, functions.events, functions.term)
+        parameters = [self._of_node[node] for node in functions.parameters]
+        names = list(rule.parameters) if isinstance(rule, Law) else []
+        if index in self._packing.priors:
+            places = (self._packing.numbers[name, index] for name in names)
+            parameters = [self.view(NUMBERS, positions(place)) for place in places]
+        self._term(index, functions.key, [*parameters, *others], functions.events, functions.term)
         if not transform:
             self._of_site[index] = self._from_data(index, given.known)
-        elif transform is Transform.IDENTITY and role.whole:
+        elif transform is Transform.IDENTITY and not role.observed:
             self._of_site[index] = given.point
         else:
-            inputs = [*(self._of_node[n] for n in functions.value_parameters.values()), *others]
-            key, kinds = ("value", functions.key), [Kind(shape, REAL)]
-            (self._of_site[index],) = self._step(
+            inputs = [*(parameters[names.index(n)] for n in functions.value_parameters), *others]
+            key, kinds = ("value", functions.key), [self._site_kind(index, REAL)]
+            (self._of_site[index],) = self.add(
                 key, inputs, kinds, function=functions.value, broadcasts=True
             )
 
@@ -213,55 +210,73 @@ class Lowering:
             return not role.event_axes and not all(node.constant for node in parameters)
         masked = not role.whole or bool(self._chain and role.site.index in self._chain.terms)
         singular = any(self._of_node[node] in self._singular for node in rule.parameters.values())
-        return masked and (any(template.bounds) or (singular and not role.whole))
+        risky = any(template.bounds) or role.censoring is not None
+        return masked and (risky or (singular and not role.whole))
 
     def _inputs(self, role: Role, transform: Transform | None) -> Inputs:
+        index, depth = role.site.index, len(role.site.plates)
         known, counted = self._known(role)
-        point = free = None
-        centring: list[int | None] = [None] * len(Centring._fields)
-        if transform:
-            assert role.columns is not None
-            point = self._view(POINTS, role.columns)
-            if transform is Transform.RECENTRED:
-                starts = self._unknowns.size * np.arange(len(centring))
-                centring = [self._view(CENTRING, start + role.columns) for start in starts]
-            free = None if role.whole else self._constant(role.free)
         if role.whole:
             counted = None
         elif counted is None:
-            counted = self._constant(np.zeros(role.site.shape, bool))
-        return Inputs(point, *centring, free, known, counted)
+            counted = self.constant(np.zeros(role.site.shape, bool), depth)
+        given = Inputs(known=known, counted=counted)
+        if role.censoring and not role.direct:
+            given = given._replace(low=self._part(LOW, index), high=self._part(HIGH, index))
+        if transform:
+            assert role.columns is not None
+            point = self.view(POINTS, role.columns, depth)
+            given = given._replace(point=point, free=None if role.whole else self._free(role))
+            if transform is Transform.RECENTRED:
+                starts = self._unknowns.size * np.arange(len(Centring._fields))
+                offset, tracking, sd = (
+                    self.view(CENTRING, s + role.columns, depth) for s in starts
+                )
+                given = given._replace(offset=offset, tracking=tracking, pseudo_sd=sd)
+        return given
+
+    def _free(self, role: Role) -> int:
+        if (FREE, role.site.index) in self._packing.masks:
+            return self._part(FREE, role.site.index)
+        return self.constant(role.free, len(role.site.plates))
 
     def _known(self, role: Role) -> tuple[int | None, int | None]:
         """The values that are set outright, with labels as their codes, and where they count."""
-        index, shape = role.site.index, role.site.shape
+        index = role.site.index
         data = seen = None
         if role.observed:
-            data, seen = self._part(DATA, index), self._part(SEEN, index)
-        if role.partial:
-            assert role.columns is not None
-            unknown = self._view(POINTS, role.columns)
-        elif self._chain and index in self._chain.places:
-            unknown = self._labels(index, self._chain)
-        else:
+            data, seen = self._part(VALUES, index), self._part(SEEN, index)
+        if not role.direct and not (self._chain and index in self._chain.places):
             return data, seen
-        free = self._constant(role.free)
+        free = self._free(role)
+        unknown = self._directly(role, free) if role.direct else self._labels(index)
         if data is None or seen is None:
             return unknown, free
-        kinds = [Kind(shape, REAL), Kind(shape, FLAG)]
-        known, counted = self._step("fill", [data, seen, unknown, free], kinds, function=_filled)
+        kinds = [self._site_kind(index, REAL), self._site_kind(index, FLAG)]
+        known, counted = self.add("fill", [data, seen, unknown, free], kinds, function=_filled)
         return known, counted
 
-    def _labels(self, index: int, chain: Chain) -> int:
+    def _directly(self, role: Role, free: int) -> int:
+        """The values of a `direct` role's unknowns."""
+        assert role.columns is not None
+        index, point = role.site.index, self.view(POINTS, role.columns, len(role.site.plates))
+        if not role.censoring:
+            return point
+        inputs = [point, self._part(LOW, index), self._part(HIGH, index), free]
+        kinds = [self._site_kind(index, REAL), Kind((), REAL)]
+        value, log_slope = self.add("confine", inputs, kinds, function=jax_sites.confine)
+        self.totals.append(log_slope)
+        return value
+
+    def _labels(self, index: int) -> int:
         """A site's codes under the current setting of the colours."""
-        shape, support = self._terms.sites[index].shape, self._terms.labels(index)
-        assert support
-        colours = np.zeros((1,) * len(shape), int)
+        kind, support, chain = self._site_kind(index, REAL), self._terms.labels(index), self._chain
+        assert support and chain
+        colours = np.zeros((1,) * len(kind.shape), int)
         if chain.linked:
             colours = np.asarray(np.maximum(chain.places[index], 0) % 2)
-        inputs = [self._view(SETTING, colours), self._constant(np.array(len(support.values) - 1))]
-        kinds = [Kind(shape, REAL)]
-        return self._step("label", inputs, kinds, function=_at_most, broadcasts=True)[0]
+        inputs = [self.view(SETTING, colours), self.constant(np.array(len(support.values) - 1))]
+        return self.add("label", inputs, [kind], function=_at_most, broadcasts=True)[0]
 
     def _from_data(self, index: int, known: int) -> int:
         """A site's value in its own type, from real numbers or the codes of its labels."""
@@ -279,15 +294,15 @@ class Lowering:
             return [codes if table is None else jnp.asarray(table)[codes.astype(int)]]
 
         key = "from data", None if table is None else table.tobytes()
-        kind = Kind(terms.sites[index].shape, dtype)
-        return self._step(key, [known], [kind], function=value, broadcasts=True)[0]
+        kind = self._site_kind(index, dtype)
+        return self.add(key, [known], [kind], function=value, broadcasts=True)[0]
 
     def _term(
         self, index: int, key: Hashable, inputs: list[int], events: Shape, term_of: Any
     ) -> None:
         reads_labels = bool(self._chain and index in self._chain.terms)
         finish = jax_sites.by_event if reads_labels else jax_sites.summed
-        (value,) = self._step(
+        (value,) = self.add(
             (key, reads_labels),
             inputs,
             [Kind(events if reads_labels else (), REAL)],

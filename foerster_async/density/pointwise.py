@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows, Site
+from foerster_async.density.censoring import has_mass
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.runs import Runner
 from foerster_async.density.terms import Form, Inputs, value_and_term
@@ -25,23 +26,39 @@ def scorable(terms: Factorization, known: Collection[Name]) -> list[Site]:
 
 
 def site_terms(
-    runner: Runner, sites: Collection[Site], columns: Mapping[Name, Array]
+    runner: Runner,
+    sites: Collection[Site],
+    columns: Mapping[Name, Array],
+    bounds: Mapping[Name, tuple[Array, Array]] | None = None,
 ) -> dict[Name, Array]:
-    """(rows, events) log densities of `scorable` sites. What is impossible has -inf."""
+    """(rows, *events) log densities of `scorable` sites. What is impossible has -inf.
+
+    An element with an interval in `bounds`, which are those of a table of one row, gets the log of
+    that interval's mass, if its distribution has a CDF.
+    """
     wanted = {site.index for site in sites}
     given = {site.index for name in columns if (site := runner.task.sites[name]).random} - wanted
     rows = len(next(iter(columns.values())))
-    found: dict[Name, Array] = {}
-    runner.run(lambda part: _Terms(part, columns, rows, found), np.zeros(rows), wanted, given)
+    found = {}
+    for site in sites:
+        axes = len(runner.terms.examples[site.index].event_shape)
+        found[site.name] = np.full((rows, *site.shape[: len(site.shape) - axes]), -np.inf)
+    runner.run(
+        lambda part: _Terms(part, columns, bounds or {}, found), np.zeros(rows), wanted, given
+    )
     return found
 
 
 class _Terms(Interpreter):
     def __init__(
-        self, rows: Rows, given: Mapping[Name, Array], count: int, found: dict[Name, Array]
+        self,
+        rows: Rows,
+        given: Mapping[Name, Array],
+        bounds: Mapping[Name, tuple[Array, Array]],
+        found: dict[Name, Array],
     ) -> None:
         super().__init__(rows, given)
-        self._count = count
+        self._bounds = bounds
         self._found = found
 
     def deterministic(self, site: Site, value: Array) -> Array:
@@ -49,14 +66,11 @@ class _Terms(Interpreter):
 
     def sample(self, site: Site, distribution: Distribution, noise: Array) -> Array:
         axes, value = len(distribution.event_shape), self.select(self.given[site.name])
-        _, term, possible = value_and_term(
-            arrays,
-            Form(None, True, True, axes),
-            distribution,
-            Inputs(None, None, None, None, None, value, None),
-        )
-        if site.name not in self._found:
-            events = site.shape[: len(site.shape) - axes]
-            self._found[site.name] = np.full((self._count, *events), -np.inf)
-        self._found[site.name][self.rows] = np.where(possible & ~np.isnan(term), term, -np.inf)
+        form = Form(None, True, True, axes)
+        _, term, possible = value_and_term(arrays, form, distribution, Inputs(known=value))
+        if site.name in self._bounds and not axes and has_mass(distribution):
+            low, high = (bound[0][self.part] for bound in self._bounds[site.name])
+            if (mass := distribution.log_mass(arrays, low, high)) is not None:
+                term = np.where(np.isfinite(low) | np.isfinite(high), mass, term)
+        self._found[site.name][self.index] = np.where(possible & ~np.isnan(term), term, -np.inf)
         return value

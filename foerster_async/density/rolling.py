@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from foerster_async.density.steps import Step
+
 SHALLOW, WIDE = 16, 8
 FEWEST_REPEATS, FEWEST_STEPS, LONGEST_LAG = 4, 24, 8
 PERIODS_TRIED, MATCHED = 64, 4
@@ -18,21 +20,7 @@ LONG, PERIODS_FIRST = 300, (32, 256)
 """If the steps are still this many, loops up to these periods are rolled up before any others."""
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """Values are numbered. Steps with equal keys do the same to inputs of the same shapes."""
-
-    key: Hashable
-    inputs: Sequence[int]
-    outputs: Sequence[int]
-    function: Callable[..., Sequence[Any]] | None = None
-    moves: Callable[..., Any] | None = None
-    """In place of a function, for a step that only rearranges elements: how it does so."""
-    broadcasts: bool = False
-    """The function takes inputs whose axes have length one where they do not vary."""
-
-
-class Carry(NamedTuple):
+class Lagged(NamedTuple):
     """An input that is an output of the body, so many repeats ago. Zero is the same repeat."""
 
     step: int
@@ -46,7 +34,7 @@ class Loop(Step):
 
     body: Sequence[Step]
     repeats: int
-    carries: dict[tuple[int, int], Carry]
+    carries: dict[tuple[int, int], Lagged]
     """By step and input."""
     outer: dict[tuple[int, int], int]
     """By step and input: how many of the loop's inputs feed it. One for each repeat, or one for
@@ -99,7 +87,9 @@ def length(groups: Iterable[Sequence[Step]]) -> int:
     """How many steps JAX has to compile."""
     steps = (s for group in groups for s in (group if len(group) < FEWEST_REPEATS else group[:1]))
     return sum(
-        length([inner] for inner in step.body) if isinstance(step, Loop) else step.moves is None
+        length([inner] for inner in step.body)
+        if isinstance(step, Loop)
+        else step.length * (step.moves is None)
         for step in steps
     )
 
@@ -125,7 +115,7 @@ def _rolled(steps: list[Step], needed: set[int], longest: int) -> list[Step]:
 
     rolled, start = [], 0
     while start < len(steps):
-        best: tuple[int, int, dict[tuple[int, int], Carry]] = 1, 1, {}
+        best: tuple[int, int, dict[tuple[int, int], Lagged]] = 1, 1, {}
         twin = start
         for _ in range(PERIODS_TRIED):
             twin = following[twin]
@@ -148,9 +138,9 @@ def _rolled(steps: list[Step], needed: set[int], longest: int) -> list[Step]:
 
 def _repeats(
     steps: list[Step], keys: Any, made: dict[int, tuple[int, int]], start: int, period: int
-) -> tuple[int, dict[tuple[int, int], Carry]]:
+) -> tuple[int, dict[tuple[int, int], Lagged]]:
     """How often the steps from `start` on repeat with the same wiring, and that wiring."""
-    body, carries = keys[start : start + period], dict[tuple[int, int], Carry]()
+    body, carries = keys[start : start + period], dict[tuple[int, int], Lagged]()
     if not (keys[start : start + FEWEST_REPEATS * period].reshape(-1, period) == body).all():
         return 1, carries
     for repeat, first in enumerate(range(start, len(steps) - period + 1, period)):
@@ -162,7 +152,7 @@ def _repeats(
                 source, output = made.get(value, (-1, 0))
                 if source >= start:
                     earlier, position = divmod(source - start, period)
-                    found[j, slot] = Carry(position, output, repeat - earlier)
+                    found[j, slot] = Lagged(position, output, repeat - earlier)
         fresh = found.keys() - carries.keys()
         steady = carries.items() <= found.items()
         if not steady or any(found[place].lag != repeat or repeat > LONGEST_LAG for place in fresh):
@@ -174,7 +164,7 @@ def _repeats(
 def _loop(
     run: list[Step],
     period: int,
-    carries: dict[tuple[int, int], Carry],
+    carries: dict[tuple[int, int], Lagged],
     last_use: dict[int, int],
     stop: int,
 ) -> Loop:

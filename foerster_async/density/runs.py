@@ -1,23 +1,23 @@
 """Runs some sites of a simulator under an interpreter: in batches if it can, else row by row."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.interpreter import Interpreter, Rows
+from foerster_async.compiler.interpreter import Interpreter, Rows, Site
 from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.task import Task
-from foerster_async.density.factorization import Factorization
+from foerster_async.density.factorization import Factorization, with_noise_of
 from foerster_async.errors import FoersterError, SimulationError
+from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.simulation.replay import Part, as_column, join
-from foerster_async.simulation.row_loop import each_row
-from foerster_async.simulation.rows import Row
+from foerster_async.simulation.replay import Part, Replay, join
 from foerster_async.simulation.seeding import Seeding
 
 ROWS_AT_ONCE = 64
@@ -25,6 +25,8 @@ ROWS_AT_ONCE = 64
 
 @dataclass
 class Runner:
+    """Runs one task, resized to the observation, for one call."""
+
     task: Task
     terms: Factorization
     job: Job
@@ -58,22 +60,24 @@ class Runner:
             self.check()
             rows = slice(start, min(start + size, count))
             if plan is None:
-                noise = self._noise(rows.stop - start, rng)
-                pieces += self._rows(interpret, totals, rows, noise, wanted, keep, exploring)
+                pieces += self._rows(interpret, totals, rows, rng, wanted, keep, exploring)
             else:
                 pieces += self._batch(plan, interpret, totals, rows, rng, keep)
         totals[np.isnan(totals)] = -np.inf
         if not keep or not pieces:
             return {}
-        whole = len(pieces) > 1 or pieces[0][0] != slice(0, count)
-        return join(count, [*pieces, pieces[0]] if whole else pieces)
+        whole = (
+            len(pieces) == 1 and isinstance(pieces[0][0], slice) and pieces[0][0] == slice(0, count)
+        )
+        return join(count, pieces if whole else [*pieces, pieces[0]])
 
     def _user_settings(self) -> contextlib.AbstractContextManager[Any]:
         """The user's own JAX steps run as they do in a simulation. Nothing else needs them."""
         return self.job.settings.applied() if self.terms.runs_jax else contextlib.nullcontext()
 
     def _noise(self, count: int, rng: np.random.Generator | None) -> Array:
-        shape = count, self.task.noise_width
+        widths = (self.terms.sites[index].noise_stop for index in self.terms.priors)
+        shape = count, max([self.task.noise_width, *widths])
         return np.broadcast_to(0.0, shape) if rng is None else rng.standard_normal(shape)
 
     def _batch(
@@ -109,34 +113,29 @@ class Runner:
         interpret: Callable[[Rows], Interpreter],
         totals: Array,
         rows: slice,
-        noise: Array,
+        rng: np.random.Generator | None,
         wanted: Collection[int],
         keep: Sequence[Name],
         exploring: bool,
     ) -> list[Part]:
-        task = self.task
-        last = task.ordered_sites[min(max(wanted), self.terms.own - 1)].name
+        last = self.task.ordered_sites[min(max(wanted), self.terms.own - 1)].name
+        noise, priors = self._noise(rows.stop - rows.start, rng), self.terms.priors
+        rngs = rng.spawn(len(noise)) if rng and priors else [None] * len(noise)
 
-        async def run_row(index: int, has_loop: bool) -> Mapping[Name, Any] | None:
-            if not has_loop:
-                self.check()
-            row = Row(task, self.seeding, index, noise[index - rows.start])
-            try:
-                await row.run(has_loop, interpret(index), last)
-            except Exception as error:
-                if not self._forgives(error, exploring):
-                    raise
-                totals[index] = -np.inf
-            return {name: row.values[name] for name in keep} if totals[index] > -np.inf else None
+        def interpreter(index: Rows) -> Interpreter:
+            assert isinstance(index, int)
+            own = interpret(rows.start + index)
+            return _OwnNoise(own, rngs[index], priors) if priors else own
 
-        done = each_row(range(rows.start, rows.stop), run_row, self.job)
-        filler = next(filter(None, done), None)
-        if filler is None:
-            return []
-        single = {name: not task.sites[name].shape or task.sites[name].raw for name in keep}
-        return [
-            (rows, {n: as_column([(row or filler)[n] for row in done], single[n]) for n in keep})
-        ]
+        def fail(index: int, error: Exception) -> None:
+            if not self._forgives(error, exploring):
+                raise error
+            totals[rows.start + index] = -np.inf
+
+        seeding = dataclasses.replace(self.seeding, path=(*self.seeding.path, rows.start))
+        replay = Replay(self.task, noise, self.job, keep, last, seeding, self.check)
+        parts = replay.rows(np.arange(len(noise)), interpreter, fail)
+        return [(rows.start + indices, columns) for indices, columns in parts]
 
     def _forgives(self, error: Exception, exploring: bool) -> bool:
         if isinstance(error, FoersterError) and not isinstance(error, SimulationError):
@@ -145,16 +144,32 @@ class Runner:
 
 
 class _OwnNoise(Interpreter):
-    """Draws noise only for the sites that are run, which may be few of a long row."""
+    """Draws noise only for the sites that are run, which may be few of a long row.
 
-    def __init__(self, inner: Interpreter, rng: np.random.Generator | None) -> None:
+    It also puts `priors` in place of the distributions that a plain run yields.
+    """
+
+    def __init__(
+        self,
+        inner: Interpreter,
+        rng: np.random.Generator | None,
+        priors: Mapping[int, Distribution] | None = None,
+    ) -> None:
         super().__init__(inner.rows, inner.given)
         self._inner = inner
         self._rng = rng
+        self._priors = priors or {}
 
-    def deterministic(self, site: Any, value: Any) -> Any:
+    def deterministic(self, site: Site, value: Any) -> Any:
+        self._inner.part = self.part
         return self._inner.deterministic(site, value)
 
-    def sample(self, site: Any, distribution: Any, noise: Any) -> Any:
-        fresh = noise if self._rng is None else self._rng.standard_normal(noise.shape)
-        return self._inner.sample(site, distribution, fresh)
+    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+        self._inner.part = self.part
+        if site.index in self._priors:
+            distribution = self._priors[site.index]
+            site = with_noise_of(distribution, site)
+            noise = np.zeros(site.noise_shape or ())
+        if self._rng is not None:
+            noise = self._rng.standard_normal(np.shape(noise))
+        return self._inner.sample(site, distribution, noise)

@@ -1,5 +1,6 @@
-"""Distributions that stand in for a site's own in the density. Each has the same law.
+"""Distributions that stand in for a site's own in the density.
 
+A new prior replaces a site's law. The other substitutes keep it, and are only easier to work with.
 A chance that is a sigmoid is scored by its log odds, which stay exact where it rounds to 0 or 1.
 SciPy's common families are scored by our own formulas, which have a gradient.
 """
@@ -42,15 +43,36 @@ _TWINS: Mapping[str, tuple[Callable[..., dist.Distribution], Mapping[str, str]]]
 _DEFAULTS = {"loc": 0.0, "scale": 1.0}
 
 
+def with_priors(
+    expressions: Expressions, rules: Sequence[Rule], priors: Mapping[int, dist.Distribution]
+) -> tuple[Expressions, Sequence[Rule]]:
+    """The rules with those of some sites replaced, by index; and the expressions of them all."""
+    if not priors:
+        return expressions, rules
+    extended = _extensible(expressions)
+
+    def law(index: int) -> Law:
+        prior = priors[index]
+        nodes = {key: extended.constant(getattr(prior, key)) for key in prior.parameters}
+        return Law(("prior", index), prior, nodes)
+
+    return extended, [law(i) if i in priors else rule for i, rule in enumerate(rules)]
+
+
+def _extensible(expressions: Expressions) -> Expressions:
+    """A copy to add to. The task's own expressions must stay as they are."""
+    extended = copy.copy(expressions)
+    vars(extended).update({name: copy.copy(part) for name, part in vars(expressions).items()})
+    return extended
+
+
 def with_built_in_families(
     expressions: Expressions, rules: Sequence[Rule]
 ) -> tuple[Expressions, Sequence[Rule]]:
     """The rules with SciPy's families replaced where they can be, and the expressions of those."""
     if not any(map(_scipy_name, rules)):
         return expressions, rules
-    # The task's own expressions must stay as they are.
-    extended = copy.copy(expressions)
-    vars(extended).update({name: copy.copy(part) for name, part in vars(expressions).items()})
+    extended = _extensible(expressions)
     return extended, [_twin(extended, rule) for rule in rules]
 
 

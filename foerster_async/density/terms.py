@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from foerster_async.density.censoring import log_mass
 from foerster_async.density.centring import Centring
 from foerster_async.density.transforms import Transform, constrain
 from foerster_async.model.distributions.namespaces import Namespace, arrays
@@ -11,23 +12,29 @@ class Form(NamedTuple):
     """What a site's term is made of. Sites of equal form share compiled code."""
 
     transform: Transform | None
-    """Of its coordinates, if it has any that are not its values."""
+    """From its coordinates to its values, if it has coordinates that are not its values."""
     scored: bool
     """Some of its values are set outright: data, labels being summed, or a vector's gaps."""
     whole: bool
+    """All its elements are treated alike, so it needs no masks."""
     event_axes: int
 
 
 class Inputs(NamedTuple):
-    point: Any
-    offset: Any
-    tracking: Any
-    pseudo_sd: Any
-    free: Any
+    """The arrays that a term reads beside its distribution. Those that it lacks are None."""
+
+    point: Any = None
+    offset: Any = None
+    tracking: Any = None
+    pseudo_sd: Any = None
+    free: Any = None
     """Which elements come from `point`."""
-    known: Any
-    counted: Any
+    known: Any = None
+    counted: Any = None
     """Which elements come from `known`."""
+    low: Any = None
+    high: Any = None
+    """The intervals of elements that count by their mass."""
 
     @property
     def centring(self) -> Centring:
@@ -37,7 +44,10 @@ class Inputs(NamedTuple):
 def value_and_term(
     xp: Namespace, form: Form, distribution: Any, given: Inputs
 ) -> tuple[Any, Any, Any]:
-    """The site's value; and for each event its log density, and whether it is possible."""
+    """The site's value; and for each event its log density, and whether it is possible.
+
+    The log density is None if the distribution turns out to have none.
+    """
     value, term, possible = given.known, 0.0, True
     if form.scored and xp is arrays:
         term = distribution.log_prob(value)
@@ -61,4 +71,9 @@ def value_and_term(
         value = xp.where(given.counted, value, moved) if form.scored else moved
         free = events(given.free)
         term, possible = xp.where(free, own, term), possible & (valid | ~free)
+    if given.low is not None:
+        if (mass := log_mass(xp, distribution, given.low, given.high)) is None:
+            return value, None, valid
+        censored = xp.isfinite(given.low) | xp.isfinite(given.high)
+        term, possible = xp.where(censored, mass, term), possible & (valid | ~censored)
     return value, term, possible

@@ -4,9 +4,8 @@ Whatever has no observed descendant is no unknown at all: it is drawn afterwards
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -14,12 +13,15 @@ from foerster_async.compiler.expressions import Choice, Law, ancestry
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
+from foerster_async.density.censoring import IN_THE_SIMULATOR, Censoring, has_mass, has_mass_formula
 from foerster_async.density.centring import LOCATION_AND_SCALE
 from foerster_async.density.factorization import Factorization
+from foerster_async.density.roles import Role, Unknowns, existing_members, numbered, with_axes_to
 from foerster_async.density.transforms import Transform, transform_for
 from foerster_async.errors import UnsupportedError
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Embedding, Simplex
+from foerster_async.samplers.ladder import LARGEST_FOR_MODES
 
 INSTEAD = "Use the learned posterior, with exact=False, and check it with fa.validate."
 
@@ -36,103 +38,33 @@ def no_density(site: Site) -> NoDensity:
     )
 
 
-@dataclass(frozen=True, eq=False)
-class Role:
-    """One site's part in the density. Each mask has the site's shape."""
-
-    site: Site
-    seen: Array
-    free: Array
-    """The elements that are unknowns."""
-    event_axes: int
-    has_children: bool
-    observed: bool
-    """It has a term for data. That may be so with nothing seen, if it is like its neighbours."""
-    whole: bool
-    """Every element is seen, or else every one is free."""
-    transform: Transform | None = None
-    """None if that depends on the row's distribution."""
-    partial: bool = False
-    """Some vector is only partly observed, so its coordinates are its values."""
-    columns: Array | None = None
-    """In the shape of the noise, each number's coordinate, or 0 if it has none."""
-
-    @functools.cached_property
-    def placed(self) -> Array:
-        """In the shape of the noise, which numbers have a coordinate."""
-        if self.site.noise_shape == self.site.shape:
-            return self.free
-        events = self.events(self.free)
-        shape = self.site.noise_shape or ()
-        return np.broadcast_to(
-            events.reshape(events.shape + (1,) * (len(shape) - events.ndim)), shape
-        )
-
-    def events(self, mask: Array) -> Array:
-        return np.asarray(mask.any(tuple(range(-self.event_axes, 0)))) if self.event_axes else mask
-
-
-@dataclass(frozen=True, eq=False)
-class Unknowns:
-    roles: Mapping[int, Role]
-    """By site index, in program order."""
-    inputs: frozenset[int]
-    """Observed sites with no density and no unknown parent. All is conditional on them."""
-    guards: Mapping[int, Array]
-    """Those that only these sites bear on, each with the trials in which it counts."""
-    size: int
-    labels: frozenset[int]
-    """The sites whose unknowns are a few labels."""
-
-    @functools.cached_property
-    def recentred(self) -> Array:
-        """For each coordinate, whether it has a centring."""
-        found = np.zeros(self.size, bool)
-        for role in self.roles.values():
-            if role.transform is Transform.RECENTRED and role.columns is not None:
-                found[role.columns[role.placed]] = True
-        return found
-
-    @functools.cached_property
-    def structure(self) -> Hashable:
-        """Equal for observations that differ only in their data, and in gaps that need no draws."""
-        roles = tuple(
-            (index, r.observed, r.whole, r.partial, r.free.any() and r.free.tobytes())
-            for index, r in self.roles.items()
-        )
-        return roles, self.inputs, tuple(self.guards)
-
-    def without_labels(self) -> "Unknowns":
-        """With no coordinates for labels, which are summed out."""
-        roles, size = _numbered(self.roles, self.labels)
-        return dataclasses.replace(self, roles=roles, size=size)
-
-
 def find_unknowns(
     task: Task, terms: Factorization, observation: Table, survey: Callable[[Collection[int]], None]
 ) -> Unknowns:
     """`survey(indices)` is called to find examples of distributions that the program lacks."""
     seen = {task.sites[n].index: m[0] for n, m in observation.present.items() if m.any()}
-    for index in seen:
-        _require_random(task, terms.sites[index])
-    ancestors = terms.ancestors(seen)
-    relevant = [i for i in sorted(ancestors | seen.keys()) if terms.sites[i].random]
+    censored = {task.sites[n].index: m[0] for n, m in censored_elements(observation).items()}
+    data = seen.keys() | censored.keys()
+    for index in sorted(data):
+        _require_random(task, terms.sites[index], index in censored)
+    ancestors = terms.ancestors(data)
+    relevant = [i for i in sorted(ancestors | data) if terms.sites[i].random]
     if missing := [index for index in relevant if index not in terms.examples]:
         survey(missing)
-    counts = {t.name: observation.counts_of(task.problem, t)[0] for t in task.problem.plates}
+    members = {p.name: observation.members(task.problem, p)[0] for p in task.problem.plates}
+    members = {name: mask for name, mask in members.items() if not mask.all()}
 
     def existing(site: Site) -> Array:
-        exists = np.ones(site.shape, bool)
-        if site.trials and site.trials[0] in counts:
-            exists[counts[site.trials[0]] :] = False
-        return exists
+        exists = with_axes_to(existing_members(members, site), len(site.shape))
+        return np.broadcast_to(exists, site.shape)
 
-    roles = {
-        index: _role(
-            terms, index, seen.get(index), existing(terms.sites[index]), index in ancestors
-        )
-        for index in relevant
-    }
+    size = sum(math.prod(terms.sites[index].shape) for index in relevant if index not in data)
+    roles = {}
+    for index in relevant:
+        site, has_children = terms.sites[index], index in ancestors
+        how = _censoring(task, terms, site, has_children, size) if index in censored else None
+        masks = existing(site), seen.get(index), censored.get(index)
+        roles[index] = _role(terms, index, *masks, has_children, how)
     unknown = {index for index, role in roles.items() if role.free.any()}
     moving = unknown | terms.descendants(unknown, terms.computed)
     inputs = frozenset(index for index in roles if not terms.has_density(index))
@@ -140,53 +72,97 @@ def find_unknowns(
         raise no_density(terms.sites[min(inputs & moving)])
 
     labels = frozenset(index for index in unknown if terms.law(index) and terms.labels(index))
+    labels -= censored.keys()
     by_labels = terms.descendants(labels, terms.computed)
     spreading = unknown | (moving & terms.computed)
     for index in unknown - by_labels:
-        if not roles[index].partial and _has_unknown_scale(terms, index, spreading):
+        if not roles[index].direct and _has_unknown_scale(terms, index, spreading):
             roles[index] = dataclasses.replace(roles[index], transform=Transform.RECENTRED)
 
     outside = [s.index for s in terms.sites if s.random and s.index not in roles]
     beyond = terms.descendants(outside, terms.computed)
     # A gap that no datum depends on is drawn afterwards too, and its guards are checked then.
-    gappy = [i for i, role in roles.items() if (existing(role.site) > role.seen | role.free).any()]
+    gappy = [i for i, role in roles.items() if (role.exists > role.seen | role.free).any()]
     later = beyond | terms.descendants(gappy, terms.computed)
     guards = {s.index: existing(s) for s in terms.sites[terms.own :] if s.index not in later}
-    roles = _alike(terms, roles, [index for index in outside if index not in beyond])
-    roles, size = _numbered(roles, ())
-    return Unknowns(roles, inputs, guards, size, labels)
+    roles = _alike(terms, roles, [index for index in outside if index not in beyond], existing)
+    roles, size = numbered(roles, ())
+    return Unknowns(roles, inputs, guards, size, labels, members)
 
 
-def _require_random(task: Task, site: Site) -> None:
-    if not site.random or isinstance(task.schema[site.name].support, Embedding):
-        kind = "an embedding" if site.random else "a deterministic value"
-        raise NoDensity(
-            f"The observed {site.name!r} at {site.location} is {kind}, so it is implicit: it has "
-            "no density, which an exact answer needs. Observe the sites that it is computed from, "
-            "or sample it from a distribution with a density, your own if it is censored. "
-            f"Otherwise: {INSTEAD}"
-        )
+def censored_elements(observation: Table) -> dict[Name, Array]:
+    """For each site that has any, (rows, *shape). An interval with no finite end is only a gap."""
+    masks = {
+        name: np.isfinite(low) | np.isfinite(high)
+        for name, (low, high) in observation.bounds.items()
+    }
+    return {name: mask for name, mask in masks.items() if mask.any()}
+
+
+def _require_random(task: Task, site: Site, censored: bool) -> None:
+    if site.random and not isinstance(task.schema[site.name].support, Embedding):
+        return
+    kind = "an embedding" if site.random else "a deterministic value"
+    if censored:
+        raise _cannot_censor(site, f"is {kind}")
+    raise NoDensity(
+        f"The observed {site.name!r} at {site.location} is {kind}, so it is implicit: it has no "
+        "density, which an exact answer needs. Observe the sites that it is computed from, with "
+        "fa.between if it rounds or censors them, or sample it from a distribution with a density. "
+        f"Otherwise: {INSTEAD}"
+    )
+
+
+def _cannot_censor(site: Site, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"fa.between needs a site's density, and {site.name!r} at {site.location} {cause}, which "
+        f"has none. {IN_THE_SIMULATOR}"
+    )
+
+
+def _censoring(
+    task: Task, terms: Factorization, site: Site, has_children: bool, unknowns: int
+) -> Censoring:
+    """By their mass where possible. With many other `unknowns`, that must have a gradient."""
+    if not terms.has_density(site.index):
+        raise _cannot_censor(site, "is implicit")
+    kinds = terms.distributions(site.index)
+    counts = task.schema[site.name].support.dtype.kind != "f"
+    if not has_children and not kinds[0].event_shape and all(map(has_mass, kinds)):
+        differentiable = len(kinds) == 1 and has_mass_formula(kinds[0])
+        if differentiable or counts or unknowns <= LARGEST_FOR_MODES:
+            return Censoring.INTEGRATED
+    return Censoring.SAMPLED_COUNT if counts else Censoring.SAMPLED
 
 
 def _role(
-    terms: Factorization, index: int, seen: Array | None, exists: Array, has_children: bool
+    terms: Factorization,
+    index: int,
+    exists: Array,
+    seen: Array | None = None,
+    censored: Array | None = None,
+    has_children: bool = False,
+    censoring: Censoring | None = None,
 ) -> Role:
     site = terms.sites[index]
     axes = len(terms.examples[index].event_shape)
-    seen = np.zeros(site.shape, bool) if seen is None else np.asarray(seen & exists)
+    seen, censored = (np.asarray(exists & (False if m is None else m)) for m in (seen, censored))
+    sampled = np.asarray(censored & (censoring is not Censoring.INTEGRATED))
     unseen = np.asarray(exists & ~seen)
-    beside_data = np.asarray(unseen & seen.any(tuple(range(-axes, 0)), keepdims=True))
-    free, partial = unseen if has_children else beside_data, bool(beside_data.any())
-    if partial and site.noise_shape != site.shape:
+    beside_data = np.asarray(unseen & (seen | sampled).any(tuple(range(-axes, 0)), keepdims=True))
+    free, direct = unseen if has_children else beside_data, bool(beside_data.any())
+    if direct and axes and site.noise_shape != site.shape:
         raise no_density(site)
-    if partial and any(isinstance(support, Simplex) for support in terms.supports(index)):
+    if direct and any(isinstance(support, Simplex) for support in terms.supports(index)):
         raise NoDensity(
             f"The shares {site.name!r} at {site.location} are only partly observed, and an exact "
             f"answer needs all of them or none. Give the rest too. Otherwise: {INSTEAD}"
         )
-    transform = _transform(terms, index) if free.any() else None
-    whole = bool(seen.all() or free.all())
-    return Role(site, seen, free, axes, has_children, bool(seen.any()), whole, transform, partial)
+    transform = _transform(terms, index) if free.any() and not direct else None
+    observed = bool(seen.any() or censoring)
+    whole = bool(seen.all() or free.all()) and not censoring
+    flags = axes, has_children, observed, whole
+    return Role(site, exists, seen, free, censored, *flags, transform, direct, censoring)
 
 
 def _transform(terms: Factorization, index: int) -> Transform | None:
@@ -215,7 +191,12 @@ def _has_unknown_scale(terms: Factorization, index: int, unknown: Collection[int
     return nodes is None or any(node.site in unknown for node in nodes)
 
 
-def _alike(terms: Factorization, roles: dict[int, Role], spare: list[int]) -> dict[int, Role]:
+def _alike(
+    terms: Factorization,
+    roles: dict[int, Role],
+    spare: list[int],
+    existing: Callable[[Site], Array],
+) -> dict[int, Role]:
     """Give the sites of one loop the same term, so that its gaps are data and not structure.
 
     The `spare` sites are unobserved, and need no further unknowns.
@@ -227,8 +208,7 @@ def _alike(terms: Factorization, roles: dict[int, Role], spare: list[int]) -> di
     observed = {loop(index) for index, role in roles.items() if role.observed}
     for index in spare:
         if loop(index) in observed and terms.law(index) and terms.has_density(index):
-            exists = np.zeros(terms.sites[index].shape, bool)
-            roles[index] = _role(terms, index, None, exists, False)
+            roles[index] = _role(terms, index, existing(terms.sites[index]))
     gappy = {loop(index) for index, role in roles.items() if not role.seen.all()} & observed
     return {
         index: dataclasses.replace(role, observed=True, whole=False)
@@ -236,15 +216,3 @@ def _alike(terms: Factorization, roles: dict[int, Role], spare: list[int]) -> di
         else role
         for index, role in sorted(roles.items())
     }
-
-
-def _numbered(roles: Mapping[int, Role], skipped: Collection[int]) -> tuple[dict[int, Role], int]:
-    numbered, size = dict(roles), 0
-    for index, role in roles.items():
-        if role.free.any():
-            columns = None
-            if index not in skipped:
-                columns = np.zeros(role.placed.shape, int)
-                columns[role.placed] = np.arange(size, size := size + int(role.placed.sum()))
-            numbered[index] = dataclasses.replace(role, columns=columns)
-    return numbered, size

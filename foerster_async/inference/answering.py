@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from foerster_async.compiler.task import Task
+from foerster_async.data.ordering import in_canonical_order
 from foerster_async.data.tables import Table
-from foerster_async.density.unknowns import NoDensity
+from foerster_async.density.censoring import IN_THE_SIMULATOR
+from foerster_async.density.unknowns import NoDensity, censored_elements
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference.drawing import Drawn, draw, unusual
@@ -19,7 +21,9 @@ from foerster_async.inference.exact import Correction, Corrector
 from foerster_async.inference.guesses import Guesses
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.posteriors import Posteriors
+from foerster_async.inference.priors import Priors, read_priors, require_unobserved
 from foerster_async.inference.query import Query, usable
+from foerster_async.inference.reweighting import reweighted
 from foerster_async.model.names import Name, Names
 from foerster_async.runtime.arguments import positive_number, whole_number
 from foerster_async.runtime.jobs import Job
@@ -31,10 +35,17 @@ NOT_CORRECTED = (
     "This model was loaded without its task, and its program has steps that a file cannot hold, so "
     "these are the learned draws. For exact ones, load it with fa.load(path, task=task)."
 )
+_ASKED = "exact=False asks for the network's draws. Leave it out."
+_ROW_BY_ROW = (
+    "This simulator runs row by row, and an exact answer would run it thousands of times. Pass "
+    "exact=True to allow that. print(task.compilation) shows what keeps it from running in batches."
+)
 
 
 @dataclass(frozen=True)
 class _Chunk:
+    """The answers for some consecutive rows."""
+
     table: Table
     learned: Drawn | None
     corrections: dict[int, Correction]
@@ -52,6 +63,9 @@ class Request:
     exact: bool | None
     seconds: float
     seed: int
+    priors: Priors
+    evidence_error: float | None
+    """If given, an exact answer works on its `log_marginal` until it is this precise."""
 
     @classmethod
     def of(
@@ -63,7 +77,11 @@ class Request:
         seconds: float | None,
         default_seconds: float,
         seed: int | None,
+        *,
+        priors: Any = None,
+        evidence_error: float | None = None,
     ) -> Self:
+        """From the arguments of `infer`, as the user gave them."""
         if not isinstance(exact, bool | np.bool_ | None):
             raise InvalidTypeError(f"exact must be True, False or None, not {exact!r}.")
         if not isinstance(model, Task):
@@ -83,27 +101,26 @@ class Request:
             None if exact is None else bool(exact),
             default_seconds if seconds is None else positive_number("seconds", seconds),
             resolve_seed(seed),
+            read_priors(model, priors),
+            evidence_error,
         )
 
     @functools.cached_property
     def _derived(self) -> list[Name]:
         return [n for n in self.model.problem.derived if self.targets is None or n in self.targets]
 
-    @property
-    def _numbers(self) -> int:
-        """Of one draw."""
-        if isinstance(self.model, Fitted):
-            return self.model.codec.slots.count
-        return sum(math.prod(variable.shape) for variable in self.model.schema.values())
-
     def answer(self, table: Table, job: Job) -> Posteriors:
-        each = self.draws * self._numbers
+        """A posterior for each row. It blocks."""
+        require_unobserved(self.priors, table)
+        table = in_canonical_order(self.model.problem, table)
+        schema = self.model.problem.resized(table.lengths).schema
+        each = self.draws * sum(math.prod(variable.shape) for variable in schema.values())
         if each * table.rows > MAX_VALUES:
             raise InvalidValueError(
                 f"{table.rows:,} observations of {self.draws:,} draws make {each * table.rows:,} "
                 f"numbers, and the limit is {MAX_VALUES:,}. Ask for fewer, or in several calls."
             )
-        corrector, chunks = self._corrector(table.rows), []
+        corrector, chunks = self._corrector(table), []
         size = max(min(CHUNK_VALUES // each, CHUNK_ROWS), 1)
         for start in range(0, table.rows, size):
             chunks.append(
@@ -111,88 +128,94 @@ class Request:
             )
         return Posteriors(table.rows, functools.partial(self._posterior, chunks, size), table.index)
 
-    def _corrector(self, observations: int) -> Corrector | None:
+    def _corrector(self, table: Table) -> Corrector | None:
         model, drops = self.model, False
         task = model if isinstance(model, Task) else None
         if isinstance(model, Fitted) and self.exact is not False:
             task = None if model.provenance.from_source else model.runnable
             drops = model.provenance.failures.drop or bool(model.provenance.dropped.count)
-        with self._or_learned():
-            options = self.seconds, self.seed, bool(self.exact), drops, observations
-            return Corrector(task, self.draws, self._derived, *options) if task else None
+        with self._or_learned(table):
+            if task is None:
+                raise NoDensity(_why_not_exact(model) if self.exact is None else _ASKED)
+            options = self.seconds, self.seed, bool(self.exact), drops, table.rows, self.priors
+            return Corrector(task, self.draws, self._derived, *options, self.evidence_error)
         return None
 
     @contextlib.contextmanager
-    def _or_learned(self) -> Any:
+    def _or_learned(self, table: Table) -> Iterator[None]:
         """Where there is no density, go on if the network may answer instead."""
         try:
             yield
         except NoDensity as error:
-            if self.exact and isinstance(self.model, Fitted):
-                raise
+            cause = str(error).partition(" Otherwise: ")[0] or _ROW_BY_ROW
+            if censored := censored_elements(table):
+                raise UnsupportedError(
+                    f"{next(iter(censored))!r} is given by fa.between, which only an exact answer "
+                    f"can use. {cause} Otherwise: {IN_THE_SIMULATOR}"
+                ) from None
             if isinstance(self.model, Task):
-                raise _untrained(self.model, error) from None
+                raise UnsupportedError(
+                    f"{cause} Otherwise train a network with fa.train, and infer with that."
+                ) from None
+            if self.exact:
+                raise
 
     def _chunk(self, table: Table, rows: range, corrector: Corrector | None, job: Job) -> _Chunk:
-        model, part = self.model, table.part(slice(rows.start, rows.stop))
+        part = table.part(slice(rows.start, rows.stop)).trimmed(self.model.problem)
+        fitted = self.model if isinstance(self.model, Fitted) else None
+        part = part.padded(fitted.problem) if fitted else part
         corrections, warnings, learned = {}, {}, None
         query, guesses = None, None
-        if corrector and isinstance(model, Fitted):
-            guesses = Guesses(model, query := Query.of(model, part), job)
+        if corrector and fitted:
+            guesses = Guesses(fitted, query := Query.of(fitted, part), job)
         for place, row in enumerate(rows) if corrector else ():
             assert corrector
-            one = slice(place, place + 1)
+            observation = part.part(slice(place, place + 1))
             rough = functools.partial(guesses.of, place) if guesses else None
-            with self._or_learned():
+            with self._or_learned(observation):
                 rng = generator(self.seed, Stream.REFINE, row)
-                corrections[place] = corrector.correct(part.part(one), rough, rng, job)
+                corrections[place] = corrector.correct(observation, rough, rng, job)
             if table.rows > 1:
                 job.report("infer", row + 1, table.rows)
-        if isinstance(model, Fitted):
-            if sum(each.columns is not None for each in corrections.values()) < len(rows):
-                rngs = [generator(self.seed, Stream.INFER, row) for row in rows]
-                learned = draw(model, part, self.draws, rngs, self._derived, job)
-                job.report("infer", rows.stop, table.rows)
-            if query and corrections:
-                warnings = unusual(model, query, "the simulator may not suit these data")
+        if fitted and sum(each.columns is not None for each in corrections.values()) < len(rows):
+            learned = self._learned(fitted, part, rows, job)
+            job.report("infer", rows.stop, table.rows)
+        if fitted and query and corrections:
+            warnings = unusual(fitted, query, "the simulator may not suit these data")
         return _Chunk(part, learned, corrections, warnings)
+
+    def _learned(self, fitted: Fitted, table: Table, rows: range, job: Job) -> Drawn:
+        rngs = [generator(self.seed, Stream.INFER, row) for row in rows]
+        if self.priors:
+            return reweighted(fitted, table, self.priors, self.draws, rngs, self._derived, job)
+        return draw(fitted, table, self.draws, rngs, self._derived, job)
 
     def _posterior(self, chunks: Sequence[_Chunk], size: int, index: int) -> Posterior:
         chunk, row = chunks[index // size], index % size
-        observation, correction = chunk.table.part(slice(row, row + 1)), chunk.corrections.get(row)
-        columns = correction.columns if correction else None
-        warnings = chunk.warnings.get(row, [])
-        if columns is None:
+        correction, model = chunk.corrections.get(row), self.model
+        if correction and correction.columns is not None:
+            observation, columns = correction.observation, correction.columns
+            warnings = chunk.warnings.get(row, [])
+        else:
             assert chunk.learned
+            observation = chunk.table.part(slice(row, row + 1))
             columns = {name: column[row] for name, column in chunk.learned.values.items()}
             warnings = chunk.learned.warnings.get(row, [])
-        if correction is None:
-            model = self.model
-            lacks_task = isinstance(model, Fitted) and model.program_left_out and not model.task
-            lacks_task &= self.exact is None
-            own = (*warnings, *[NOT_CORRECTED] * lacks_task)
-            return Posterior(model, observation, columns, self.targets, own)
-        return Posterior(
-            self.model,
-            observation,
-            columns,
-            self.targets,
-            (*warnings, *correction.warnings),
-            correction.diagnostics,
-            correction.log_marginal,
-            correction.exact,
+        make = functools.partial(
+            Posterior, model, observation, columns, self.targets, priors=self.priors
         )
+        if correction:
+            notes = (*warnings, *correction.warnings)
+            outcome = correction.diagnostics, correction.log_marginal, correction.exact
+            return make(notes, *outcome).in_given_order()
+        lacks_task = isinstance(model, Fitted) and model.program_left_out and not model.task
+        return make(
+            (*warnings, *[NOT_CORRECTED] * (lacks_task and self.exact is None))
+        ).in_given_order()
 
 
-def _untrained(task: Task, error: NoDensity) -> UnsupportedError:
-    """A task has no network to fall back on."""
-    if error.args:
-        cause = str(error).partition(" Otherwise: ")[0]
-        return UnsupportedError(
-            f"{cause} Otherwise train a network with fa.train, and infer with that."
-        )
-    return UnsupportedError(
-        "This simulator runs row by row, and an exact answer would run it thousands of times. Pass "
-        "exact=True to allow that, or train a network with fa.train, and infer with that. "
-        "print(task.compilation) shows what keeps it from running in batches."
-    )
+def _why_not_exact(model: Fitted | Task) -> str:
+    """For a model that has no task to run."""
+    if isinstance(model, Fitted) and model.provenance.from_source:
+        return "The prior of an estimated source has no density, so its answers are learned."
+    return "This model was loaded without its task. Load it with fa.load(path, task=task)."

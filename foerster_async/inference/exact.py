@@ -3,32 +3,35 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio.lowlevel
 import numpy as np
 
+from foerster_async.compiler.problem import SIZES_KEPT
 from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
 from foerster_async.data.values import typed
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.joint import Guess, Joint, unknowns_of
 from foerster_async.density.runs import Runner
-from foerster_async.density.unknowns import INSTEAD, NoDensity
+from foerster_async.density.unknowns import INSTEAD, NoDensity, censored_elements
 from foerster_async.errors import InvalidValueError, SimulationError
 from foerster_async.inference.drawing import derive
 from foerster_async.inference.posterior import LEARNED, PRIOR
+from foerster_async.inference.priors import Priors
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding
 from foerster_async.runtime.jax_settings import double_jax
 from foerster_async.runtime.jobs import QUICK_SECONDS, Job
 from foerster_async.runtime.seeds import Stream
 from foerster_async.runtime.turns import taking_turns
+from foerster_async.samplers.evidence import estimates
 from foerster_async.samplers.ladder import better, samples
 from foerster_async.samplers.smc import DISAGREE
-from foerster_async.samplers.target import Sample
+from foerster_async.samplers.target import Evidence, Sample
 from foerster_async.simulation.seeding import Seeding
 
 MOST_VALUES = 2**26
@@ -53,6 +56,10 @@ class _OutOfTime(Exception):
 
 @dataclass(frozen=True)
 class Correction:
+    """The outcome of one attempt at an exact answer."""
+
+    observation: Table
+    """With the lengths that the columns have."""
     columns: Mapping[Name, Array] | None
     """None if the learned draws are the best there are."""
     diagnostics: Mapping[str, Any]
@@ -76,7 +83,11 @@ class Corrector:
     row_by_row: bool
     """Whether the simulator may be run where there is no batched program."""
     drops: bool
+    """Failed simulations were left out of training, so the answer is conditional on success."""
     observations: int = 1
+    priors: Priors = field(default_factory=dict)
+    evidence_error: float | None = None
+    """If given, the evidence is worked on until its standard error is this small."""
 
     def __post_init__(self) -> None:
         if self.task.boundary is not None:
@@ -92,18 +103,25 @@ class Corrector:
         drawn = [n for n, v in task.schema.items() if not isinstance(v.support, Embedding)]
         return drawn + [name for name in task.problem.hidden if not task.sites[name].raw]
 
+    @functools.cached_property
+    def _terms_of(self) -> Callable[[Task], Factorization]:
+        """Rows of equal lengths share one, under new priors too."""
+        return functools.lru_cache(SIZES_KEPT)(lambda task: Factorization.of(task, self.priors))
+
     def correct(
         self, observation: Table, guess: Guess | None, rng: np.random.Generator, job: Job
     ) -> Correction:
         """Raises `NoDensity` if there is none, or none that may be run."""
         clock = _Clock(job, self.seconds, self.observations == 1)
         seeding = Seeding(self.seed, Stream.REFINE)
-        runner = Runner(
-            self.task, Factorization.of(self.task), job, clock.check, seeding, self.drops
-        )
+        observation = observation.trimmed(self.task.problem)
+        task = self.task.resized(observation.lengths)
+        runner = Runner(task, self._terms_of(task), job, clock.check, seeding, self.drops)
         with contextlib.ExitStack() as stack:
             unknowns = unknowns_of(runner, observation, rng, self.row_by_row)
-            joint = Joint(runner, unknowns, observation, guess, clock.report, self.observations)
+            joint = Joint(
+                self.task, runner, unknowns, observation, guess, clock.report, self.observations
+            )
             batched = (
                 joint.batched and runner.terms.plan(*joint.completion(self._names)) is not None
             )
@@ -120,10 +138,17 @@ class Corrector:
                 )
             if joint.in_jax:
                 stack.enter_context(double_jax())
-            return self._solve(joint, guess is not None, clock, rng)
+            # The network would take an interval for a gap, and knows only the old priors.
+            learned = guess is not None and not censored_elements(observation) and not self.priors
+            return self._solve(joint, observation, learned, clock, rng)
 
     def _solve(
-        self, joint: Joint, learned: bool, clock: "_Clock", rng: np.random.Generator
+        self,
+        joint: Joint,
+        observation: Table,
+        learned: bool,
+        clock: "_Clock",
+        rng: np.random.Generator,
     ) -> Correction:
         best, columns, survived, wanted = None, None, 1.0, self.draws
         while True:
@@ -151,9 +176,13 @@ class Corrector:
                     "The simulator cannot give this observation: every run with it failed, or had "
                     "invalid parameters. Check the observation against the simulator."
                 )
-        evidence = None if doubt or best is None else best.evidence
+        evidence = None if doubt or best is None else self._evidence(best, clock, rng)
+        if evidence and survived < 1:
+            error = math.hypot(evidence.error, math.sqrt((1 / survived - 1) / wanted))
+            evidence = Evidence(evidence.log + math.log(survived), error)
         diagnostics: dict[str, Any] = {
             "refined": doubt is None,
+            "failure": doubt,
             "method": best.method if best else LEARNED if learned else PRIOR,
             "ess": best.ess * survived if best else 0.0,
             "pareto_k": best and best.pareto_k,
@@ -162,15 +191,24 @@ class Corrector:
             "evaluations": clock.evaluations,
         }
         warnings = (_warning(doubt, diagnostics["method"]),) if doubt else ()
-        return Correction(
-            columns, diagnostics, warnings, evidence and evidence.log + math.log(survived)
-        )
+        return Correction(observation, columns, diagnostics, warnings, evidence and evidence.log)
+
+    def _evidence(
+        self, sample: Sample, clock: "_Clock", rng: np.random.Generator
+    ) -> Evidence | None:
+        """The sampler's own estimate, or else the best that there is time for."""
+        best = sample.evidence
+        if self.evidence_error is not None:
+            with clock.limited(), contextlib.suppress(_OutOfTime):
+                for found in estimates(sample, self.evidence_error, rng):
+                    best = found if best is None or found.error < 2 * best.error else best
+        return best
 
     def _completed(
         self, joint: Joint, points: Array | None, count: int, rng: np.random.Generator
     ) -> tuple[dict[Name, Array] | None, int]:
         """Every column, from the runs at these points that succeed; and how many those are."""
-        task, names = self.task, [*self._names, *self.derived]
+        task, names = joint.runner.task, [*self._names, *self.derived]
         together = (
             not joint.batched or joint.runner.terms.plan(*joint.completion(names)) is not None
         )
@@ -196,7 +234,7 @@ class _Clock:
 
     def __init__(self, job: Job, seconds: float, reports: bool) -> None:
         self.wait: Callable[[], None] = job.check
-        self.running = False
+        self._limited = False
         self.evaluations = 0
         self.reserved_rows = 0
         """The runs of a slow simulator that have to follow, for which time is left."""
@@ -207,6 +245,15 @@ class _Clock:
         self._stood_aside = not reports
         self._batches = 0
 
+    @contextlib.contextmanager
+    def limited(self) -> Iterator[None]:
+        """Only inside this does running out of time stop the work."""
+        self._limited = True
+        try:
+            yield
+        finally:
+            self._limited = False
+
     def check(self) -> None:
         self.wait()
         spent = self._job.seconds - self._began
@@ -214,7 +261,7 @@ class _Clock:
             self._stood_aside = True  # any request gives up a quick call's thread to the next
             self._job.on_loop(anyio.lowlevel.checkpoint)
         reserve = self.reserved_rows / max(self.evaluations, 4 * self.reserved_rows, 1)
-        if self.running and spent * (1 + reserve) > self._seconds:
+        if self._limited and spent * (1 + reserve) > self._seconds:
             raise _OutOfTime
 
     def report(self, phase: str, evaluations: int) -> None:
@@ -229,17 +276,17 @@ def _best_sample(
     joint: Joint, draws: int, clock: _Clock, rng: np.random.Generator
 ) -> tuple[Sample | None, str | None]:
     """The first sample beyond doubt, or else the best; and why it is not exact."""
-    best, doubt, clock.running = None, IMPOSSIBLE, True
+    best: Sample | None = None
+    doubt: str | None = IMPOSSIBLE
     try:
-        joint.require_sound(rng)
-        for sample in samples(joint, draws, rng):
-            best, doubt = better(best, sample), sample.doubt
-            if doubt is None:
-                break
+        with clock.limited():
+            joint.require_sound(rng)
+            for sample in samples(joint, draws, rng):
+                best, doubt = better(best, sample), sample.doubt
+                if doubt is None:
+                    break
     except _OutOfTime:
         doubt = TIME
-    finally:
-        clock.running = False
     return best, doubt
 
 

@@ -1,16 +1,19 @@
 """`fa.infer`, `fa.infer_many` and `fa.refine`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+from foerster_async.compiler.compile import designed
 from foerster_async.compiler.task import Task
+from foerster_async.data.reader import read_observations
 from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference.answering import Request
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.posteriors import Posteriors
-from foerster_async.inference.query import read_observations
-from foerster_async.model.names import Names
+from foerster_async.model.distributions import Distribution
+from foerster_async.model.names import Name, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.progress import OnProgress
@@ -24,6 +27,7 @@ async def infer(
     *,
     draws: int = 1000,
     targets: Names | None = None,
+    priors: Mapping[Name, Distribution] | None = None,
     nan: str = "error",
     exact: bool | None = None,
     seconds: float | None = None,
@@ -34,23 +38,28 @@ async def infer(
 
     Args:
         fitted: A trained model. A task needs no training, and gives only exact answers.
-        observed: A mapping of names to values. A gap is a left-out name, `None`, `pandas.NA`, a
-            null or a masked entry.
+        observed: A mapping of names to values, or a table with a row for each trial or step. A gap
+            is a left-out name, `None`, `pandas.NA`, a null or a masked entry. A value that is known
+            only to lie in an interval is `fa.between(low, high)`.
         draws: How many draws to give. An exact answer has about as many effective ones.
         targets: Narrows what the posterior shows.
+        priors: Distributions to use in place of the simulator's own, by the name of a site or a
+            stem. Nothing is trained again. A learned answer warns if they lie too far from the old.
         nan: `"missing"` makes NaN a gap. Otherwise it is an error.
         exact: By default the answer is exact wherever the joint density runs in batches, and is
             otherwise the network's. True also runs a simulator row by row, and refuses one with no
             density. False gives the network's own draws.
-        seconds: Bounds the correction, by default at 60. If it fails or runs out, the posterior
-            holds the best draws found, with `exact` False and a warning.
+        seconds: Bounds the work for an exact answer, by default at 60. If that fails or runs out,
+            the posterior holds the best draws found, with `exact` False and a warning.
         seed: Fixes the draws.
         on_progress: Hears how many points have been evaluated.
     """
-    request = Request.of(fitted, draws, targets, exact, seconds, DEFAULT_SECONDS, seed)
+    fitted = await designed(fitted, observed)
+    options = draws, targets, exact, seconds, DEFAULT_SECONDS, seed
+    request = Request.of(fitted, *options, priors=priors)
 
     def work(job: jobs.Job) -> Posterior:
-        table = read_observations(fitted.problem, observed, nan, job, many=False)
+        table = read_observations(fitted.problem, observed, nan, job, many=False, intervals=True)
         return request.answer(table, job)[0]
 
     if on_progress is None and isinstance(fitted, Fitted):
@@ -64,21 +73,35 @@ async def infer_many(
     *,
     draws: int = 1000,
     targets: Names | None = None,
+    priors: Mapping[Name, Distribution] | None = None,
     nan: str = "error",
     exact: bool | None = None,
     seconds: float | None = None,
     seed: int | None = None,
     on_progress: OnProgress | None = None,
 ) -> Posteriors:
-    """A posterior for each row of a list of mappings, a mapping of columns or a DataFrame.
+    """A posterior for each of many observations. Cancellation propagates.
 
-    The options are those of `infer`. Each row has its own gaps, is corrected as far as it needs to
-    be, and has its own `seconds`. Cancellation propagates.
+    Each has its own gaps and counts, and gets as much work as it needs.
+
+    Args:
+        fitted: A trained model, or a task.
+        observations: A list of what `infer` takes, a mapping of columns or a DataFrame.
+        draws: How many draws to give for each observation.
+        targets: Narrows what the posteriors show.
+        priors: Distributions to use in place of the simulator's own, as in `infer`.
+        nan: `"missing"` makes NaN a gap. Otherwise it is an error.
+        exact: Which kind of answer to give, as in `infer`. It is decided for each observation.
+        seconds: Bounds the work for each exact answer, by default at 60.
+        seed: Fixes the draws.
+        on_progress: Hears how many observations have been answered.
     """
-    request = Request.of(fitted, draws, targets, exact, seconds, DEFAULT_SECONDS, seed)
+    fitted = await designed(fitted, observations)
+    options = draws, targets, exact, seconds, DEFAULT_SECONDS, seed
+    request = Request.of(fitted, *options, priors=priors)
 
     def work(job: jobs.Job) -> Posteriors:
-        table = read_observations(fitted.problem, observations, nan, job, many=True)
+        table = read_observations(fitted.problem, observations, nan, job, many=True, intervals=True)
         return request.answer(table, job)
 
     return await jobs.run(work, on_progress)
@@ -93,14 +116,21 @@ async def refine(
     seed: int | None = None,
     on_progress: OnProgress | None = None,
 ) -> Posterior:
-    """`infer(..., exact=True)` for a posterior in hand. Cancellation propagates.
+    """`infer(..., exact=True)` for a posterior in hand, under its priors. Cancellation propagates.
 
-    It has as many `draws` as `posterior` unless told otherwise, and no limit on its `seconds`. It
-    runs the simulator thousands of times, so give a slow one a limit.
+    Args:
+        fitted: The model or the task that the posterior was inferred with.
+        posterior: Its observation is answered again.
+        draws: How many draws to give, by default as many as `posterior` has.
+        seconds: Bounds the work, which by default has no limit. The simulator is run thousands of
+            times, so give a slow one a limit.
+        seed: Fixes the draws.
+        on_progress: Hears how many points have been evaluated.
     """
     instance("posterior", posterior, Posterior, "fa.infer")
     count = posterior.draws if draws is None else draws
-    request = Request.of(fitted, count, posterior.targets, True, seconds, math.inf, seed)
+    options = count, posterior.targets, True, seconds, math.inf, seed
+    request = Request.of(fitted, *options, priors=posterior.priors)
     if cause := fitted.problem.difference(posterior.problem):
         raise InvalidValueError(
             f"The posterior is of another task than the model. {cause} Refine it with the model "

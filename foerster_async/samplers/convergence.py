@@ -8,11 +8,14 @@ import numpy as np
 from foerster_async.model.supports import Array
 from foerster_async.samplers.target import Evidence
 
+UNMIXED = "its Markov chains did not mix"
 COLUMNS_AT_ONCE = 256
+LARGEST_ERROR = 0.25
+"""A larger standard error of a log evidence rests on so few draws that it is itself unreliable."""
 
 
 class Mixing(NamedTuple):
-    """Of the worst coordinate, or of its distance from the mean."""
+    """The worst over all coordinates, and over their distances from their means."""
 
     ess: float
     r_hat: float
@@ -21,7 +24,8 @@ class Mixing(NamedTuple):
 def mixing(draws: Array) -> Mixing:
     """For (steps, chains, size) draws, with each chain split in two, as in Stan."""
     half = len(draws) // 2
-    # The worst of many coordinates would otherwise be one whose noise happened to stay positive.
+    # Autocorrelations below this count as zero. Otherwise the worst of many coordinates would be
+    # one whose estimates happened to stay positive for long.
     noise, found = math.sqrt(2 * math.log(2 * draws.shape[2]) / draws[..., 0].size), []
     for start in range(0, draws.shape[2], COLUMNS_AT_ONCE):
         part = draws[-2 * half :, :, start : start + COLUMNS_AT_ONCE]
@@ -59,17 +63,21 @@ def _mixing(draws: Array, noise: float) -> Mixing:
     return Mixing(steps * chains / longest, r_hat)
 
 
-def bridge(of_target: Array, of_proposal: Array, ess: float) -> Evidence | None:
-    """Meng and Wong's bridge sampling, from log weights at the draws of each, equally many."""
+def bridge(of_target: Array, of_proposal: Array) -> Evidence | None:
+    """Meng and Wong's bridge sampling. None if the two distributions overlap too little.
+
+    Args:
+        of_target: (steps, chains) log importance weights at the draws of independent chains.
+        of_proposal: Those at about as many independent draws of the proposal.
+    """
     estimate = float(np.median(of_target))
     with np.errstate(all="ignore"):
         for _ in range(100):
             above = 1 / (1 + np.exp(estimate - of_proposal))
-            below = 1 / (1 + np.exp(of_target - estimate))
+            below = (1 / (1 + np.exp(of_target - estimate))).mean(0)
             change = float(np.log(above.mean() / below.mean()))
             estimate += change
             if not abs(change) > 1e-4:
                 break
-        noise = above.var() / above.mean() ** 2 / len(above)
-        error = math.sqrt(noise + below.var() / below.mean() ** 2 / min(ess, len(below)))
-    return Evidence(estimate, error) if error < 0.25 else None
+        error = math.sqrt(sum(a.var(ddof=1) / a.mean() ** 2 / len(a) for a in (above, below)))
+    return Evidence(estimate, error) if error < LARGEST_ERROR else None

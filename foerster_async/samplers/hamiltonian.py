@@ -5,6 +5,7 @@ a trajectory of each, and the density runs on all chains at once, which is sever
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,39 +15,50 @@ from blackjax.mcmc.integrators import IntegratorState, velocity_verlet
 from blackjax.mcmc.trajectory import static_integration
 from blackjax.optimizers.dual_averaging import DualAveragingState, dual_averaging
 
+from foerster_async.model.supports import Array
 from foerster_async.runtime.jax_settings import jit_for_densities
 from foerster_async.samplers.target import Traceable
 
 DIVERGENCE = 1000.0
+"""A trajectory whose energy rises by more than this has diverged, as in Stan."""
 
 
 class State(NamedTuple):
-    """In white coordinates, with the chains on the last axis."""
+    """Where the chains stand, in whitened coordinates."""
 
-    positions: Any
-    values: Any
-    gradients: Any
-    divergent: Any
+    positions: Array
+    log_densities: Array
+    gradients: Array
+    divergent: Array
+    """Whether the last trajectory diverged."""
 
 
 class Moves(NamedTuple):
-    """For each transition. Those with no leapfrogs are not made."""
+    """The settings and random numbers of each transition.
 
-    leapfrogs: Any
-    stretches: Any
-    """What each chain's step size is multiplied by."""
-    momenta: Any
-    thresholds: Any
+    A transition with no leapfrogs takes its `momenta` for positions, and only evaluates the density
+    there. That spares a second compilation.
+    """
+
+    used: Array
+    """How many transitions to make. The other arrays have room for more."""
+    leapfrogs: Array
+    powers: Array
+    """The exponent of the target in a geometric mean with the standard normal. It is 1 except
+    while the evidence is estimated."""
+    step_multipliers: Array
+    momenta: Array
+    thresholds: Array
     """The rise in energy that each chain accepts."""
 
 
-def averaging_from(log_steps: Any) -> DualAveragingState:
+def averaging_from(log_steps: Array) -> DualAveragingState:
     """The state of an adaptation that begins at these step sizes."""
     zeros = np.zeros(len(log_steps))
     return DualAveragingState(log_steps, log_steps, zeros + 1, zeros, log_steps)
 
 
-def transitions(traceable: Traceable) -> Any:
+def transitions(traceable: Traceable) -> Callable[..., tuple[State, DualAveragingState]]:
     """`_run`, compiled for one density."""
     if "hmc" not in traceable.compiled:
         traceable.compiled["hmc"] = jit_for_densities(functools.partial(_run, traceable.function))
@@ -54,51 +66,64 @@ def transitions(traceable: Traceable) -> Any:
 
 
 def _run(
-    function: Any,
+    function: Callable[[Any, jax.Array], jax.Array],
     data: Any,
-    centre: Any,
-    factor: Any,
+    centre: jax.Array,
+    factor: jax.Array,
     state: State,
     averaging: DualAveragingState,
-    acceptance: Any,
+    acceptance: jax.Array,
     moves: Moves,
 ) -> tuple[State, DualAveragingState]:
-    """The state after each transition. Step sizes adapt to `acceptance`, if that is positive."""
+    """The state after each transition. Step sizes adapt to `acceptance`, if that is positive.
+
+    The chains are on the last axis of every array.
+    """
 
     @jax.jit  # so that it is traced once
-    def log_density(white: Any) -> Any:
+    def log_density(white: jax.Array) -> jax.Array:
         moved = factor @ white if factor.ndim == 2 else factor[:, None] * white
         return function(data, centre[:, None] + moved)
 
-    def kinetic(momenta: Any) -> Any:
-        return (momenta**2).sum(0) / 2
+    def half_square(vectors: Any) -> jax.Array:
+        return (vectors**2).sum(0) / 2
 
-    integrate = static_integration(
-        velocity_verlet(lambda x: log_density(x).sum(), lambda p: kinetic(p).sum())
-    )
     _, adapt, _ = dual_averaging(gamma=0.1)
 
-    def transition(index: Any, carry: Any) -> Any:
+    def transition(index: jax.Array, carry: Any) -> Any:
         state, averaging, record = carry
-        momenta = moves.momenta[index].astype(float)
-        start = IntegratorState(state.positions, momenta, 0.0, state.gradients)
-        end = integrate(
-            start, jnp.exp(averaging.log_x) * moves.stretches[index], moves.leapfrogs[index]
+        power, momenta = moves.powers[index], moves.momenta[index]
+        moving = moves.leapfrogs[index] > 0
+        placed = State._make([momenta, -jnp.inf, 0.0, False])
+        state = jax.tree.map(functools.partial(jnp.where, moving), state, placed)
+
+        def tempered(log_densities: Any, white: Any) -> jax.Array:
+            return power * log_densities - (1 - power) * half_square(white)
+
+        verlet = velocity_verlet(
+            lambda white: tempered(log_density(white), white).sum(), lambda p: half_square(p).sum()
         )
-        values = log_density(end.position)
-        rise = kinetic(end.momentum) - kinetic(momenta) + state.values - values
+        slopes = power * state.gradients - (1 - power) * state.positions
+        end = static_integration(verlet)(
+            IntegratorState(state.positions, momenta, 0.0, slopes),
+            jnp.exp(averaging.log_x) * moves.step_multipliers[index] * moving,
+            jnp.maximum(moves.leapfrogs[index], 1),
+        )
+        reached = log_density(end.position)
+        rise = half_square(end.momentum) - half_square(momenta)
+        rise += tempered(state.log_densities, state.positions) - tempered(reached, end.position)
         rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
-        proposed = end.position, values, end.logdensity_grad
+        proposed = end.position, reached, (end.logdensity_grad + (1 - power) * end.position) / power
         accepted = rise < moves.thresholds[index]
         kept = map(functools.partial(jnp.where, accepted), proposed, state)
         state = State._make([*kept, rise > DIVERGENCE])
         adapted = adapt(averaging, acceptance - jnp.exp(-jnp.maximum(rise, 0)))
-        averaging = jax.tree.map(functools.partial(jnp.where, acceptance > 0), adapted, averaging)
+        adapts = moving & (acceptance > 0)
+        averaging = jax.tree.map(functools.partial(jnp.where, adapts), adapted, averaging)
         return state, averaging, jax.tree.map(lambda r, new: r.at[index].set(new), record, state)
 
     record = jax.tree.map(
         lambda part: jnp.zeros((len(moves.leapfrogs), *part.shape), part.dtype), state
     )
-    count = (moves.leapfrogs > 0).sum()
-    _, averaging, record = jax.lax.fori_loop(0, count, transition, (state, averaging, record))
+    _, averaging, record = jax.lax.fori_loop(0, moves.used, transition, (state, averaging, record))
     return record, averaging

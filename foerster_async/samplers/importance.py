@@ -14,14 +14,17 @@ from foerster_async.samplers.weights import Weights, resample, smooth, truncated
 
 FEWEST_POINTS, LARGEST_PILOT, PIECE = 1000, 20_000, 50_000
 GOOD_EFFICIENCY, POOR_EFFICIENCY = 0.4, 0.05
+"""Effective draws for each point. A poor proposal is used only once refitting no longer helps."""
 ADAPTATIONS, CLIMBED = 6, 3
+"""How often the proposal is refitted; and from how many outlying points a new mode is sought."""
 REPEATED = 0.02
 """The share of the draws that may be copies of others."""
 HELD_VALUES = 2**27
+"""Points times coordinates, beyond which a sample stops growing."""
 POOR_WEIGHTS = "the importance weights were too uneven"
 
 
-class _Weighed:
+class _WeightedSample:
     """A growing sample of one proposal."""
 
     def __init__(self, target: Target, proposal: Mixture, rng: np.random.Generator) -> None:
@@ -41,7 +44,7 @@ class _Weighed:
         return smooth(self.log_weights)
 
 
-def weigh(
+def importance_sampling(
     target: Target,
     proposal: Mixture,
     draws: int,
@@ -50,16 +53,16 @@ def weigh(
 ) -> Iterator[Sample]:
     """Ever better samples. The proposal is refitted to its weighted draws for as long as that pays.
 
-    `known` are rough draws of the target. Weights cannot show what their proposal never visits, so
-    a proposal is trusted only if it covers those.
+    Weights cannot reveal a region that their proposal never visits. So if there are `known` draws
+    of the target, however rough, a proposal is trusted only if it covers them.
     """
     first = proposal = Mixture.blend([(0.96, proposal), (0.04, proposal.widened(2.5))])
     pilot = min(max(math.ceil(1.25 * draws), FEWEST_POINTS), LARGEST_PILOT)
     log_known = None if known is None else target.log_density(known)
     before = 0.0
     for round_ in range(ADAPTATIONS):
-        weighed = _Weighed(target, proposal, rng)
-        weights = weighed.add(pilot)
+        weighted = _WeightedSample(target, proposal, rng)
+        weights = weighted.add(pilot)
         if not weights.ess:
             return
         last = round_ == ADAPTATIONS - 1 or (round_ > 1 and weights.efficiency < 1.2 * before)
@@ -68,9 +71,9 @@ def weigh(
         while weights.reliable and weights.efficiency > enough:
             if known_weights is not None and _uncovered(known_weights, weights):
                 break
-            missing = _needed(weights, draws) - len(weighed.points)
-            if missing <= 0 or weighed.points.size > HELD_VALUES:
-                points = resample(weighed.points, weights.shares, draws, rng)
+            missing = _needed(weights, draws) - len(weighted.points)
+            if missing <= 0 or weighted.points.size > HELD_VALUES:
+                points = resample(weighted.points, weights.shares, draws, rng)
                 doubt = None if weights.ess >= draws else POOR_WEIGHTS
                 yield Sample(
                     target,
@@ -82,9 +85,9 @@ def weigh(
                     weights.pareto_k,
                 )
                 return
-            weights = weighed.add(min(missing + pilot // 8, 8 * len(weighed.points)))
-        shares = truncated(weighed.log_weights, min(10 * target.size + 30, pilot // 8))
-        points = resample(weighed.points, shares, draws, rng)
+            weights = weighted.add(min(missing + pilot // 8, 8 * len(weighted.points)))
+        shares = truncated(weighted.log_weights, min(10 * target.size + 30, pilot // 8))
+        points = resample(weighted.points, shares, draws, rng)
         yield Sample(
             target, points, "importance", weights.ess, POOR_WEIGHTS, None, weights.pareto_k
         )
@@ -95,12 +98,12 @@ def weigh(
             learned = Mixture.fit(guesses, np.ones(len(guesses)), rng)
             first = Mixture.blend([(1, first), (1, learned)])
         if weights.has_outliers:
-            heaviest = weighed.points[np.argsort(-weighed.log_weights)[:CLIMBED]]
-            peaks = peaks_from(target, heaviest, spread_of(weighed.points))
+            heaviest = weighted.points[np.argsort(-weighted.log_weights)[:CLIMBED]]
+            peaks = peaks_from(target, heaviest, spread_of(weighted.points))
             first = Mixture.blend([(1, first), (2, peaks)])
-        fit = Mixture.fit(weighed.points, shares, rng)
-        # Each part of a fit is narrow, so only a fit to the whole keeps the tails' weights down.
-        whole = Mixture.single(weighed.points, shares).widened(1.4)
+        fit = Mixture.fit(weighted.points, shares, rng)
+        # Each component of the fit is narrow, so a single wide one has to cover the tails.
+        whole = Mixture.single(weighted.points, shares).widened(1.4)
         proposal = Mixture.blend([(0.7, fit), (0.2, whole), (0.1, first)])
         before = weights.efficiency
         pilot = max(pilot, min(400 * target.size, LARGEST_PILOT))

@@ -1,13 +1,13 @@
-"""The samplers in order of cost. The caller stops at the first sample that is beyond doubt."""
+"""Tries the samplers in order of cost, until the diagnostics of one accept its draws."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.samplers.importance import weigh
+from foerster_async.samplers.importance import importance_sampling
 from foerster_async.samplers.modes import LARGEST_FOR_DIFFERENCES, find_modes
-from foerster_async.samplers.smc import temper
+from foerster_async.samplers.smc import tempered_smc
 from foerster_async.samplers.target import Evidence, Sample, Target
 
 LARGEST_FOR_MODES = 32
@@ -43,19 +43,19 @@ def samples(target: Target, draws: int, rng: np.random.Generator) -> Iterator[Sa
             return
         gradient = False
     if target.has_funnel:
-        pilot = next(temper(target, None, 1000, rng), None)
+        pilot = next(tempered_smc(target, None, 1000, rng), None)
         target = target if pilot is None else target.recentred(pilot.points)[0]
 
     modes = find_modes(target, rng) if target.size <= LARGEST_FOR_DIFFERENCES else None
     single = modes is not None and modes.complete and len(modes.laplace.shares) == 1
     if modes is not None and modes.complete and not target.has_funnel:
-        yield from weigh(target, modes.proposal, draws, rng)
+        yield from importance_sampling(target, modes.proposal, draws, rng)
     # Chains cannot weigh modes against each other, and tempering can.
     if gradient and modes and single and target.size > LARGEST_FOR_TEMPERING:
         yield from _by_gradient(target, modes.laplace.draw(100, rng), draws, rng)
         gradient = False
     if target.size <= LARGEST_WITHOUT_GRADIENT:
-        yield from temper(target, modes.proposal if modes else None, draws, rng)
+        yield from tempered_smc(target, modes.proposal if modes else None, draws, rng)
     if gradient and single:
         yield from _by_gradient(target, None, draws, rng)
 
@@ -69,6 +69,6 @@ def _without_unknowns(target: Target, draws: int) -> Iterator[Sample]:
 def _by_gradient(
     target: Target, starts: Array | None, draws: int, rng: np.random.Generator
 ) -> Iterator[Sample]:
-    from foerster_async.samplers.hmc import sample_chains  # it imports JAX, which is slow
+    from foerster_async.samplers.hmc import hmc  # it imports JAX, which is slow
 
-    return sample_chains(target, starts, draws, rng) if target.traced() else iter(())
+    return hmc(target, starts, draws, rng) if target.traced() else iter(())

@@ -4,10 +4,12 @@ For a normal target the gradients' covariance is the inverse of the draws'. So t
 the two estimates is good from few points, even before the chains have settled.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
+from foerster_async.model.distributions.scores import LOG_ROOT_2PI
 from foerster_async.model.supports import Array
 
 LARGEST_DENSE = 256
@@ -24,22 +26,36 @@ class Metric:
     def of_scales(cls, centre: Array, scales: Array) -> "Metric":
         return cls(centre, np.diag(scales) if len(scales) <= LARGEST_DENSE else scales)
 
-    def colour(self, white: Array) -> Array:
+    def unwhiten(self, white: Array) -> Array:
         return self.centre + (
             white @ self.factor.T if self.factor.ndim == 2 else white * self.factor
         )
 
     def whiten(self, points: Array) -> Array:
         away = points - self.centre
-        return (
-            np.linalg.solve(self.factor, away.T).T if self.factor.ndim == 2 else away / self.factor
-        )
+        return away @ self._inverse.T if self.factor.ndim == 2 else away / self.factor
+
+    @functools.cached_property
+    def _inverse(self) -> Array:
+        return np.linalg.inv(self.factor)
+
+    def padded(self, size: int) -> "Metric":
+        """With further coordinates that are always zero."""
+        if not (extra := size - len(self.centre)):
+            return self
+        return Metric(np.pad(self.centre, (0, extra)), np.pad(self.factor, (0, extra)))
+
+    def log_normal(self, white: Array) -> Array:
+        """The log density of the normal distribution that it whitens, at whitened points."""
+        dense = self.factor.ndim == 2
+        volume = np.linalg.slogdet(self.factor)[1] if dense else np.log(self.factor).sum()
+        return -(white**2).sum(-1) / 2 - volume - len(self.centre) * LOG_ROOT_2PI
 
     def unwhitened_gradients(self, gradients: Array) -> Array:
         """(points, size) gradients in white coordinates, as gradients in the target's own."""
         if self.factor.ndim == 1:
             return gradients / self.factor
-        return np.linalg.solve(self.factor.T, gradients.T).T
+        return gradients @ self._inverse
 
     @np.errstate(all="ignore")
     def refined(self, white: Array, gradients: Array) -> "Metric":
@@ -48,7 +64,7 @@ class Metric:
         Half of the chains find the axes, and the others their lengths, so that an axis which was
         only noise does no harm.
         """
-        centre = self.colour(white.mean((0, 1)))
+        centre = self.unwhiten(white.mean((0, 1)))
         halves = [[_centred(part[:, first::2]) for part in (white, gradients)] for first in (0, 1)]
         scales = _scales(_centred(white), _centred(gradients))
         if self.factor.ndim == 1:

@@ -17,6 +17,7 @@ from foerster_async.samplers.target import Target
 STEP = 0.1
 """Of a difference, in local standard deviations."""
 STEP_LENGTHS = np.array([0.02, 0.2, 1.0, 2.0, 6.0])
+"""The multiples of a Newton step that the line search tries."""
 MOST_ITERATIONS, LARGEST_FOR_DIFFERENCES = 40, 96
 LONGEST_SLOPE = 50.0
 """How far below a peak, in log density, a point may lie and still be taken to be on it."""
@@ -24,33 +25,37 @@ NEGLIGIBLE = 9.0
 """A mode whose log mass lies this far below the largest is of no account."""
 FEWEST_STARTS, USUAL_STARTS, MOST_STARTS, STARTS_PER_MODE = 12, 32, 128, 8
 SEARCH_SECONDS = 0.005
+"""A cheap density gets as many starts as this time allows, by `Target.cost`."""
 GUESSES, CHOSEN_STARTS = 32, 3
+"""Beside the random starts, so many of the likeliest candidates are climbed from."""
 COVERED, MOST_SHOULDERS = 16.0, 6
-"""Within about this squared distance, a mode's own draws show what mass there is."""
+"""Within about this squared distance of a mode, its own component of the proposal suffices."""
 WIDEST_START = 100.0
 
 
 @dataclass(frozen=True)
-class Points:
-    """Where some climbs stand. Each factor is a square root of the local covariance."""
+class Climbs:
+    """The state of some runs of Newton's method, with a row for each."""
 
     places: Array
     values: Array
+    """The log densities there."""
     factors: Array
+    """Square roots of the local covariances."""
     at_peak: Array
     starts: Array
-    """How many of the unchosen starts have led to each."""
+    """How many of the random starts have led to each."""
 
     @classmethod
-    def at(cls, places: Array, values: Array, scales: Array, unchosen: int) -> "Points":
+    def at(cls, places: Array, values: Array, scales: Array, random_starts: int) -> "Climbs":
         factors, rows = np.tile(np.diag(scales / 4), (len(places), 1, 1)), np.arange(len(places))
-        return cls(places, values, factors, rows < 0, 1 * (rows < unchosen))
+        return cls(places, values, factors, rows < 0, 1 * (rows < random_starts))
 
-    def take(self, rows: Array) -> "Points":
-        return Points(*(part[rows] for part in vars(self).values()))
+    def take(self, rows: Array) -> "Climbs":
+        return Climbs(*(part[rows] for part in vars(self).values()))
 
-    def plus(self, other: "Points") -> "Points":
-        return Points(
+    def plus(self, other: "Climbs") -> "Climbs":
+        return Climbs(
             *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
@@ -71,8 +76,9 @@ class Modes:
     laplace: Mixture
     """The Laplace approximation at each mode that matters."""
     shoulders: Mixture | None
+    """Local fits at places that may hold mass but have no peak."""
     complete: bool
-    """The starts found few modes, and each that matters again and again, so none is likely left."""
+    """Each mode that matters was found from several starts, so none is likely to be missing."""
 
     @property
     def proposal(self) -> Mixture:
@@ -84,7 +90,7 @@ def find_modes(target: Target, rng: np.random.Generator) -> Modes | None:
     """None if no start has any density."""
     climb_cost = 10 * len(_stencil(target.size)[0]) * target.cost
     wanted = int(np.clip(SEARCH_SECONDS / climb_cost, FEWEST_STARTS, USUAL_STARTS))
-    found, passed = None, list[Points]()
+    found, passed = None, list[Climbs]()
     while True:
         starts = _starts(target, wanted, found is None, rng)
         if starts is None:
@@ -113,16 +119,16 @@ def peaks_from(target: Target, places: Array, scales: Array) -> Mixture | None:
     """The Laplace approximation at the modes that these possible points lead to."""
     if target.size > LARGEST_FOR_DIFFERENCES:
         return None
-    ends = _climb(target, Points.at(places, target.log_density(places), scales, len(places)), [])
+    ends = _climb(target, Climbs.at(places, target.log_density(places), scales, len(places)), [])
     return Mixture(np.full(len(ends.values), 1 / len(ends.values)), ends.places, ends.factors)
 
 
-def _shoulders(modes: Points, passed: list[Points]) -> Mixture | None:
+def _shoulders(modes: Climbs, passed: list[Climbs]) -> Mixture | None:
     """The places on the climbs' way that may hold mass which no mode accounts for.
 
     A plateau or a broad skirt has no peak of its own, and its mass is unseen from a narrow one.
     """
-    points, least = functools.reduce(Points.plus, passed), modes.log_masses.max() - NEGLIGIBLE
+    points, least = functools.reduce(Climbs.plus, passed), modes.log_masses.max() - NEGLIGIBLE
     masses = points.log_masses
     points, masses = points.take(masses > least), masses[masses > least]
     left, chosen = np.ones(len(masses), bool), list[int]()
@@ -143,18 +149,18 @@ def _squared_distances(places: Array, centre: Array, factor: Array) -> Array:
     return np.einsum("ij,ij->j", white, white)
 
 
-def _starts(target: Target, count: int, guess: bool, rng: np.random.Generator) -> Points | None:
-    """`count` possible points as they came, and the likeliest of the other candidates."""
+def _starts(target: Target, count: int, guess: bool, rng: np.random.Generator) -> Climbs | None:
+    """`count` random points of positive density, and the likeliest of the other candidates."""
     points, values = candidates(target, 2 * count, GUESSES if guess else 0, rng)
     if not len(values):
         return None
     best = count + np.argsort(-values[count:])[:CHOSEN_STARTS]
     rows = np.concatenate([np.arange(min(count, len(values))), best])
-    return Points.at(points[rows], values[rows], np.minimum(spread_of(points), WIDEST_START), count)
+    return Climbs.at(points[rows], values[rows], np.minimum(spread_of(points), WIDEST_START), count)
 
 
-def _climb(target: Target, points: Points, passed: list[Points]) -> Points:
-    """Where the starts end. A climb that meets a better one hands its starts over, and stops."""
+def _climb(target: Target, points: Climbs, passed: list[Climbs]) -> Climbs:
+    """Where the starts end. A climb that comes onto the best one's peak is merged into it."""
     going = np.arange(len(points.values))
     kept, total, half_done = np.ones(len(going), bool), len(going), MOST_ITERATIONS
     for iteration in range(1, MOST_ITERATIONS + 1):
@@ -177,7 +183,7 @@ def _climb(target: Target, points: Points, passed: list[Points]) -> Points:
     return points.take(kept)
 
 
-def _newton_step(target: Target, points: Points, rows: Array, passed: list[Points]) -> Array:
+def _newton_step(target: Target, points: Climbs, rows: Array, passed: list[Climbs]) -> Array:
     """Move these rows in place, and note where they were. Gives which have further to go."""
     places, values, factors = points.places[rows], points.values[rows], points.factors[rows]
     count, size = places.shape
@@ -215,8 +221,8 @@ def _newton_step(target: Target, points: Points, rows: Array, passed: list[Point
     return ~(arrived | stuck | (np.abs(factors).max((1, 2)) > 1e100))
 
 
-def _merged(target: Target, points: Points) -> Points:
-    """One point for each mode. A climb that stopped short joins any not beyond a valley."""
+def _merged(target: Target, points: Climbs) -> Climbs:
+    """One point for each mode. An unfinished climb joins a higher one, if no valley parts them."""
     if len(points.values) == 1:
         return points
     points = points.take(np.argsort(-points.values))

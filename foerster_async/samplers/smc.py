@@ -7,32 +7,35 @@ from dataclasses import dataclass
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.samplers.convergence import bridge
-from foerster_async.samplers.importance import weigh
+from foerster_async.samplers.convergence import UNMIXED, bridge
+from foerster_async.samplers.importance import importance_sampling
 from foerster_async.samplers.mixture import Mixture
 from foerster_async.samplers.starts import central
 from foerster_async.samplers.target import Evidence, Sample, Target
 from foerster_async.samplers.weights import systematic
 
 KEPT_SHARE = 0.5
-"""Each step of temperature keeps this share of the effective particles."""
+"""Each step of temperature is so large that the effective sample size falls to this share."""
 MOST_TEMPERATURES, MOST_RUNS = 200, 4
 SWEEPS, MOST_FINAL_SWEEPS, FINAL_ROUNDS = 10, 5000, 4
-FORGOTTEN = 0.04
+"""In a sweep, every particle is offered one Metropolis move."""
+UNCORRELATED = 0.04
+"""A final round ends when the particles' correlation with their starts has fallen to this."""
 QUANTILES = 0.03, 0.15, 0.5, 0.85, 0.97
 ACCEPTANCE = 0.3
+"""The rate to which the size of the Crank-Nicolson steps adapts."""
 FARTHEST = 1e15
 """A vague prior's draws beyond this would swamp any covariance."""
 UNSHARED = 0.1
 """Two runs agree if less than this share of each lies where the other has nothing."""
 EVIDENCE_APART = 1.5
+"""And if their log evidences differ by less than this."""
 DISAGREE = "independent runs disagree, so there are modes that they miss"
-UNMIXED = "its Markov chains did not mix"
 
 
 @dataclass
 class _Particles:
-    """Points for reference^(1 - beta) * target^beta."""
+    """Equally weighted draws of reference^(1 - beta) * target^beta."""
 
     target: Target
     reference: Mixture
@@ -50,10 +53,14 @@ class _Particles:
         return (1 - self.beta) * self.reference.log_prob(points) + self.beta * values
 
 
-def temper(
+def tempered_smc(
     target: Target, modes: Mixture | None, draws: int, rng: np.random.Generator
 ) -> Iterator[Sample]:
-    """Independent runs from the dispersed points until two agree, and then draws from all found."""
+    """Ever better samples. Independent runs are made until two agree on where the mass lies.
+
+    A mixture fitted to their particles, and blended with any known `modes`, then serves for
+    importance sampling. If that fails, the particles run on as Markov chains.
+    """
     count = int(np.clip(40 * target.size, 1000, 4000)) // (1 if target.cost < 1e-4 else 2)
     runs: list[_Particles] = []
     for attempt in range(MOST_RUNS):
@@ -72,8 +79,8 @@ def temper(
     proposal = Mixture.blend([(0.8, fit), (0.2, modes)])
     logs = np.sort([run.log_evidence for run in runs])[-2:]
     evidence = Evidence(float(np.logaddexp(*logs)) - math.log(2), max(np.ptp(logs) / 2, 0.05))
-    for sample in weigh(target, proposal, draws, rng, points[:count]):
-        # Weights that find far less mass than tempering did have lost some.
+    for sample in importance_sampling(target, proposal, draws, rng, points[:count]):
+        # If importance sampling finds far less mass than tempering did, it has missed a region.
         if sample.evidence is None or sample.evidence.log > evidence.log - EVIDENCE_APART:
             yield sample
     yield from _mix(_Particles(target, fit, points, 1.0), proposal, evidence, draws, rng)
@@ -105,7 +112,7 @@ def _run(target: Target, count: int, rng: np.random.Generator) -> _Particles | N
 
 
 def _next_rise(log_weights: Array, most: float) -> float:
-    """By bisection of its logarithm, since a likelihood can span hundreds of orders."""
+    """How far to raise beta. Its log is bisected, since that can span hundreds of orders."""
     finite = log_weights[np.isfinite(log_weights)]
     finite = finite - finite.max()
 
@@ -145,20 +152,21 @@ def _pooled(runs: list[_Particles], count: int, rng: np.random.Generator) -> Arr
 def _mix(
     particles: _Particles, kernel: Mixture, evidence: Evidence, draws: int, rng: np.random.Generator
 ) -> Iterator[Sample]:
-    """Each particle as a Markov chain, run until it has forgotten its start several times over.
+    """Run each particle as a Markov chain, until it has lost touch with its start several times.
 
     Tempering leaves narrow regions short of particles, and they fill only as fast as chains cross
-    into them. A coordinate can move far without crossing, so memory is of its side of quantiles.
+    into them. A coordinate can move far without crossing, so the correlation that is watched is
+    that of the side of each quantile on which it lies.
     """
     first, target = particles.points, particles.target
     cuts = np.quantile(first, QUANTILES, axis=0)
 
-    def memory(start: Array) -> float:
+    def correlation_with(start: Array) -> float:
         sides = (points[:, None] > cuts for points in (start, particles.points))
         return max(_correlation(*(side.reshape(len(first), -1) for side in sides)), 0)
 
     def sample(doubt: str | None, evidence: Evidence | None = None) -> Sample:
-        left = memory(first)
+        left = correlation_with(first)
         ess = len(first) * (1 - left) / (1 + left)
         return Sample(target, particles.points[:draws], "smc", ess, doubt, evidence)
 
@@ -168,22 +176,26 @@ def _mix(
             kernel = Mixture.blend([(1, kernel), (2, Mixture.fit(start, np.ones(len(start)), rng))])
         for _ in range(MOST_FINAL_SWEEPS // SWEEPS):
             _move(particles, kernel, SWEEPS, -math.inf, rng)
-            if memory(start) < FORGOTTEN:
+            if correlation_with(start) < UNCORRELATED:
                 break
             yield sample(UNMIXED)
         else:
             return
-    fresh, found = kernel.draw(len(first), rng), sample(None)
+    fresh = kernel.draw(len(first), rng)
     of_target = particles.values - kernel.log_prob(particles.points)
-    bridged = bridge(of_target, target.log_density(fresh) - kernel.log_prob(fresh), found.ess)
+    bridged = bridge(of_target[None], target.log_density(fresh) - kernel.log_prob(fresh))
     yield sample(None, bridged or evidence)
 
 
 @np.errstate(all="ignore")
 def _move(
-    particles: _Particles, kernel: Mixture, sweeps: int, forgotten: float, rng: np.random.Generator
+    particles: _Particles,
+    kernel: Mixture,
+    sweeps: int,
+    uncorrelated: float,
+    rng: np.random.Generator,
 ) -> None:
-    """Metropolis sweeps, until no coordinate's correlation with its start exceeds `forgotten`."""
+    """Metropolis sweeps, until each correlation with the start is below `uncorrelated`."""
     start = np.column_stack([particles.points, particles.values])
     points, values = particles.points, particles.values
     count, size = points.shape
@@ -208,7 +220,7 @@ def _move(
         particles.points, particles.values = points, values
         particles.step = min(particles.step * math.exp(3 * (rate - ACCEPTANCE)), 1.5)
         particles.target.check("temper")
-        if sweep > 1 and _correlation(start, np.column_stack([points, values])) < forgotten:
+        if sweep > 1 and _correlation(start, np.column_stack([points, values])) < uncorrelated:
             return
 
 

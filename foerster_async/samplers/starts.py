@@ -8,11 +8,13 @@ from foerster_async.model.supports import Array
 from foerster_async.samplers.target import Target
 
 CENTRAL_SHARE, RETRIED, STRETCH = 0.25, 32, 3.0
+"""The share of starts near the origin; how many times as many are tried if few are possible; and
+by what factor half of the dispersed ones are moved outwards."""
 HUGE = 1e6
 
 
 class Candidates(NamedTuple):
-    """Possible points with their log densities. The dispersed ones come first, as they came."""
+    """Points of positive density, with its log. The dispersed ones come first, in random order."""
 
     points: Array
     values: Array
@@ -24,7 +26,7 @@ def central(target: Target, count: int, rng: np.random.Generator) -> Array:
 
 
 def plausible(dispersed: Array) -> Array:
-    """Less the rows that failed, and those that are huge where the prior has no scale at all."""
+    """The finite rows, less those that are huge where the prior spans many orders of magnitude."""
     dispersed = dispersed[np.isfinite(dispersed).all(1)]
     if not len(dispersed) or np.abs(dispersed).max() < HUGE:
         return dispersed
@@ -34,7 +36,7 @@ def plausible(dispersed: Array) -> Array:
 
 @np.errstate(all="ignore")
 def candidates(target: Target, count: int, guessed: int, rng: np.random.Generator) -> Candidates:
-    """From so many dispersed points and guesses, and some central ones; more if few will do."""
+    """From `count` dispersed points, `guessed` guesses and some central points."""
     guesses = target.guesses(guessed, rng)
     for tried in count, RETRIED * count:
         near = central(target, int(CENTRAL_SHARE * tried), rng)

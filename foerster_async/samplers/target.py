@@ -21,8 +21,21 @@ class Traceable:
     """What samplers have compiled from it, which serves for any `data`."""
 
 
+class Traced(NamedTuple):
+    """A target's log density for JAX."""
+
+    density: Traceable
+    data: Any
+    width: int
+    """How many coordinates the function takes. It ignores those beyond the target's own."""
+
+
 class Target(ABC):
-    """An unnormalised density. Points are rows of `size` real numbers."""
+    """An unnormalised density. Points are rows of `size` real numbers.
+
+    A subclass sets `size`, and defines `log_density` and `dispersed`. All else is optional. For
+    HMC it sets `has_gradient` and defines `traced`.
+    """
 
     size: int
     cost: float = 1e-6
@@ -39,8 +52,8 @@ class Target(ABC):
     def dispersed(self, count: int, rng: np.random.Generator) -> Array:
         """Points from a distribution that covers the target, such as a prior."""
 
-    def traced(self) -> tuple[Traceable, Any] | None:
-        """If it has a gradient after all: the function for JAX, and its first argument."""
+    def traced(self) -> Traced | None:
+        """The log density for JAX to differentiate. None if that fails, or there is no gradient."""
         return None
 
     def guesses(self, count: int, rng: np.random.Generator) -> Array:
@@ -83,12 +96,13 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """Equally weighted draws in the coordinates of `target`."""
+    """Equally weighted draws in the coordinates of `target`, which a sampler may have recentred."""
 
     target: Target
     points: Array
     method: str
     ess: float
+    """The effective size of the sample that the draws were taken from."""
     doubt: str | None
     """Why the diagnostics do not accept the draws, or None if they do."""
     evidence: Evidence | None = None

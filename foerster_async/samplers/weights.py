@@ -14,11 +14,15 @@ FEWEST_IN_TAIL = 5
 HARMLESS = 4.0
 """Weights that never exceed their mean by more than this have no tail that matters."""
 OUTLYING = 0.03
+"""If smoothing takes off more than this share of the mass, some weights are outliers."""
 STRATIFIED = 5
+"""Draws are stratified in so many of the first coordinates."""
 
 
 @dataclass(frozen=True)
 class Weights:
+    """Pareto-smoothed importance weights, with their diagnostics."""
+
     shares: Array
     """Smoothed, and summing to one unless all are zero."""
     pareto_k: float
@@ -89,14 +93,18 @@ def _fit_tail(excess: Array) -> tuple[float, float]:
 
 
 def systematic(shares: Array, count: int, rng: np.random.Generator) -> Array:
-    """Rising indices, each about `count * share` times."""
+    """Systematic resampling: `count` ascending indices, in proportion to `shares`."""
     cumulative = np.cumsum(shares)
     marks = (np.arange(count) + rng.random()) / count * cumulative[-1]
     return np.searchsorted(cumulative, np.minimum(marks, np.nextafter(cumulative[-1], 0)), "right")
 
 
 def resample(points: Array, shares: Array, count: int, rng: np.random.Generator) -> Array:
-    """Equally weighted draws, in random order. Sorting into cells first removes most noise."""
+    """Equally weighted draws, in random order.
+
+    The points are sorted into the cells of a coarse grid first, so that each cell gets almost
+    exactly its share.
+    """
     leading = points[:, :STRATIFIED]
     leading = leading - shares @ leading
     scores = leading / (np.sqrt(shares @ leading**2) + 1e-300)
@@ -108,7 +116,7 @@ def resample(points: Array, shares: Array, count: int, rng: np.random.Generator)
 
 
 def truncated(log_weights: Array, count: int) -> Array:
-    """Shares of which the `count` largest are equal, so that nothing rests on a few points."""
+    """Normalised weights, capped so that the `count` largest are equal and none dominates."""
     finite = np.sort(log_weights[np.isfinite(log_weights)])
     cap = finite[-min(count, len(finite))]
     weights = np.exp(np.minimum(log_weights, cap) - cap)

@@ -5,16 +5,17 @@ import math
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special, stats
 
 import foerster_async as fa
+from foerster_async.data.reader import read_observations
 from foerster_async.density.evaluation import Evaluation
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.joint import Joint, unknowns_of
 from foerster_async.density.runs import Runner
 from foerster_async.density.transforms import Transform
-from foerster_async.inference.query import read_observations
 from foerster_async.runtime.jax_settings import double_jax
 from foerster_async.simulation.seeding import Seeding
 from tests.density.oracle import log_joint
@@ -24,19 +25,20 @@ NAN = math.nan
 UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
-def joint_of(task, observed, in_jax=False):
+def joint_of(task, observed, in_jax=False, priors=None):
     job = mock.MagicMock()
     job.settings.applied.return_value.__exit__.return_value = False
     job.interruptible.return_value.__exit__.return_value = False
-    runner = Runner(task, Factorization.of(task), job, lambda: None, Seeding(0), False)
-    table = read_observations(task.problem, observed, "missing", job, False)
+    table = read_observations(task.problem, observed, "missing", job, False, intervals=True)
+    original, task = task, task.resized(table.lengths)
+    runner = Runner(task, Factorization.of(task, priors), job, lambda: None, Seeding(0), False)
     unknowns = unknowns_of(runner, table, np.random.default_rng(0), True)
 
     def prefers(evaluation, _):
         return in_jax and evaluation.may_compile and evaluation.compiled is not None
 
     with mock.patch.object(Evaluation, "prefers_jax", prefers):
-        return Joint(runner, unknowns, table, None, lambda *_: None)
+        return Joint(original, runner, unknowns, table, None, lambda *_: None)
 
 
 def values_and_gradients(joint, points):
@@ -45,7 +47,8 @@ def values_and_gradients(joint, points):
     traceable, data = compiled.traceable, joint._data
 
     def both(data, points):
-        values, pull_back = jax.vjp(lambda x: traceable.function(data, x), points)
+        room = (0, data.width(joint.size) - joint.size), (0, 0)
+        values, pull_back = jax.vjp(lambda x: traceable.function(data, jnp.pad(x, room)), points)
         return values, pull_back(np.ones(len(values)))[0].T
 
     with double_jax():

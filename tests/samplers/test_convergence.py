@@ -31,8 +31,8 @@ def test_a_bridge_gives_the_mass_or_else_nothing():
 
     def across(shift):
         places = random.normal(shift, 1, 4000), random.normal(0, 1, 4000)
-        weights = (5 + stats.norm(shift).logpdf(x) - stats.norm.logpdf(x) for x in places)
-        return bridge(*weights, 4000)
+        own, other = (5 + stats.norm(shift).logpdf(x) - stats.norm.logpdf(x) for x in places)
+        return bridge(own.reshape(-1, 16), other)
 
     assert abs((near := across(1)).log - 5) < 4 * near.error < 0.1
     assert across(12) is None

@@ -1,0 +1,146 @@
+"""HMC's warm-up: the chains start far apart, adapt together, and replace those that go astray."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+from foerster_async.samplers.chains import CHAINS, Chains
+from foerster_async.samplers.hamiltonian import State
+from foerster_async.samplers.metric import Metric
+from foerster_async.samplers.starts import candidates, spread_of
+from foerster_async.samplers.target import Target
+
+CANDIDATES = 8 * CHAINS
+WINDOW, MOST_WINDOWS = 8, 40
+"""The metric is fitted anew after each window of so many transitions."""
+ACCEPTANCE = 0.85
+
+
+def started_chains(target: Target, starts: Array | None, rng: np.random.Generator) -> Chains | None:
+    """From `starts`, or else from dispersed points. None if there is no slope to follow."""
+    points = _dispersed_starts(target, rng) if starts is None else rng.choice(starts, CHAINS)
+    if points is None:
+        return None
+    chains = Chains(target, points, rng)
+    gradients = chains.gradients(chains.metric.whiten(points)[None])[0]
+    slopes = np.median(np.abs(gradients[: CHAINS // 2]), 0)
+    chains.metric = Metric(chains.metric.centre, chains.metric.factor / np.fmax(slopes, 1) ** 0.5)
+    return chains if slopes.any() else None
+
+
+def tuned_chains(target: Target, draws: Array, rng: np.random.Generator) -> Chains:
+    """Chains that start from `draws` of the target, with a metric that fits it closely."""
+    chains = Chains(target, rng.choice(draws, CHAINS), rng)
+    chains.metric = Metric.of_scales(draws.mean(0), spread_of(draws))
+    for windows in 1, 2, 12:
+        record = chains.run(windows * WINDOW, ACCEPTANCE)
+        chains.metric = chains.metric.refined(record.positions, record.gradients)
+    chains.run(WINDOW, ACCEPTANCE)
+    chains.log_steps = np.full(CHAINS, np.median(chains.log_steps))
+    return chains
+
+
+def _dispersed_starts(target: Target, rng: np.random.Generator) -> Array | None:
+    """Half are the likeliest of many points. The others are as drawn, and may find other modes."""
+    points, values = candidates(target, CANDIDATES, CHAINS, rng)
+    if not len(values):
+        return None
+    best = np.argsort(-values)[: CHAINS // 2]
+    return points[np.resize(np.concatenate([best, np.setdiff1d(range(len(values)), best)]), CHAINS)]
+
+
+def warm_up(chains: Chains, rng: np.random.Generator) -> Iterator[Array]:
+    """Adapt until the log density has stopped rising and no chain lags behind.
+
+    It gives each window's (steps, chains, size) draws, in case the caller's time runs out.
+    """
+    level, steady_windows, themselves = -math.inf, 0, np.arange(CHAINS)
+    shortest = chains.log_steps[0] - 2
+    for window in range(MOST_WINDOWS):
+        # Long trajectories are wasted while the metric is still poor.
+        most_leapfrogs = 4 << min(window // 2, 4)
+        record = chains.run(2 * WINDOW if steady_windows else WINDOW, ACCEPTANCE, most_leapfrogs)
+        before, level = level, _among_the_better(record.log_densities[-WINDOW // 2 :].mean(0))
+        steady = abs(level - before) < 2 * _log_density_sd(chains)
+        # A chain that lags may be on its way to another mode, so it gets until the others are done.
+        rows = replacements(chains, record, rng)
+        replaced = np.where(steady | _cannot_catch_up(record), rows, themselves)
+        chains.points, chains.log_steps = chains.points[replaced], chains.log_steps[replaced]
+        if not steady:  # the next metric will differ, and step sizes shrink faster than they grow
+            chains.log_steps = np.maximum(chains.log_steps, shortest)
+        record = State(*(part[0 if steady_windows else WINDOW // 2 :, rows] for part in record))
+        yield chains.metric.unwhiten(record.positions)
+        if done := steady_windows and steady and (rows == themselves).all():
+            chains.trajectory_length *= lengthening(record)
+        adapt(chains, record)
+        steady_windows += steady
+        if done:
+            return
+
+
+def _among_the_better(of_chains: Array) -> float:
+    """The value that a third of the chains reach. The others may be anywhere."""
+    return float(np.sort(np.nan_to_num(of_chains, nan=-np.inf, posinf=-np.inf))[-CHAINS // 3])
+
+
+def _log_density_sd(chains: Chains) -> float:
+    """A little over what it would be for a normal distribution."""
+    return math.sqrt(chains.target.size / 2) + 1
+
+
+@np.errstate(all="ignore")
+def _cannot_catch_up(record: State) -> Array:
+    """Which chains rise too slowly to reach the others within the warm-up."""
+    first, last = record.log_densities[0], record.log_densities[-1]
+    return ~(MOST_WINDOWS * (last - first) > _among_the_better(last) - last)
+
+
+@np.errstate(all="ignore")
+def replacements(chains: Chains, record: State, rng: np.random.Generator) -> Array:
+    """For each chain, itself; or another at random, if it is somewhere that holds no mass."""
+    recent, size = slice(-WINDOW // 2, None), chains.target.size
+    log_densities = record.log_densities[recent].mean(0)
+    log_masses = log_densities - np.log((record.gradients[recent] ** 2).mean(0)).sum(1) / 2
+    less_density = _among_the_better(log_densities) - log_densities
+    less_mass = _among_the_better(log_masses) - log_masses
+    # A far lower density holds no mass, unless its region is far wider. The width is measured only
+    # roughly, by the gradients, so the margins are large.
+    lost = ~(less_density < 20 + size) & ~(less_mass < 20 + size / 2)
+    # A narrower region holds none either, unless it is denser. A funnel's neck is, by too little.
+    narrower = chains.log_steps < np.median(chains.log_steps) - 0.5
+    narrower |= record.divergent[recent].all(0)
+    shortfall = less_mass if chains.target.has_funnel else less_density
+    lost |= narrower & ~(shortfall < 4 * _log_density_sd(chains))
+    lost &= not lost.all()
+    return np.where(lost, rng.choice(np.flatnonzero(~lost), CHAINS), np.arange(CHAINS))
+
+
+def adapt(chains: Chains, record: State) -> None:
+    """Choose the target's coordinates and the metric from a window's draws."""
+    white, gradients, size = record.positions, record.gradients, chains.target.size
+    if chains.target.has_funnel:
+        points = np.concatenate([chains.metric.unwhiten(white), chains.points[None]])
+        slopes = chains.metric.unwhitened_gradients(gradients.reshape(-1, size))
+        target, moved = chains.target.recentred(points.reshape(-1, size), slopes)
+        if target is not chains.target:
+            chains.target, chains.points = target, moved[-CHAINS:]
+            chains.metric = Metric.of_scales(np.median(moved, 0), spread_of(moved))
+            white = chains.metric.whiten(moved).reshape(points.shape)[:-1]
+            gradients = chains.gradients(white)
+    chains.metric = chains.metric.refined(white, gradients)
+
+
+def lengthening(record: State) -> float:
+    """The factor, from 1 to 2, that takes a trajectory nearer a quarter period.
+
+    The period is that of the slowest coordinate, judged by how far accepted moves went in it.
+    """
+    moves = np.diff(record.positions, axis=0)
+    accepted = moves.any(2)
+    if accepted.sum() < CHAINS:
+        return 1.0
+    jumps = (moves[accepted] ** 2).mean(0) / (2 * record.positions.var((0, 1)) + 1e-300)
+    angle = math.acos(float(np.clip(1 - jumps.min(), -1, 1)))
+    return float(np.clip(1.2 / (angle + 1e-9), 1, 2))
