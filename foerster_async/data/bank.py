@@ -13,9 +13,9 @@ from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.data.frames import json_ready, to_pandas
-from foerster_async.data.members import member_of, with_lists
+from foerster_async.data.members import Members, member_of, with_lists
 from foerster_async.data.table_reader import TableReader
-from foerster_async.data.tables import row_words
+from foerster_async.data.tables import Table, row_words
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, NameIndex, as_name, label, parts
 from foerster_async.model.supports import Array, Finite
@@ -131,6 +131,12 @@ class Bank(Displayed):
 
     def __iter__(self) -> Iterator[Name]:
         return iter(self.columns)
+
+    @functools.cached_property
+    def members(self) -> Members:
+        """The plates' members, for pictures. Each plate is full."""
+        unobserved = {name: np.zeros(c[:1].shape, bool) for name, c in self.columns.items()}
+        return Members(self.problem, Table(1, {}, unobserved))
 
     @functools.cached_property
     def _shown(self) -> Mapping[Name, Array]:

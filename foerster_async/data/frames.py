@@ -31,7 +31,7 @@ def by_element(columns: Mapping[Name, Array], members: Members | None = None) ->
     found, count = {}, 0
     for name, column in columns.items():
         for heading, element in element_headings(name, column.shape[1:], members).items():
-            one = column[:, *element]
+            one = column[(..., *element)]
             found[heading], count = one if np.ma.is_masked(one) else np.ma.getdata(one), count + 1
     if len(found) < count:
         require_distinct_headings({name: column.shape[1:] for name, column in columns.items()})

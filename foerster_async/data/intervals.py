@@ -53,7 +53,7 @@ def between(low: Any, high: Any) -> Any:
     _require_intervals(lows, highs)
     pairs = zip(lows.ravel().tolist(), highs.ravel().tolist(), strict=True)
     values = objects([Between(a, b) if a < b else a for a, b in pairs]).reshape(lows.shape)
-    if index is not None and values.shape == (len(index),):
+    if index is not None and values.ndim == 1 and len(values) == len(index):
         return sys.modules["pandas"].Series(values, index)
     return values[()]
 

@@ -69,7 +69,7 @@ def _hashes(problem: Problem, table: Table, plate: Plate, shape: tuple[int, ...]
             numbers.append(column.reshape(*shape, -1))
     bits = (np.concatenate(numbers, -1, dtype=np.float64) + 0.0).view(np.uint64)
     mixed = (bits ^ (bits >> np.uint64(32))) * (
-        _ODD * np.arange(1, 2 * bits.shape[-1], 2, np.uint64)
+        _ODD * np.arange(1, 2 * bits.shape[-1], 2).astype(np.uint64)
     )
     return ((mixed ^ (mixed >> np.uint64(29))) * _ODD).sum(-1)
 

@@ -114,7 +114,9 @@ class TableReader:
             table.values[name], table.present[name] = self._checked(name, values, present), present
         return table
 
-    def _by_kind(self, by_place: Mapping[Place, Any]) -> tuple[dict[Place, Any], dict[Any, Source]]:
+    def _by_kind(
+        self, by_place: Mapping[Place, Any]
+    ) -> tuple[dict[Place, Any], dict[Place, Source]]:
         """The columns with a value for each row, and those that run along plates or repeat it."""
         flat, sources, problem = {}, {}, self._problem
         for place, column in by_place.items():
@@ -133,7 +135,7 @@ class TableReader:
                 flat[place] = column
         return flat, sources
 
-    def _arranged(self, flat: Mapping[Place, Any], sources: Mapping[Any, Source]) -> Arrangement:
+    def _arranged(self, flat: Mapping[Place, Any], sources: Mapping[Place, Source]) -> Arrangement:
         arrangement = Arrangement(self._rows, sources, self._row, self._for_gaps)
         for source in sources.values() if self._nan == "error" else ():
             for depth, level in enumerate(source.ragged.levels[1:]):
@@ -160,7 +162,7 @@ class TableReader:
         return named
 
     def _assembled(
-        self, flat: Mapping[Place, Any], sources: Mapping[Any, Source]
+        self, flat: Mapping[Place, Any], sources: Mapping[Place, Source]
     ) -> dict[Name, Read]:
         """Each variable's column, from all the places where parts of it were given."""
         parts_of: dict[Name, list[tuple[Any, Read]]] = {}
@@ -364,7 +366,7 @@ def _overlaps(support: Support, low: Array, high: Array) -> Array:
     """For each interval, whether it holds values of the support that have some probability."""
     if isinstance(support, Finite):
         labels = support.labels
-        return ((low[..., None] <= labels) & (labels <= high[..., None])).any(-1)
+        return np.asarray(((low[..., None] <= labels) & (labels <= high[..., None])).any(-1))
     lowest, highest = limits(support)
     low, high = np.maximum(low, lowest), np.minimum(high, highest)
     return np.ceil(low) <= np.floor(high) if support.dtype.kind in "iu" else low <= high

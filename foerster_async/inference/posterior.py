@@ -239,7 +239,8 @@ class Posterior(Displayed):
         rows: dict[str, Statistics] = {}
         for name in self if names is None else self.problem.names.expand(names, "names"):
             column, unknown = self._shown(name), self._unknown(name)
-            unknown = unknown.reshape(*column.shape[1:], -1).any(-1)  # a list is one element
+            # A list is one element.
+            unknown = np.asarray(unknown.reshape(*column.shape[1:], -1).any(-1))
             rows |= describe(name, column, unknown, members=self.members, hdi=hdi, mode=mode)
         replaced = ", ".join(map(label, self.priors))
         kind = self.kind + (f" The priors of {replaced} were replaced." if replaced else "")

@@ -1,7 +1,7 @@
 """Gives every member of every plate its place in arrays that are padded to the longest counts."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from foerster_async.parsing.group_labels import (
     require_order,
 )
 from foerster_async.parsing.ragged import GAP, Level, Ragged
+from foerster_async.parsing.sites import Place
 
 MOST_PADDING = 2**26
 """How many absent members a plate may have, over all groups and data sets."""
@@ -41,7 +42,7 @@ class Arrangement:
     def __init__(
         self,
         rows: int,
-        sources: Mapping[Hashable, Source],
+        sources: Mapping[Place, Source],
         row_words: Callable[[int], str],
         for_gaps: Callable[[Name], str],
     ) -> None:
@@ -58,7 +59,7 @@ class Arrangement:
     def shape(self, axes: Axes) -> Shape:
         return (self._rows, *(self.lengths[axis.name] for axis in axes))
 
-    def slots(self, key: Hashable) -> Array:
+    def slots(self, key: Place) -> Array:
         """The flat place of each of a source's cells, once all of its plates have been added."""
         return self._slots[key][self._sources[key].ragged.members]
 
@@ -85,7 +86,8 @@ class Arrangement:
         counts = np.maximum(said, axis.fewest).reshape(outer)
         for (*group, position), rows in named:
             if rows.any():
-                counts[rows, *group] = np.maximum(counts[rows, *group], position + 1)
+                own = counts[:, *group]
+                own[rows] = np.maximum(own[rows], position + 1)
         if len(axes) > 1:
             counts *= np.arange(outer[-1]) < self.counts[axes[-2].name][..., None]
         self.counts[axis.name] = counts
@@ -99,8 +101,8 @@ class Arrangement:
             self.labels[axis.name] = labels.reshape(*outer, length)
 
     def _positions(
-        self, axes: Axes, levels: Mapping[Hashable, Level]
-    ) -> tuple[dict[Hashable, Array], Level | None]:
+        self, axes: Axes, levels: Mapping[Place, Level]
+    ) -> tuple[dict[Place, Array], Level | None]:
         """Each member's position in its group, and the labelled members of all sources as one."""
         positions = {key: level.positions for key, level in levels.items()}
         labelled = {key: level.labels for key, level in levels.items() if level.labels is not None}
@@ -123,7 +125,7 @@ class Arrangement:
         return positions, Level(counts, parents, ascending, labels)
 
     def _require_labels(
-        self, axes: Axes, levels: Mapping[Hashable, Level], reordered: Array, other: Hashable
+        self, axes: Axes, levels: Mapping[Place, Level], reordered: Array, other: Place
     ) -> None:
         """Beside labels that came out of order, a plain list could follow either order."""
         for key, level in levels.items() if len(reordered) else ():
@@ -137,7 +139,7 @@ class Arrangement:
                 )
 
     def _agreed_counts(
-        self, axes: Axes, levels: Mapping[Hashable, Level], labelled: Level | None
+        self, axes: Axes, levels: Mapping[Place, Level], labelled: Level | None
     ) -> Array:
         """Each group's count, flat, or `GAP` where no source has one."""
         said = np.full(math.prod(self.shape(axes[:-1])), GAP)
@@ -160,13 +162,13 @@ class Arrangement:
             said[slots] = counts
         return said
 
-    def _speaker(self, levels: Mapping[Hashable, Level], slot: int) -> Name:
+    def _speaker(self, levels: Mapping[Place, Level], slot: int) -> Name:
         """The first site that gives a count for the group at `slot`."""
         keys = (key for key, level in levels.items() if slot in self._slots[key][level.counts >= 0])
         return self._sources[next(keys)].name
 
     def _outside_range(
-        self, axes: Axes, levels: Mapping[Hashable, Level], slot: int, counts: Array
+        self, axes: Axes, levels: Mapping[Place, Level], slot: int, counts: Array
     ) -> InvalidValueError:
         axis, count = axes[-1], counts[slot]
         kind = "scan" if axis.ordered else "repeat"

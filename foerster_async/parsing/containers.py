@@ -67,8 +67,8 @@ def objects(items: Sequence[Any]) -> Array:
 
 def length_of(value: Any) -> int | None:
     """The length of a list, an array, a series or a frame, and None for anything else."""
-    listed = isinstance(value, list | tuple | range | Series | Frame) or getattr(value, "ndim", 0)
-    return len(value) if listed else None
+    listed = isinstance(value, list | tuple | range | Series | Frame)
+    return len(value) if listed or getattr(value, "ndim", 0) > 0 else None
 
 
 def count_axes(value: Any) -> int:

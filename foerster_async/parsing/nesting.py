@@ -196,7 +196,7 @@ class Flattener:
         items = [(key, v if self._is_raw(key) else opened(v)) for key, v in items]
         find, axes = self._headings.find, self._sites.axes
         rows = {length_of(v) for key, v in items if (place := find(key)) and axes(place)[depth:]}
-        entries = []
+        entries: list[tuple[Place, Any]] = []
         for key, value in items:
             # Tables often have more columns than the model needs. The reader judges those.
             in_table = bool(depth) or length_of(value) in rows - {None}

@@ -5,12 +5,24 @@ They need the `plots` extra, and never touch pyplot's state. To use a pyplot win
 """
 
 from foerster_async.plots.bands import band
-from foerster_async.plots.calibration import calibration
+from foerster_async.plots.calibration import calibration, recovery
 from foerster_async.plots.graph import graph
 from foerster_async.plots.pairs import pairs
+from foerster_async.plots.predictive import predictive
 from foerster_async.plots.rounds import rounds
 from foerster_async.plots.source import source
 from foerster_async.plots.training import training
 from foerster_async.plots.worlds import worlds
 
-__all__ = ["band", "calibration", "graph", "pairs", "rounds", "source", "training", "worlds"]
+__all__ = [
+    "band",
+    "calibration",
+    "graph",
+    "pairs",
+    "predictive",
+    "recovery",
+    "rounds",
+    "source",
+    "training",
+    "worlds",
+]

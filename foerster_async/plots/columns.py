@@ -1,14 +1,15 @@
 """Finds what to draw in a posterior, a bank, a world, a mapping of columns or a DataFrame."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
-from foerster_async.data.bank import Bank
 from foerster_async.data.frames import by_element
+from foerster_async.data.members import Members
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnknownNameError
 from foerster_async.inference.posterior import Posterior
+from foerster_async.model import supports
 from foerster_async.model.names import (
     Name,
     NameIndex,
@@ -21,33 +22,81 @@ from foerster_async.model.names import (
     suggest,
 )
 from foerster_async.model.supports import Array
-from foerster_async.parsing.containers import Frame, Series, columns_of, opened, without_labels
+from foerster_async.parsing.containers import (
+    Frame,
+    Series,
+    columns_of,
+    is_container,
+    opened,
+    without_labels,
+)
 from foerster_async.parsing.labels import Orders, by_heading, by_site, is_default
 
 
-def elements(
-    draws: Any, what: str = "draws", single: bool = False, beside: Iterable[str] = ()
-) -> dict[str, Array]:
-    """A column for each element, by its label. With `single`, values have no axis of draws.
+class WithMembers(Protocol):
+    """A result whose columns follow the groups and labels of an observation."""
 
-    The value of a stem is shared out among the elements `beside` which it is to be drawn.
+    @property
+    def columns(self) -> Mapping[Name, Array]: ...
+    @property
+    def members(self) -> Members: ...
+
+
+def members_of(draws: object) -> Members | None:
+    members = getattr(draws, "members", None)
+    return members if isinstance(members, Members) else None
+
+
+def has_members(draws: object) -> TypeGuard[WithMembers]:
+    return members_of(draws) is not None
+
+
+def elements(draws: Any, what: str = "draws", beside: object = None) -> dict[str, Array]:
+    """A column for each element, by its heading. A list stands for its length.
+
+    Plain arrays take the names and labels of the draws `beside` which they are to be shown. Where
+    `what` is the "truth", they have no axis of draws.
     """
-    columns = draws.columns if isinstance(draws, Bank) else columns_of(draws)
-    if isinstance(draws, Posterior):  # with the sites that were observed, or a stem would lack them
-        columns = {name: draws.without_absent(name, c) for name, c in draws.columns.items()}
+    if (members := members_of(draws)) is not None:  # observed sites too, or a stem would lack them
+        return by_element({n: _lengths(members, n, c) for n, c in draws.columns.items()}, members)
+    columns, single = columns_of(draws), what == "truth"
     if not hasattr(columns, "items"):
         raise InvalidTypeError(
             f"{what} must be a posterior, a bank, a mapping by name or a DataFrame, not "
             f"{type(draws).__name__}."
         )
-    names, arrays = NameIndex(map(from_heading, beside)), {}
+    members = members_of(beside)
+    names = NameIndex(() if beside is None else map(from_heading, elements(beside)))
+    arrays: dict[Name, Array] = {}
+    labelled: dict[Name, Array] = {}
     for key, value in columns.items():
         name = names.find(key) or as_key(key)
-        for site, part in _shared_out(names, name, value, single).items():
-            arrays[site] = np.asanyarray(without_labels(part))[None if single else ...]
-            if not arrays[site].ndim or not len(arrays[site]):
+        by_position = members and members.plates_of(name) and not is_container(type(value))
+        parts_of = {name: value} if by_position else _shared_out(names, name, value, single)
+        for site, part in parts_of.items():
+            array = np.asanyarray(without_labels(part))[None if single else ...]
+            if not array.ndim or not len(array):
                 raise InvalidValueError(f"{what} of {name!r} must have a row for each draw.")
-    return by_element(arrays)
+            (labelled if by_position else arrays)[site] = array
+    for name, array in labelled.items():
+        lengths = members.exists(name).shape if members else ()
+        if array.ndim <= len(lengths) or any(map(int.__lt__, array.shape[1:], lengths)):
+            raise InvalidValueError(f"{what} of {name!r} needs a value for each of its members.")
+    return by_element(arrays) | by_element(labelled, members)
+
+
+def _lengths(members: Members, name: Name, column: Array) -> Array:
+    variable = members.problem.schema.get(name)
+    if variable and isinstance(variable.support, supports.Sequence):
+        return variable.support.lengths(np.ma.getdata(column))
+    return column
+
+
+def angles(draws: object) -> list[str]:
+    """The headings of the sites that are angles."""
+    members = members_of(draws)
+    schema = members.problem.schema if members else {}
+    return [label(n) for n, v in schema.items() if isinstance(v.support, supports.Circular)]
 
 
 def _shared_out(names: NameIndex, name: Name, value: Any, single: bool) -> dict[Name, Any]:
@@ -89,7 +138,7 @@ def chosen(found: Mapping[str, Array], names: Names) -> dict[str, Array]:
     listed: Any = [names] if one else names
     picked: dict[str, Array] = {}
     for name in listed:
-        if not (members := _members(found, as_name(name))):
+        if not (members := elements_under(found, as_name(name))):
             raise UnknownNameError(f"There are no draws of {name!r}. {suggest(name, found)}")
         picked |= members
     if not picked:
@@ -102,7 +151,7 @@ def unknowns(draws: Any) -> dict[str, Array]:
     found = elements(draws)
     if isinstance(draws, Posterior) and (targets := draws.targets or draws.problem.targets):
         return chosen(found, list(targets))
-    return {name: c for name, c in found.items() if (c != c[:1]).any()} or found
+    return {name: c for name, c in found.items() if np.ma.any(c != c[:1])} or found
 
 
 def numbers(column: Array) -> Array:
@@ -114,7 +163,8 @@ def is_numeric(column: Array) -> bool:
     return column.dtype.kind in "iuf"
 
 
-def _members(found: Mapping[str, Array], name: Name) -> dict[str, Array]:
+def elements_under(found: Mapping[str, Array], name: Name) -> dict[str, Array]:
+    """The elements of one site, stem or element, which may be none."""
     whole = label(name)
     stem = whole[:-1] + "," if whole.endswith("]") else whole + "["
     members = [n for n in found if n == whole or n.startswith((stem, whole + "["))]
@@ -127,4 +177,4 @@ def _members(found: Mapping[str, Array], name: Name) -> dict[str, Array]:
 
 
 def _all_names(names: tuple[Any, ...], found: Mapping[str, Array]) -> bool:
-    return all(isinstance(name, str | tuple) and _members(found, name) for name in names)
+    return all(isinstance(name, str | tuple) and elements_under(found, name) for name in names)

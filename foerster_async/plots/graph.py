@@ -25,6 +25,10 @@ def graph(task: Task, *, figure: "Figure | None" = None) -> "Figure":
 
     In a task of more than 24 variables, the sites of a stem are one node, with a loop if they
     depend on each other. It holds 100 nodes.
+
+    Args:
+        task: What `fa.compile` or `fa.boundary` gave.
+        figure: A matplotlib figure to draw in.
     """
     schema = instance("task", task, Task, "fa.compile or fa.boundary").schema
     node_of = {name: _node(name, len(schema) > UNFOLDED) for name in schema}

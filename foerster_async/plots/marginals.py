@@ -1,13 +1,16 @@
 """One element's axis: its bins, and histograms on them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from foerster_async.model.supports import Array
 from foerster_async.plots.canvas import plain
 from foerster_async.plots.columns import is_numeric, numbers
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _BINS, _TAIL = 40, 0.002
 _MOST_TICKS = 20
@@ -38,7 +41,9 @@ class Scale:
         places = {text: place for place, text in enumerate(self.labels)}
         return np.array([places[str(value)] for value in column.tolist()], float)
 
-    def histogram(self, axes: Any, column: Array, colour: str, filled: bool, **style: Any) -> None:
+    def histogram(
+        self, axes: "Axes", column: Array, colour: str, filled: bool, **style: Any
+    ) -> None:
         counts, _ = np.histogram(self.place(column), self.edges)
         alpha = 0.45 if filled else 1
         shares = counts / len(column)
@@ -48,7 +53,7 @@ class Scale:
         axes.set_yticks([])
         axes.spines["left"].set_visible(False)
 
-    def mark(self, axes: Any, side: str) -> None:
+    def mark(self, axes: "Axes", side: Literal["x", "y"]) -> None:
         """Set the range and the ticks of the "x" or the "y" axis."""
         axes.set(**{f"{side}lim": self.edges[[0, -1]]})
         axis = getattr(axes, f"{side}axis")

@@ -1,13 +1,13 @@
 """`fa.plots.pairs`."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Names
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Circular
 from foerster_async.plots import columns
 from foerster_async.plots.canvas import MAIN, OTHER, TRUTH, grid, plain
 from foerster_async.plots.marginals import Scale
@@ -20,18 +20,22 @@ _MOST_POINTS = 2000
 
 
 def pairs(
-    draws: Any,
+    draws: object,
     names: Names | None = None,
     *,
-    reference: Any = None,
-    truth: Any = None,
+    reference: object = None,
+    truth: object = None,
     figure: "Figure | None" = None,
 ) -> "Figure":
     """Each element's histogram, and a scatter of each pair.
 
-    `draws` and `reference` are posteriors, banks, worlds' draws, mappings of columns or DataFrames.
-    `truth` maps names to single values. `names` may hold up to 16 elements; without it, the first
-    eight targets are shown.
+    Args:
+        draws: A posterior, a bank, a prediction, a world, a mapping of columns or a DataFrame.
+        names: Sites, stems or elements, with at most 16 elements in all. By default, the first
+            eight elements of the targets.
+        reference: Other draws, in any of the same forms, to show beside them.
+        truth: Maps names to single values, which are drawn as lines.
+        figure: A matplotlib figure to draw in.
     """
     found = (
         columns.unknowns(draws) if names is None else columns.chosen(columns.elements(draws), names)
@@ -46,6 +50,7 @@ def pairs(
         raise InvalidValueError("There is nothing to draw: everything was observed.")
     others = _beside(reference, "reference", shown, draws)
     true = _beside(truth, "truth", shown, draws)
+    _unwrap_angles(draws, shown, [found, others, true])
     scales = [Scale([part[n] for part in (found, others, true) if n in part]) for n in shown]
 
     side = np.clip(7 / len(shown), 1.3, 3.2)
@@ -81,15 +86,27 @@ def pairs(
     return figure
 
 
-def _beside(given: Any, what: str, shown: list[str], draws: Any) -> dict[str, Array]:
+def _beside(given: object, what: str, shown: list[str], draws: object) -> dict[str, Array]:
     if given is None:
         return {}
-    found = columns.elements(given, what, what == "truth", columns.elements(draws))
+    found = columns.elements(given, what, draws)
     if found.keys().isdisjoint(shown):
         raise InvalidValueError(
             f"{what} has {list(found)[:6]}, and none of what is drawn, {shown}. Use those names."
         )
     return found
+
+
+def _unwrap_angles(draws: object, shown: list[str], layers: list[dict[str, Array]]) -> None:
+    """Move angles by whole turns, so that draws around ±π make one peak."""
+    on_show = {name: layers[0][name] for name in shown}
+    for site in columns.angles(draws):
+        for name in columns.elements_under(on_show, site):
+            having = [layer for layer in layers if name in layer]
+            turned = Circular.unwrapped(np.concatenate([layer[name] for layer in having]))
+            ends = np.cumsum([len(layer[name]) for layer in having])
+            for layer, part in zip(having, np.split(turned, ends), strict=False):
+                layer[name] = part
 
 
 def _points(scale: Scale, column: Array, seed: int) -> Array:

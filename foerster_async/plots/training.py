@@ -13,7 +13,12 @@ if TYPE_CHECKING:
 
 
 def training(fitted: Fitted, *, figure: "Figure | None" = None) -> "Figure":
-    """The losses by update, with the step that was kept, and its holdout loss by kind of mask."""
+    """The losses by update, with the step that was kept, and its holdout loss by kind of mask.
+
+    Args:
+        fitted: A trained model.
+        figure: A matplotlib figure to draw in.
+    """
     receipt = instance("fitted", fitted, Fitted, "fa.train or fa.load").receipt
     figure, (panels,) = grid(figure, 1, 1 + bool(receipt.losses_by_mask), (4.4, 3.2))
     steps = np.array([check.step for check in receipt.history], float)

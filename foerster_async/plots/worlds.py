@@ -1,20 +1,23 @@
 """`fa.plots.worlds`."""
 
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from foerster_async.causal.worlds import Worlds
 from foerster_async.errors import InvalidValueError
-from foerster_async.model.names import Name, Names, as_name, label, parts
+from foerster_async.model.names import Name, Names, as_name, from_heading, label, parts
 from foerster_async.model.supports import Array
 from foerster_async.plots import columns
-from foerster_async.plots.bands import LEVELS, draw_band
+from foerster_async.plots.bands import LEVELS, MOST_GROUPS, draw_band
 from foerster_async.plots.canvas import FAINT, MAIN, grid, plain
 from foerster_async.plots.marginals import Scale
 from foerster_async.runtime.arguments import instance
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 USUAL_SITES, MOST_PANELS = 4, 12
@@ -25,8 +28,13 @@ def worlds(
 ) -> "Figure":
     """A column for each world and a row for each site, with the factual world behind in grey.
 
-    A single value is drawn as a histogram, and a series as a band. Without `names`, the last four
-    sites that some world changes are shown. It holds twelve worlds and twelve sites.
+    A single value is drawn as a histogram, and a series as a band. Groups lie side by side.
+
+    Args:
+        worlds: What `fa.worlds` gave, with at most twelve worlds.
+        names: At most twelve sites. A group's label may follow a site's name, as in
+            `("subject", "reading", "conc", "Ann")`. By default, the last four that a world changes.
+        figure: A matplotlib figure to draw in.
     """
     instance("worlds", worlds, Worlds, "fa.worlds")
     listed: Any = _changed(worlds) if names is None else names
@@ -42,7 +50,7 @@ def worlds(
     for site, row in zip(sites, axes, strict=True):
         own = [columns.chosen(world, [site]) for world in found]
         fact = [facts[element] for element in own[0] if element in facts]
-        _draw_row(row, [list(each.values()) for each in own], fact)
+        _draw_row(row, [list(each.values()) for each in own], fact, _groups(list(own[0])))
         row[0].set_ylabel(plain(label(site)))
     for name, panel in zip(worlds, axes[0], strict=True):
         panel.set_title(plain(name), fontsize=10)
@@ -50,7 +58,24 @@ def worlds(
     return figure
 
 
-def _draw_row(row: Any, worlds: list[list[Array]], fact: list[Array]) -> None:
+def _groups(headings: list[str]) -> list[tuple[str, slice]]:
+    """The runs of elements whose headings differ only at their ends, each with its own label."""
+    runs = [list(run) for _, run in itertools.groupby(headings, lambda h: h.rpartition(",")[0])]
+    if not 1 < len(runs) <= min(MOST_GROUPS, len(headings) - 1):
+        return [("", slice(None))]
+    ends = itertools.accumulate(map(len, runs))
+    return [
+        (str(parts(from_heading(run[0]))[-2]), slice(end - len(run), end))
+        for run, end in zip(runs, ends, strict=True)
+    ]
+
+
+def _draw_row(
+    row: Sequence["Axes"],
+    worlds: list[list[Array]],
+    fact: list[Array],
+    groups: list[tuple[str, slice]],
+) -> None:
     if len(worlds[0]) == 1:
         scale = Scale([*fact, *(column for (column,) in worlds)])
         for panel, (column,) in zip(row, worlds, strict=True):
@@ -67,7 +92,11 @@ def _draw_row(row: Any, worlds: list[list[Array]], fact: list[Array]) -> None:
         for each, colour, levels in (fact, FAINT, LEVELS[1:]), (world, MAIN, LEVELS):
             if each:
                 series = np.stack([columns.numbers(column) for column in each], 1)
-                draw_band(panel, np.arange(len(each)), series, levels, colour)
+                for _, run in groups:
+                    draw_band(panel, np.arange(len(each))[run], series[:, run], levels, colour)
+        if len(groups) > 1:
+            middles = [(run.start + run.stop - 1) / 2 for _, run in groups]
+            panel.set_xticks(middles, [plain(name) for name, _ in groups], fontsize=7)
 
 
 def _changed(worlds: Worlds) -> list[Name]:
