@@ -26,7 +26,16 @@ def read_draws(
         instance("fitted", fitted, Fitted, "fa.train or fa.load")
     problem, task = fitted.problem, fitted if isinstance(fitted, Task) else fitted.runnable
     seen = read_observations(problem, observed, nan, job, many=False, intervals=True)
-    reader = TableReader(problem, "missing", job, "The draws", True, any_counts=True, beside=seen)
+    reader = TableReader(
+        problem,
+        "missing",
+        job,
+        "The draws",
+        complete=True,
+        ignored=[n for n in problem.derived if n in problem.plates_of],
+        any_counts=True,
+        beside=seen,
+    )
     given = reader.many(draws)
     if not given.rows:
         raise InvalidValueError("The table has no draws. Give it a row for each.")

@@ -11,6 +11,7 @@ from foerster_async.model.names import (
     NameIndex,
     as_key,
     as_name,
+    from_heading,
     label,
     parts,
     suggest,
@@ -113,7 +114,7 @@ class Headings:
                     shapes = support.shape, sites.shape((site, None)) or ()
                     places += [(site, element)] * any(_holds(s, element) for s in shapes)
                 elif not sites.names.is_stem(site):
-                    places.append((site, element if sites.partial else None))
+                    places.append((site, element))  # it is derived, and so of no known shape
             if places:
                 return places
         if plate and (whole := self._places(label(key))):  # such as ("trial", "x", 3)
@@ -162,9 +163,10 @@ class Headings:
 
 
 def _is_among(key: Name, sites: Collection[Name]) -> bool:
-    """Whether a key is one of these sites, by its heading or by any run of its name's parts."""
+    """Whether a key names one of these sites or its elements, or is a part of such a name."""
     last = str(parts(key)[-1]).strip()
-    return any(label(key) == label(site) or last in parts(site) for site in sites)
+    path = parts(from_heading(label(key)))
+    return any(path[: len(parts(site))] == parts(site) or last in parts(site) for site in sites)
 
 
 def _holds(shape: Shape, element: tuple[int, ...]) -> bool:

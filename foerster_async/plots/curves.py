@@ -111,7 +111,9 @@ class Curves:
         site = site_named(self._members, x)
         column = self._result.columns.get(site, self._members.table.values.get(site))
         if column is None:
-            raise InvalidValueError(f"There are no values of {site!r} to use as x.")
+            raise InvalidValueError(
+                f"There are no values of {site!r} to use as x. Name it in targets=."
+            )
         column = self._members.without_absent(site, column)
         if np.ma.any(column != column[:1]):
             raise InvalidValueError(f"{site!r} varies between draws, so it cannot be x.")

@@ -152,7 +152,9 @@ def test_a_faulty_list_is_refused_by_name(items, words):
 
 
 def test_lists_in_groups_and_lists_left_out():
-    task = task_of({("cell", "spikes"): EVENTS}, {"cell": (range(1, 9), False)})
+    task = task_of(
+        {"t": support.Real(), ("cell", "spikes"): EVENTS}, {"cell": (range(1, 9), False)}
+    )
     table = read(task, {"cell": ["b", "a", "c"], "spikes": [[1, 2], [], None]})
     assert table.present["cell", "spikes"].all(-1).tolist() == [[True, True, False]]
     assert EVENTS.lengths(table.values["cell", "spikes"]).tolist() == [[0, 2, 0]]
