@@ -20,6 +20,7 @@ from foerster_async.compiler.interpreter import Site, laid_out
 from foerster_async.compiler.origin import Origin
 from foerster_async.compiler.probe import Probe, Setup, fields_of, shortened, sites_of
 from foerster_async.compiler.prober import Prober
+from foerster_async.compiler.problem import Variable
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.reach import Reach, Snapshot
 from foerster_async.compiler.report import Compilation, Note
@@ -61,17 +62,19 @@ class Analysis:
     needs_loop: bool
     design: FoundDesign | None = None
 
-    def require_learnable(self, variables: Mapping[int, Name], roles: Roles) -> None:
+    def require_learnable(
+        self, variables: Mapping[int, Name], schema: Mapping[Name, Variable], roles: Roles
+    ) -> None:
         """Refuse an unknown whose distribution has a constraint that no network keeps to."""
         for index, name in variables.items():
             site = self.sites[index]
-            found = constraint_of(_distribution_at(site, self.probes[0]))
+            found = constraint_of(_distribution_at(site, self.probes[0]), schema[name].support)
             if not found or name in roles.known_inputs:
                 continue
             family, constraint = found
             if name in roles.targets or constraint.of_matrix:
                 raise SimulatorError(
-                    f"Site {name!r} at {site.location} has SciPy's {family}, whose values are "
+                    f"Site {name!r} at {site.location} has {family}, whose values are "
                     f"{constraint.words}, and a network's draws would not be. To infer it, "
                     f"{constraint.repair}. If it is always observed, list it in known_inputs=."
                 )

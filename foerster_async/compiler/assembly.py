@@ -80,7 +80,7 @@ def assemble(request: CompileOptions, found: "Analysis", maker: IdentityMaker) -
         schema, index, hidden, request.targets, request.known_inputs, request.conditionings, given
     )
     inferred = {i: names[i] for i in variables if i not in declared}
-    found.require_learnable(inferred, roles)
+    found.require_learnable(inferred, schema, roles)
 
     dense = request.structure == "dense"
     direct = [range(i) for i in range(len(names))] if dense else needs.direct

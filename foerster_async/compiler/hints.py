@@ -7,9 +7,9 @@ from foerster_async.model import distributions, effects
 from foerster_async.model.distributions import Distribution
 
 _BY_KEYWORD = {
+    "probs": "A probability is the argument p, and those of labels are weights.",
     "obs": "Give data to fa.infer, or write it in with observe(name, distribution, value).",
     "observed": "Give data to fa.infer, or write it in with observe(name, distribution, value).",
-    "logits": "scipy.special.expit turns logits into probabilities.",
 }
 
 

@@ -14,15 +14,22 @@ from foerster_async.compiler.problem import FORMULA_FUNCTIONS, Formula, Variable
 from foerster_async.errors import InvalidTypeError, InvalidValueError, SimulatorError
 from foerster_async.model.names import Name, as_name, require_distinct_headings
 from foerster_async.model.supports import (
+    Correlation,
     Count,
+    Covariance,
     Embedding,
     Finite,
+    Integers,
+    Ordered,
     Real,
     Shape,
     Simplex,
     Support,
+    ZeroOr,
     continuous_support,
+    integer_support,
     limits,
+    union,
 )
 from foerster_async.model.supports.base import as_limit
 
@@ -159,6 +166,12 @@ def _join(site: Site, traced: Sequence[Support], seen: Sequence[Support]) -> Sup
     supports = list(dict.fromkeys([*traced, *seen]))
     if len(supports) == 1:
         return supports[0]
+    kinds = {type(support) for support in supports}
+    if kinds in ({ZeroOr}, {Ordered}):
+        element = _join(site, *([_element(s) for s in each] for each in (traced, seen)))
+        return ZeroOr(element) if ZeroOr in kinds else Ordered(element, site.shape[-1])
+    if kinds == {Correlation, Covariance}:
+        return union(supports)
     finite = [support for support in supports if isinstance(support, Finite)]
     labels = list(dict.fromkeys(value for support in finite for value in support.values))
     sampled_labels = not traced and any(type(value) is float for value in labels)
@@ -180,8 +193,15 @@ def _join(site: Site, traced: Sequence[Support], seen: Sequence[Support]) -> Sup
         ends.append(np.where(holds, claimed, UNBOUNDED[side]))
     whole = all(isinstance(value, int) for value in labels)
     if whole and all(isinstance(support, Finite | Count) for support in supports):
+        if Integers in kinds:
+            return integer_support(ends[0], ends[1], site.shape)
         return Count(site.shape, high=ends[1], signed=bool(np.any(ends[0] < 0)))
     return continuous_support(ends[0], ends[1], site.shape)
+
+
+def _element(support: Support) -> Support:
+    assert isinstance(support, ZeroOr | Ordered)
+    return support.element.with_shape(support.shape)
 
 
 def checked_supports(schema: Any) -> Mapping[Any, Support]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import linalg, special
 
+from foerster_async.density import jax_tails
 from foerster_async.model.distributions.namespaces import Namespace
 from foerster_async.model.distributions.scores import LOG_ROOT_2PI
 
@@ -75,9 +76,12 @@ tracers = Namespace(
     "jax.numpy",
     "jax.numpy.linalg",
     "jax.scipy.special",
+    beta_binomial_tails=jax_tails.beta_binomial_tails,
+    beta_tails=jax_tails.beta_tails,
     cholesky=_of_lower_triangle(jnp.linalg.cholesky),
     eigvalsh=_of_lower_triangle(jnp.linalg.eigvalsh),
     expit=jax.nn.sigmoid,
+    gamma_tails=jax_tails.gamma_tails,
     log=_logarithm(0.0),
     log1p=_logarithm(1.0),
     log_ndtr=jax.jit(_log_ndtr),

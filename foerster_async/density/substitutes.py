@@ -120,7 +120,7 @@ def by_log_odds(rule: Rule) -> Rule:
     kinds = dist.Bernoulli, dist.Flip, dist.Binomial
     if not isinstance(rule, Law) or type(rule.template) not in kinds:
         return rule
-    if (found := _log_odds(rule.parameters["p"])) is None:
+    if "p" not in rule.parameters or (found := _log_odds(rule.parameters["p"])) is None:
         return rule
     logit, sign = found
     key = LogOdds, sign, rule.key

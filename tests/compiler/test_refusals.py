@@ -184,7 +184,7 @@ async def test_trials_may_differ_and_keep_a_log(source):
     ("effect", "repair"),
     [
         (lambda: sample("x", dist.Normal(loc=0, scale=1)), "Normal takes mean, sd"),
-        (lambda: sample("x", dist.Bernoulli(logits=0)), "expit"),
+        (lambda: sample("x", dist.Bernoulli(probs=0.5)), "the argument p"),
         (lambda: sample("x", dist.Normal(0, 1), obs=1), "observe"),
         (lambda: sample("x", dist.Normal(0, 1).expand([3])), "shape=3"),
         (lambda: sample("x", dist.LogUniform(1, 2)), "scipy.stats"),

@@ -8,7 +8,7 @@ from scipy import integrate, special, stats
 
 import foerster_async as fa
 from foerster_async import dist, repeat, sample
-from foerster_async.model.distributions import BUILT_IN
+from foerster_async.model.distributions.records import BUILT_IN
 from tests.density import harness
 from tests.density.harness import NAN, assert_density_is_right, joint_of
 from tests.density.oracle import LOG_DENSITIES, log_joint

@@ -65,7 +65,7 @@ async def test_the_rows_beside_an_interrupted_checkpoint_are_not_made_again(kept
 
 async def test_files_open_whose_sites_have_gained_bounds_since(kept):
     task = await make_unbounded.compiled(0.0)
-    assert isinstance(task.schema["angle"].support, fa.support.Interval)
+    assert isinstance(task.schema["angle"].support, fa.support.Circular)
     assert len(await fa.simulate(task, make.ROWS + 1, store=kept / "angles-0")) == make.ROWS + 1
     models = [await fa.load(kept / "unbounded", given) for given in (None, task)]
     alone, joined = [await fa.infer(m, {"x": 1.0}, draws=5, seed=0, exact=False) for m in models]

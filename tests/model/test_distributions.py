@@ -45,11 +45,25 @@ CONTINUOUS = [
     (dist.Beta(2, 5), stats.beta(2, 5)),
     (dist.Beta(0.01, 0.01), stats.beta(0.01, 0.01)),
     (dist.Beta(3000, 0.5), stats.beta(3000, 0.5)),
+    (dist.InverseGamma(3, 2), stats.invgamma(3, scale=2)),
+    (dist.Truncated(dist.Normal(1, 2), -1, 2), stats.truncnorm(-1, 0.5, 1, 2)),
+    (dist.Truncated(dist.Normal(0, 1), low=40), stats.truncnorm(40, np.inf)),
+    (dist.Truncated(dist.Weibull(1.5, 2), high=3), stats.truncweibull_min(1.5, 0, 1.5, scale=2)),
+    (dist.Truncated(dist.Truncated(dist.Cauchy(0, 2), low=-1), low=0), stats.halfcauchy(0, 2)),
 ]
 DISCRETE = [
     (dist.Flip(0.3), stats.bernoulli(0.3)),
     (dist.Bernoulli(0.8), stats.bernoulli(0.8)),
     (dist.Categorical([2, 1, 4, 3]), stats.rv_discrete(values=(range(4), [0.2, 0.1, 0.4, 0.3]))),
+    (dist.Flip(logits=-0.7), stats.bernoulli(special.expit(-0.7))),
+    (dist.Bernoulli(logits=2), stats.bernoulli(special.expit(2))),
+    (dist.Binomial(30, logits=1.5), stats.binom(30, special.expit(1.5))),
+    (dist.Categorical(logits=np.log([1, 3]) + 900), stats.bernoulli(0.75)),
+    (dist.Geometric(0.3), stats.geom(0.3, loc=-1)),
+    (dist.Geometric(logits=-9), stats.geom(special.expit(-9), loc=-1)),
+    (dist.DiscreteUniform(-2, 5), stats.randint(-2, 6)),
+    (dist.Truncated(dist.DiscreteUniform(0, 9), 1.5, 6), stats.randint(2, 7)),
+    (dist.Truncated(dist.Geometric(0.3), low=4), stats.geom(0.3, loc=3)),
     *((dist.Poisson(rate), stats.poisson(rate)) for rate in (1e-3, 0.7, 4, 60, 3e5)),
     *(
         (dist.Binomial(n, p), stats.binom(n, p))
@@ -65,6 +79,33 @@ VECTORS = [
     dist.MultivariateNormal([1, 2, 3], COV),
     dist.Dirichlet([0.5, 2, 7]),
     dist.Dirichlet([1e-3, 2e-3, 1e-3]),
+    dist.LKJ(2, 0.7),
+    dist.LKJ(4, 2),
+    dist.Wishart(4.5, COV),
+    dist.InverseWishart(5, COV),
+    dist.Multinomial(12, [0.2, 0, 0.5, 0.3]),
+    dist.Multinomial(500, logits=[1, -2, 0]),
+    dist.Ordered(dist.Gamma(2, rate=3), 4),
+    dist.Ordered(dist.Normal([2, 0, 1], 0.7)),
+    dist.Ordered(dist.Poisson([1, 3, 2])),
+    dist.Ordered(dist.Mixture([1, 2], dist.Normal([0, 3], 1)), 2),
+    dist.Mixture([1, 2], [dist.Dirichlet([1, 2, 3]), dist.Dirichlet([5, 1, 1])]),
+    dist.Mixture([1, 2], dist.MultivariateNormal([[0, 0, 0], [1, 2, 3]], COV)),
+]
+NOT_BY_QUANTILE = [
+    dist.VonMises(3, 4),
+    dist.VonMises(-20, 0),
+    dist.VonMises(0.5, 1e6),
+    dist.BetaBinomial(20, 0.7, 2),
+    dist.Mixture([1, 3], [dist.Normal(0, 1), dist.Gamma(2, rate=1)]),
+    dist.Mixture(logits=[0, 1, -1], components=dist.Poisson([1, 5, 30])),
+    dist.ZeroInflated(dist.Poisson(2), 0.3),
+    dist.ZeroInflated(dist.LogNormal(0, 1), logits=0.5),
+    dist.Truncated(dist.VonMises(0.5, 0.8), -3, 2),
+    dist.Truncated(dist.BetaBinomial(9, 2, 3), low=1),
+    dist.Truncated(dist.Mixture([1, 1], dist.Normal([-2, 2], 1)), low=-1),
+    dist.Truncated(dist.ZeroInflated(dist.Normal(1, 1), 0.2), -1, 2),
+    dist.Truncated(dist.Categorical([1, 2, 3, 4], [7, 1, 3, 5]), 2, 6),
 ]
 EXTREME = [
     dist.Poisson(0),
@@ -84,6 +125,11 @@ EXTREME = [
     dist.Flip(1),
     dist.Bernoulli(1e-30),
     dist.Categorical([0, 1e-30, 1, 0, 2, 1e-30, 0], "abcdefg"),
+    dist.Flip(logits=50),
+    dist.Binomial(7, logits=45),
+    dist.Binomial(7, logits=-np.inf),
+    dist.Geometric(1),
+    dist.DiscreteUniform(3, 3),
     dist.Gamma(1e12, rate=1),
     dist.Beta(1e7, 2e7),
 ]
@@ -91,7 +137,7 @@ WRAPPED = [
     as_distribution(frozen)
     for frozen in (stats.gumbel_r(1, 2), stats.uniform(1, 2), stats.geom(0.3), stats.dlaplace(0.8))
 ]
-ALL = [ours for ours, _ in UNIVARIATE] + VECTORS + EXTREME + WRAPPED
+ALL = [ours for ours, _ in UNIVARIATE] + VECTORS + NOT_BY_QUANTILE + EXTREME + WRAPPED
 FAR = np.array([-60.0, -38, -30.0, -29, -20, -12, -8, -6, 6, 8, 12, 20, 29, 30.0, 38, 60])
 
 
@@ -199,7 +245,9 @@ def test_abducted_noise_is_standard_normal(case):
 @over(ALL)
 def test_abduction_then_push_returns_the_value(case):
     rng = np.random.default_rng(2)
-    far = FAR[np.abs(FAR) <= 8] if case in WRAPPED else FAR
+    # Further out, an inverse overflows, and a share that underflows belongs to no component.
+    limited = case in WRAPPED or isinstance(case, dist.InverseWishart | dist.Mixture)
+    far = FAR[np.abs(FAR) <= 8] if limited else FAR
     far = rng.choice(far, (200, *case.noise_shape)) if case.noise_shape else far
     values = case.push(np.concatenate([noise_for(case, 300), far]))
     if values.dtype.kind == "f" and not case.event_shape:
@@ -210,7 +258,7 @@ def test_abduction_then_push_returns_the_value(case):
     assert_same(case.push(noise), values)
 
 
-@over([case for case in ALL if not case.event_shape and case not in WRAPPED])
+@over([case for case in ALL if not case.event_shape and case not in WRAPPED + NOT_BY_QUANTILE])
 def test_values_rise_with_the_noise(case):
     values = case.push(np.linspace(-45, 45, 901))
     assert (values[1:] >= values[:-1]).all()
@@ -227,7 +275,7 @@ def test_one_draw_agrees_with_a_batch(case):
         assert {type(single) for single in singles} == {type(case.push(noise).item(0))}
 
 
-@over([ours for ours, _ in UNIVARIATE] + VECTORS + WRAPPED[:3])
+@over([ours for ours, _ in UNIVARIATE] + VECTORS + NOT_BY_QUANTILE + WRAPPED[:3])
 def test_an_invalid_row_is_found_and_leaves_the_others_alone(case):
     rng = np.random.default_rng(3)
     noise = noise_for(case, 5)
@@ -242,8 +290,9 @@ def test_an_invalid_row_is_found_and_leaves_the_others_alone(case):
         assert batch.batch_shape == valid.shape == density.shape == (5,)
         assert abducted.shape == noise.shape
         assert valid[[0, 1, 4]].tolist() == [True, False, True]
-        assert not valid[2] or name in ("mean", "loc", "mu", "low", "high")
-        assert not valid[3] or name == "high"
+        own = name.rpartition(".")[2]
+        assert not valid[2] or own in ("mean", "loc", "mu", "low", "high", "logits")
+        assert not valid[3] or own in ("high", "logits")
         assert_same(values[[0, 4]], case.push(noise[[0, 4]]))
         if not good.ndim:
             for row, expected in zip(rows.tolist(), valid, strict=True):

@@ -11,7 +11,16 @@ from scipy import special, stats
 from foerster_async import dist
 from foerster_async.errors import InvalidTypeError, SimulatorError
 from foerster_async.model.distributions import as_distribution, scipy_distribution
-from foerster_async.model.supports import Count, Finite, Interval, Positive, Real, Simplex, limits
+from foerster_async.model.supports import (
+    Count,
+    Covariance,
+    Finite,
+    Interval,
+    Positive,
+    Real,
+    Simplex,
+    limits,
+)
 
 NOISE = np.random.default_rng(0).standard_normal((2000, 2))
 
@@ -254,7 +263,7 @@ def test_scipys_multivariate_normal_in_each_form(cov):
     ("family", "args", "support"),
     [
         (stats.multinomial, (10, [0.2, 0.3, 0.5]), Count(3)),
-        (stats.wishart, (4, np.eye(2)), Real((2, 2))),
+        (stats.wishart, (4, np.eye(2)), Covariance(2)),
         (stats.dirichlet, ([1.0, 2.0],), Simplex(2)),
     ],
 )

@@ -6,9 +6,10 @@ from scipy import special, stats
 from scipy.stats._distr_params import distcont, distdiscrete
 
 import foerster_async as fa
-from foerster_async import deterministic, dist, sample
+from foerster_async import dist, sample
 from foerster_async.model.distributions.scipy_univariate import defines
 from foerster_async.model.handlers import concrete
+from foerster_async.model.supports import limits
 from tests.compiler.plain import assert_batched_like_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -103,7 +104,7 @@ def test_stable_laws(alpha, parameterization, monkeypatch):
 def test_an_angle_has_the_density_of_its_wrapped_draws(frozen):
     ours, _, draws = draws_of(frozen, 200)
     support = ours.support(())
-    grid = np.linspace(support.low, support.high, 20_001)
+    grid = np.linspace(*limits(support), 20_001)
     cdf = np.cumsum(np.exp(ours.log_prob(grid))) * (grid[1] - grid[0])
     theirs = frozen.rvs(size=4000, random_state=1)
     assert cdf[-1] == pytest.approx(1, abs=1e-3)
@@ -197,21 +198,18 @@ async def test_families_with_sampled_arguments_are_batched():
     task = await fa.compile(simulator, hidden=["matrix"])
     bank = await assert_batched_like_plain(task, 30, 1e-7)
     assert task.schema["a"].support == fa.support.Positive()
-    assert task.schema["angle"].support == fa.support.Interval(-np.pi, np.pi)
+    assert task.schema["angle"].support == fa.support.Circular()
     assert bank["hits"].shape == (30,)
 
 
-async def test_a_matrix_is_refused_as_an_unknown_and_the_repair_works():
-    prior = stats.invwishart(5, np.eye(2))
-
-    async def simulator():
+async def test_a_wishart_matrix_is_a_covariance_and_an_orthogonal_one_is_refused():
+    async def simulator(prior):
         matrix = yield sample("matrix", prior)
-        yield deterministic("root", np.linalg.cholesky(matrix)[np.tril_indices(len(matrix))])
-        yield sample("x", dist.MultivariateNormal(np.zeros(2), matrix), shape=3)
+        yield sample("x", dist.Normal(matrix[0, 1], 1))
 
-    with pytest.raises(fa.SimulatorError, match=r"'matrix'.*invwishart.*positive definite.*hidden"):
-        await fa.compile(simulator)
-    task = await fa.compile(simulator, hidden=["matrix"], targets=["root"])
-    assert task.compilation.vectorized
-    assert task.schema["root"].shape == (3,)
-    assert "matrix" in (await fa.compile(simulator, known_inputs=["matrix"])).schema
+    task = await fa.compile(simulator, args=(stats.invwishart(5, np.eye(2)),))
+    assert task.schema["matrix"].support == fa.support.Covariance(2)
+    turned = (stats.ortho_group(2),)
+    with pytest.raises(fa.SimulatorError, match=r"'matrix'.*ortho_group.*orthogonal.*schema="):
+        await fa.compile(simulator, args=turned)
+    assert "matrix" in (await fa.compile(simulator, args=turned, known_inputs=["matrix"])).schema

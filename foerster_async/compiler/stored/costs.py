@@ -14,6 +14,8 @@ LARGEST_STEP, LARGEST_TOTAL, MOST_NODES = 2**23, 2**26, 500_000
 """The numbers that one step of one row may make or multiply, and that all may; and the steps."""
 MOST_LOOP_STEPS = 4_000_000
 """The steps inside scans, each counted as often as its scan runs it."""
+MOST_EVALUATIONS = 5000
+"""Of plain distributions, for one draw of a mixture or another that is built from them."""
 MOST_FACTORS = 8
 NUMBER_BYTES = 8
 

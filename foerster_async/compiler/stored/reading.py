@@ -34,6 +34,7 @@ from foerster_async.compiler.report import Compilation
 from foerster_async.compiler.stored.costs import (
     LARGEST_STEP,
     LARGEST_TOTAL,
+    MOST_EVALUATIONS,
     MOST_LOOP_STEPS,
     MOST_NODES,
     cost_of,
@@ -51,7 +52,9 @@ from foerster_async.compiler.stored.records import (
 )
 from foerster_async.compiler.task import MAX_ROW, Task
 from foerster_async.model.axes import Axes, Axis, encloses, lengths_of
-from foerster_async.model.distributions import BUILT_IN, Categorical
+from foerster_async.model.distributions import Categorical, Distribution
+from foerster_async.model.distributions.composite import Composite
+from foerster_async.model.distributions.records import evaluations, from_record
 from foerster_async.model.effects import Location
 from foerster_async.model.names import Name, as_name
 from foerster_async.model.supports import Array, Finite
@@ -217,31 +220,36 @@ class _Reader:
         require(len(events) == 1, "program's distributions")
         return Choice(condition, *sides)
 
-    def _law(self, site: Site, family: str, given: Any, labels: Any) -> Law:
+    def _law(self, site: Site, family: str, given: Any, detail: Any) -> Law:
         part = "program's distributions"
         nodes = {name: self.node(number, site.index) for name, number in given.items()}
         require(all(_is_numeric(node.dtype) for node in nodes.values()), part)
-        more = {} if labels is None else {"values": plain(tuple(labels))}
-        template = BUILT_IN[family](**{name: node.shadow for name, node in nodes.items()}, **more)
+        template = from_record(family, plain(detail), {k: node.shadow for k, node in nodes.items()})
         require(nodes.keys() == template.parameters.keys(), part)
         shape, event = self._values[site.index].shape, template.event_shape
         require(np.broadcast_shapes(template.batch_shape + event, shape) == shape, part)
         require(shape[len(shape) - len(event) :] == event, part)
+        events = site.shape[: len(site.shape) - len(event)]
+        require(events + template.noise_shape == site.noise_shape, part)
+        require((work := evaluations(template)) <= MOST_EVALUATIONS, "program's cost")
+        self._spend(work * math.prod(site.shape))
         for name, axes in template.parameters.items():
             own = nodes[name].shape[len(nodes[name].shape) - axes :]
-            require(len(own) == axes and (not event or own == event * axes), part)
+            require(len(own) == axes, part)
             self._spend(math.prod(own) * math.prod(site.shape))
-        if isinstance(template, Categorical):
-            self._check_labels(site, template.finite().values, nodes["weights"].shape[-1])
-        else:
-            self._require_kind(site, np.dtype(float))
-        key = type(template), static_key(labels), tuple(node.shape for node in nodes.values())
+        require(template.valid() is not False, part)  # a plain False is for shapes that do not fit
+        self._check_kind(site, template)
+        key = type(template), static_key(detail), tuple(node.shape for node in nodes.values())
         return Law(key, template, {name: nodes[name] for name in template.parameters})
 
-    def _check_labels(self, site: Site, labels: Sequence[Any], weights: int) -> None:
-        require(len(labels) == weights, "program's labels")
+    def _check_kind(self, site: Site, template: Distribution) -> None:
+        if isinstance(template, Composite):
+            for component in template.components:
+                self._check_kind(site, component)
+            return
+        labels = template.finite().values if isinstance(template, Categorical) else (0.0,)
         # An array pads every text to the longest.
-        self._spend(weights * max(len(label) if type(label) is str else 1 for label in labels))
+        self._spend(len(labels) * max(len(label) if type(label) is str else 1 for label in labels))
         self._require_kind(site, Finite(labels).dtype)
 
 
@@ -277,7 +285,6 @@ def _shadow(value: Array) -> Any:
 
 
 def _sites(stored: Sequence[StoredSite]) -> Iterator[Site]:
-    """Every built-in distribution takes one number of noise for each of its value."""
     require(all(size > 0 for site in stored for size in site.shape), "program's size")
     require(0 < sum(math.prod(site.shape) for site in stored) <= MAX_ROW, "program's size")
     of_one_member = sum(math.prod(site.shape[len(site.plates) :]) for site in stored)
@@ -286,7 +293,8 @@ def _sites(stored: Sequence[StoredSite]) -> Iterator[Site]:
     for index, each in enumerate(stored):
         plates = _axes(each.plates)
         require(each.shape[: len(plates)] == lengths_of(plates), "program's plates")
-        noise = (*each.shape, 0) if each.given else each.shape if each.random else None
+        drawn = each.shape if each.noise_shape is None else each.noise_shape
+        noise = (*each.shape, 0) if each.given else drawn if each.random else None
         site = Site(
             as_name(each.name),
             index,

@@ -21,12 +21,14 @@ class StoredSite:
     plates: tuple[tuple[Any, int, int, bool], ...]
     """Each one's name, its fewest and most members, and whether it is a scan."""
     rule: Any
-    """A node's number; or a family's name, its parameters' nodes and its labels; or a condition's
-    node and two rules."""
+    """A node's number; or a family's name, its parameters' nodes and the detail of its record; or
+    a condition's node and two rules."""
     example: Array
     """One value, from which every step's shape follows."""
     given: bool = False
     """It comes from `given`. It has no rule, and its example is a placeholder."""
+    noise_shape: tuple[int, ...] | None = None
+    """That of a random site, if it is not `shape`."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from foerster_async.compiler.stored.records import (
     plain,
 )
 from foerster_async.compiler.task import Task
-from foerster_async.model.distributions import BUILT_IN, Categorical
+from foerster_async.model.distributions.records import record_of
 from foerster_async.model.supports import Array
 
 _WRITTEN: "weakref.WeakKeyDictionary[Task, StoredProgram | None]" = weakref.WeakKeyDictionary()
@@ -91,6 +91,7 @@ def _written(task: Task) -> StoredProgram:
             None if site.given else _stored_rule(rule, number),
             plain(_example(site, rule, values[site.index])),
             site.given,
+            None if site.given or site.noise_shape == site.shape else site.noise_shape,
         )
         for site, rule in zip(task.ordered_sites, program.rules, strict=True)
     )
@@ -119,10 +120,7 @@ def _stored_rule(rule: Rule, number: Mapping[Node, int]) -> Any:
     if isinstance(rule, Choice):
         sides = (_stored_rule(side, number) for side in (rule.true, rule.false))
         return number[rule.condition], *sides
-    kind, template = type(rule.template), rule.template
-    if BUILT_IN.get(kind.__name__) is not kind:
+    if (record := record_of(rule.template)) is None:
         raise Unstorable
-    labels = None
-    if isinstance(template, Categorical) and template.values is not None:
-        labels = plain(template.finite().values)
-    return kind.__name__, {name: number[node] for name, node in rule.parameters.items()}, labels
+    family, detail = plain(record)
+    return family, {name: number[node] for name, node in rule.parameters.items()}, detail

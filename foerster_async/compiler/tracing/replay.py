@@ -237,11 +237,10 @@ def _few_values(law: Law, visit: Visit) -> Sequence[Any] | None:
     shape, template = visit.site.shape, law.template
     if template is None or visit.distribution is None:
         return None
-    limit = template.bounds[1]
-    discrete = isinstance(visit.distribution.support(shape), Finite | Count)
-    if not discrete or (limit is not None and not law.parameters[limit].constant):
+    if not isinstance(visit.distribution.support(shape), Finite | Count):
         return None
-    support = template.support(shape)
+    moving = [key for key, node in law.parameters.items() if not node.constant]
+    support = template.widest_support(shape, moving)
     if isinstance(support, Count) and not support.signed and np.max(support.high) < MAX_PATHS:
         return range(int(np.max(support.high)) + 1)
     return support.values if isinstance(support, Finite) else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.model.cholesky import cholesky
-from foerster_async.model.distributions.namespaces import Namespace, Numeric
+from foerster_async.model.distributions.namespaces import Namespace
 from foerster_async.model.supports import Array
 
 _SHRINKAGE = 1e-13
@@ -27,7 +27,7 @@ def columns(size: int) -> Array:
     return np.tril_indices(size, -1)[1]
 
 
-def lower_triangle(xp: Namespace, entries: Numeric, size: int) -> Numeric:
+def lower_triangle(xp: Namespace, entries: Array, size: int) -> Array:
     """Matrices with these entries below the diagonal, and zeros elsewhere."""
     places = np.full((size, size), pairs(size))
     places[np.tril_indices(size, -1)] = np.arange(pairs(size))
@@ -38,7 +38,7 @@ def below_diagonal(matrices: Array) -> Array:
     return matrices[(..., *np.tril_indices(matrices.shape[-1], -1))]
 
 
-def correlation_factor(xp: Namespace, fisher: Numeric, size: int) -> Numeric:
+def correlation_factor(xp: Namespace, fisher: Array, size: int) -> Array:
     """The Cholesky factor of the correlation matrix with these Fisher transforms."""
     # Each partial correlation takes its part of what the earlier ones left of a row's unit length.
     kept = lower_triangle(xp, _log_sech(xp, fisher), size)
@@ -54,17 +54,17 @@ def fisher_transforms(matrices: Array) -> Array:
     return np.arcsinh(below_diagonal(factor) / below_diagonal(np.roll(from_here, -1, -1)))
 
 
-def log_correlation_volume(xp: Namespace, fisher: Numeric, size: int) -> Numeric:
+def log_correlation_volume(xp: Namespace, fisher: Array, size: int) -> Array:
     """Terms that sum to log |d correlations / d Fisher transforms|, one for each of those."""
     return (size - columns(size)) * _log_sech(xp, fisher)
 
 
-def log_scale_volume(log_sd: Numeric) -> Numeric:
+def log_scale_volume(log_sd: Array) -> Array:
     """Terms that sum to log |d covariances / d (log sd, correlations)|, one for each sd."""
     return (log_sd.shape[-1] + 1) * log_sd + math.log(2)
 
 
-def from_factor(xp: Namespace, factor: Numeric, unit_diagonal: bool = False) -> Numeric:
+def from_factor(xp: Namespace, factor: Array, unit_diagonal: bool = False) -> Array:
     """`factor @ factor.T`, which is symmetric to the last bit and positive definite."""
     product = xp.einsum("...ik,...jk->...ij", factor, factor)
     diagonal: Any = 1.0 if unit_diagonal else product
@@ -72,5 +72,5 @@ def from_factor(xp: Namespace, factor: Numeric, unit_diagonal: bool = False) -> 
     return xp.where(np.eye(factor.shape[-1], dtype=bool), diagonal, apart)
 
 
-def _log_sech(xp: Namespace, x: Numeric) -> Numeric:
+def _log_sech(xp: Namespace, x: Array) -> Array:
     return math.log(2) - xp.logaddexp(x, -x)

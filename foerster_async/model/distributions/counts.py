@@ -4,8 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from foerster_async.model.distributions.namespaces import Function, Namespace, State, arrays
+from foerster_async.model.distributions.intervals import Tails
+from foerster_async.model.distributions.namespaces import (
+    Function,
+    Namespace,
+    Numeric,
+    State,
+    arrays,
+)
 from foerster_async.model.distributions.scores import (
     LARGE_SHAPE,
     beta_score,
@@ -13,28 +21,30 @@ from foerster_async.model.distributions.scores import (
     binomial_rest,
     deviance,
     gamma_score,
-    noise_between,
     search,
     stirling_rest,
 )
+from foerster_async.model.distributions.tails import beta_tails, gamma_tails
 from foerster_async.model.distributions.univariate import (
+    LOGITS,
     POSITIVE,
     PROBABILITY,
     UNDER_ZERO,
+    ByChance,
+    Discrete,
     Range,
-    Univariate,
+    declare,
+    is_whole,
     keywords_only,
 )
 from foerster_async.model.supports import Count, Shape, Support
 
-_SIZE = Range(UNDER_ZERO, math.nextafter(1e18, math.inf), "from 0 to 1e18")
-_LARGEST = 9e18
-"""Where draws are capped, so that they fit 64 bits."""
+SIZE = Range(UNDER_ZERO, math.nextafter(1e18, math.inf), "from 0 to 1e18")
 _ROUNDING = 1e-11
 """More than rounding can change a sum of masses by."""
 
 
-class _Counts(Univariate):
+class _Counts(Discrete):
     """A count whose masses obey `P(k + 1) / P(k) = (mean + (spread - 1) k) / (spread (k + 1))`.
 
     `spread` is the variance over the mean. The inverse CDF tries the cheapest method first, and
@@ -42,40 +52,24 @@ class _Counts(Univariate):
     about the normal, a short walk from one evaluation of the CDF, and a search on exact scores.
     """
 
-    _kind = int
-
     _cdf_and_mass: Function
     """`(xp, count, *parameters)`: quick, with errors that grow with `_size`."""
-    _score: Function
-    """`(count, *parameters)`: the highest noise that gives `count`, exact in both tails."""
 
-    def support(self, shape: Shape) -> Support:
-        return Count(shape)
-
-    @np.errstate(all="ignore")
-    def abduct(self, value: Any, rng: np.random.Generator) -> Any:
-        count, parameters = np.asarray(value, float), self._arrays()
-        count = np.where(self._possible(arrays, count, *parameters) & self.valid(), count, np.nan)
-        low = np.where(count == 0, -np.inf, self._score(count - 1, *parameters))
-        return noise_between(low, self._score(count, *parameters), rng)[()]
-
-    def _possible(self, xp: Namespace, value: Any, *parameters: Any) -> Any:
-        return (value >= 0) & (value <= self._highest(parameters)) & (value == xp.floor(value))
-
-    def _highest(self, parameters: State) -> Any:
-        return _LARGEST
-
-    def _size(self, parameters: State) -> Any:
+    def _size(self, parameters: State) -> Numeric:
         """What the arguments of the log-gamma functions in a mass exceed the count by."""
         return 1.0
 
-    def _quantile(self, xp: Namespace, noise: Any, mean: Any, spread: Any, given: State) -> Any:
+    def _quantile(
+        self, xp: Namespace, noise: Numeric, mean: Numeric, spread: Numeric, given: State
+    ) -> Numeric:
         small = (mean < xp.few_steps) & (mean < 7 * spread)
         if type(small) is bool:  # `either` would cost a single draw a tenth of its time
             return (self._count_up if small else self._expand)(xp, noise, mean, spread, given)
         return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, given)
 
-    def _count_up(self, xp: Namespace, noise: Any, mean: Any, spread: Any, given: State) -> Any:
+    def _count_up(
+        self, xp: Namespace, noise: Numeric, mean: Numeric, spread: Numeric, given: State
+    ) -> Numeric:
         """By adding up the masses from zero."""
         extra = spread - 1.0 + 1e-300
         mass = xp.exp(-mean * (xp.log1p(extra) / extra))
@@ -89,7 +83,9 @@ class _Counts(Univariate):
         sure = (surplus > 0.0) > close  # `and not`, for a bool and an array alike
         return xp.unless(sure, found, self._expand, xp, noise, mean, spread, given)
 
-    def _expand(self, xp: Namespace, noise: Any, mean: Any, spread: Any, given: State) -> Any:
+    def _expand(
+        self, xp: Namespace, noise: Numeric, mean: Numeric, spread: Numeric, given: State
+    ) -> Numeric:
         """By a Cornish-Fisher expansion, where its error cannot reach the next whole number."""
         variance = mean * spread + 1e-300
         sd, lean, square = xp.sqrt(variance), 2.0 * spread - 1.0, noise * noise
@@ -104,13 +100,19 @@ class _Counts(Univariate):
         return xp.unless(sure, count, self._walk, xp, noise, mean, spread, sd, given)
 
     def _walk(
-        self, xp: Namespace, noise: Any, mean: Any, spread: Any, sd: Any, given: State
-    ) -> Any:
+        self,
+        xp: Namespace,
+        noise: Numeric,
+        mean: Numeric,
+        spread: Numeric,
+        sd: Numeric,
+        given: State,
+    ) -> Numeric:
         """From Wilson and Hilferty's guess, by Newton's jumps and then by single steps."""
         skew = (2.0 * spread - 1.0) / (6.0 * sd)
         shifted = noise - skew
         bend = skew * shifted
-        top, goal = self._highest(given), xp.ndtr(noise)
+        top, goal = self._limits(*given)[1], xp.ndtr(noise)
         guess = mean + sd * shifted * (1.0 + bend + bend * bend / 3.0) + 0.5
         guess = xp.floor(xp.clip(guess, 0.0, top))
         cdf, mass = self._cdf_and_mass(xp, guess, *given)
@@ -123,137 +125,186 @@ class _Counts(Univariate):
         return xp.unless(sure, count, self._search, noise, guess, given)
 
     def _jump(
-        self, count: Any, surplus: Any, mass: Any, xp: Namespace, goal: Any, top: Any, given: State
-    ) -> Any:
+        self,
+        count: Numeric,
+        surplus: Numeric,
+        mass: Numeric,
+        xp: Namespace,
+        goal: Numeric,
+        top: Numeric,
+        given: State,
+    ) -> Numeric:
         target = xp.clip(count - surplus / mass + 0.5, count / 4.0, 4.0 * count + 16.0)
         count = xp.floor(xp.clip(target, 0.0, top))
         cdf, mass = self._cdf_and_mass(xp, count, *given)
         return count, cdf - goal, mass
 
     @np.errstate(all="ignore")
-    def _search(self, noise: Any, guess: Any, given: State) -> Any:
-        def score(count: Any, *rest: Any) -> Any:
+    def _search(self, noise: Numeric, guess: Numeric, given: State) -> Numeric:
+        def score(count: Numeric, *rest: Numeric) -> Numeric:
             return self._score(count.astype(float), *rest)
 
         parameters = tuple(map(np.asarray, given))
-        top = np.where(np.isnan(guess), 0, self._highest(parameters))
+        top = np.where(np.isnan(guess), 0, self._limits(*parameters)[1])
         whole_guess, whole_top = (np.asarray(x).astype(np.int64).clip(0) for x in (guess, top))
         return search(score, noise, whole_guess, 1, whole_top, *parameters)
 
 
-def _is_far(count: Any, surplus: Any, mass: Any) -> Any:
+def _is_far(count: Numeric, surplus: Numeric, mass: Numeric) -> Numeric:
     return abs(surplus) > 6.0 * mass
 
 
-def _is_short(count: Any, surplus: Any, mass: Any) -> Any:
+def _is_short(count: Numeric, surplus: Numeric, mass: Numeric) -> Numeric:
     return surplus < 0.0
 
 
-def _is_over(count: Any, surplus: Any, mass: Any) -> Any:
+def _is_over(count: Numeric, surplus: Numeric, mass: Numeric) -> Numeric:
     return surplus > mass
 
 
-def _step_up(count: Any, surplus: Any, mass: Any, mean: Any, spread: Any) -> Any:
+def _step_up(
+    count: Numeric, surplus: Numeric, mass: Numeric, mean: Numeric, spread: Numeric
+) -> Numeric:
     mass = mass * (mean + (spread - 1) * count) / (spread * (count + 1))
     return count + 1, surplus + mass, mass
 
 
-def _step_down(count: Any, surplus: Any, mass: Any, mean: Any, spread: Any) -> Any:
+def _step_down(
+    count: Numeric, surplus: Numeric, mass: Numeric, mean: Numeric, spread: Numeric
+) -> Numeric:
     lower = count - 1
     return lower, surplus - mass, mass * spread * count / (mean + (spread - 1) * lower)
 
 
-class Poisson(_Counts, rate=_SIZE):
-    """The distribution of a count of independent events, with mean `rate`."""
+class Poisson(_Counts, rate=SIZE):
+    """The distribution of a count of independent events.
 
-    def __init__(self, rate: Any) -> None:
+    Args:
+        rate: The mean count, from 0 to 1e18.
+    """
+
+    def __init__(self, rate: ArrayLike) -> None:
         self.rate = rate
 
-    def _push(self, xp: Namespace, noise: Any, rate: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, rate: Numeric) -> Numeric:
         return self._quantile(xp, noise, rate, 1.0, (rate,))
 
-    def _cdf_and_mass(self, xp: Namespace, count: Any, rate: Any) -> Any:
+    def _cdf_and_mass(self, xp: Namespace, count: Numeric, rate: Numeric) -> Numeric:
         log_mass = xp.xlogy(count, rate) - rate - xp.gammaln(count + 1)
         return xp.gammaincc(count + 1, rate), xp.exp(log_mass)
 
-    def _score(self, count: Any, rate: Any) -> Any:
+    def _score(self, count: Numeric, rate: Numeric) -> Numeric:
         return -gamma_score(count + 1, rate)
 
-    def _log_prob(self, xp: Namespace, count: Any, rate: Any) -> Any:
+    def _log_prob(self, xp: Namespace, count: Numeric, rate: Numeric) -> Numeric:
         return -deviance(xp, count, rate, rate - count) - stirling_rest(xp, count)
 
+    def _log_tails(self, xp: Namespace, count: Numeric, rate: Numeric) -> Tails:
+        return gamma_tails(xp, count + 1, xp.log(rate))[::-1]
 
-class Binomial(_Counts, n=_SIZE, p=PROBABILITY):
-    """The distribution of the successes in `n` trials that each succeed with probability `p`."""
+
+class Binomial(_Counts, ByChance, n=SIZE, p=PROBABILITY):
+    """The distribution of the number of successes in independent trials.
+
+    Args:
+        n: The number of trials, a whole number from 0 to 1e18.
+        p: The probability that a trial succeeds.
+        logits: The log odds of that, in place of `p`.
+    """
 
     bounds = (None, "n")
     requirement = "n to be a whole number from 0 to 1e18, and p to be from 0 to 1"
+    _by_logits = declare(n=SIZE._replace(words="a whole number from 0 to 1e18"), logits=LOGITS)
 
-    def __init__(self, n: Any, p: Any) -> None:
+    def __init__(
+        self, n: ArrayLike, p: ArrayLike | None = None, *, logits: ArrayLike | None = None
+    ) -> None:
         self.n = n
-        self.p = p
+        self._keep_chance(p, logits)
 
     def support(self, shape: Shape) -> Support:
         return Count(shape, high=self.n)
 
     def valid(self, xp: Namespace = arrays) -> Any:
         n = self.n
-        return Univariate.valid(self, xp) & (type(n) is int or _is_whole(xp, n))
+        return Discrete.valid(self, xp) & (type(n) is int or is_whole(xp, n))
 
-    def _highest(self, parameters: State) -> Any:
+    def _limits(self, *parameters: Numeric) -> tuple[Numeric, Numeric]:
+        return 0.0, parameters[0]
+
+    def _size(self, parameters: State) -> Numeric:
         return parameters[0]
 
-    _size = _highest
+    def _push(self, xp: Namespace, noise: Numeric, n: Numeric, chance: Numeric) -> Numeric:
+        if self.logits is None:
+            return self._quantile(xp, noise, n * chance, 1.0 - chance, (n, chance))
+        # The rarer outcome is counted, since only its probability keeps all its digits.
+        p = xp.expit(-abs(chance))
+        rarer = Binomial(n, p)._push(xp, xp.where(chance > 0, -noise, noise), n, p)
+        return xp.where(chance > 0, n - rarer, rarer)
 
-    def _push(self, xp: Namespace, noise: Any, n: Any, p: Any) -> Any:
-        return self._quantile(xp, noise, n * p, 1.0 - p, (n, p))
-
-    def _cdf_and_mass(self, xp: Namespace, count: Any, n: Any, p: Any) -> Any:
+    def _cdf_and_mass(self, xp: Namespace, count: Numeric, n: Numeric, p: Numeric) -> Numeric:
         rest = n - count
         log_mass = xp.xlogy(count, p) + xp.xlog1py(rest, -p) - xp.betaln(count + 1, rest + 1)
         cdf = xp.where(rest > 0, 1 - xp.betainc(count + 1, rest, p), 1.0)
         return cdf, xp.exp(log_mass) / (n + 1)
 
-    def _score(self, count: Any, n: Any, p: Any) -> Any:
-        return np.where(count == n, np.inf, -beta_score(count + 1, n - count, p, 1 - p))
+    def _score(self, count: Numeric, n: Numeric, chance: Numeric) -> Numeric:
+        p, q = chance, 1 - chance
+        if self.logits is not None:
+            p, q = arrays.expit(chance), arrays.expit(-chance)
+        return np.where(count == n, np.inf, -beta_score(count + 1, n - count, p, q))
 
-    def _log_prob(self, xp: Namespace, count: Any, n: Any, p: Any) -> Any:
-        return -binomial_deviance(xp, count, n - count, p, 1 - p) - binomial_rest(
-            xp, count, n - count
-        )
+    def _log_prob(self, xp: Namespace, count: Numeric, n: Numeric, chance: Numeric) -> Numeric:
+        rest = n - count
+        if self.logits is None:
+            misfit = binomial_deviance(xp, count, rest, chance, 1 - chance)
+            return -misfit - binomial_rest(xp, count, rest)
+        logits = xp.maximum(xp.minimum(chance, 1e200), -1e200)  # a count of zero may multiply it
+        log_ways = xp.gammaln(n + 1) - xp.gammaln(count + 1) - xp.gammaln(rest + 1)
+        rarer = xp.where(logits > 0, -rest, count)  # signed, the count of the rarer outcome
+        return log_ways + rarer * logits + n * xp.log_expit(xp.where(logits > 0, logits, -logits))
+
+    def _log_tails(self, xp: Namespace, count: Numeric, n: Numeric, chance: Numeric) -> Tails:
+        return beta_tails(xp, count + 1, n - count, self._log_odds(xp, chance))[::-1]
 
 
-def _is_whole(xp: Namespace, n: Any) -> Any:
-    return n.is_integer() if type(n) is float else xp.floor(xp.asarray(n, float)) == n
+class NegativeBinomial(_Counts, mean=SIZE, dispersion=POSITIVE):
+    """The distribution of a count that varies more than a Poisson one. Its arguments go by name.
 
-
-class NegativeBinomial(_Counts, mean=_SIZE, dispersion=POSITIVE):
-    """The distribution of an overdispersed count, with variance `mean + mean**2 / dispersion`.
-
-    Both parameters go by name.
+    Args:
+        mean: The mean count, from 0 to 1e18.
+        dispersion: The variance is `mean + mean**2 / dispersion`, so a large one gives nearly a
+            Poisson distribution.
     """
 
-    def __init__(self, *unnamed: Any, mean: Any = None, dispersion: Any = None) -> None:
+    def __init__(
+        self, *unnamed: object, mean: ArrayLike | None = None, dispersion: ArrayLike | None = None
+    ) -> None:
         if unnamed or mean is None or dispersion is None:
             raise keywords_only("NegativeBinomial", "NegativeBinomial(mean=..., dispersion=...)")
         self.mean = mean
         self.dispersion = dispersion
 
-    def _size(self, parameters: State) -> Any:
+    def _size(self, parameters: State) -> Numeric:
         return parameters[1]
 
-    def _push(self, xp: Namespace, noise: Any, mean: Any, r: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, mean: Numeric, r: Numeric) -> Numeric:
         return self._quantile(xp, noise, mean, 1.0 + mean / r, (mean, r))
 
-    def _cdf_and_mass(self, xp: Namespace, count: Any, mean: Any, r: Any) -> Any:
+    def _cdf_and_mass(self, xp: Namespace, count: Numeric, mean: Numeric, r: Numeric) -> Numeric:
         total = mean + r
         log_mass = xp.xlogy(count, mean / total) - r * xp.log1p(mean / r) - xp.betaln(r, count + 1)
         return xp.betainc(r, count + 1, r / total), xp.exp(log_mass) / (count + r)
 
-    def _score(self, count: Any, mean: Any, r: Any) -> Any:
+    def _score(self, count: Numeric, mean: Numeric, r: Numeric) -> Numeric:
         r = np.minimum(r, 1e30)  # a Poisson to every digit; SciPy fails on far larger shapes
         return beta_score(r, count + 1, r / (mean + r), mean / (mean + r))
 
-    def _log_prob(self, xp: Namespace, count: Any, mean: Any, r: Any) -> Any:
+    def _log_prob(self, xp: Namespace, count: Numeric, mean: Numeric, r: Numeric) -> Numeric:
         misfit = binomial_deviance(xp, r, count, r / (mean + r), mean / (mean + r))
         return -misfit - binomial_rest(xp, r, count) - xp.log1p(count / r)
+
+    def _log_tails(self, xp: Namespace, count: Numeric, mean: Numeric, r: Numeric) -> Tails:
+        r = xp.minimum(r, 1e30)
+        return beta_tails(xp, r, count + 1, xp.log(r) - xp.log(mean))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from foerster_async.errors import InvalidTypeError
-from foerster_async.model.distributions.base import Distribution
+from foerster_async.model.distributions.base import Distribution, axes_of
 from foerster_async.model.distributions.bounded import Beta, Uniform
+from foerster_async.model.distributions.circular import VonMises
 from foerster_async.model.distributions.counts import Binomial, Poisson
 from foerster_async.model.distributions.finite import Bernoulli, Categorical
 from foerster_async.model.distributions.multivariate import Dirichlet, MultivariateNormal
@@ -25,7 +26,6 @@ from foerster_async.model.distributions.positive import (
 from foerster_async.model.distributions.scipy_multivariate import (
     ScipyDrawn,
     arguments_of,
-    axes_of,
     mapped,
 )
 from foerster_async.model.distributions.scipy_univariate import (
@@ -34,6 +34,7 @@ from foerster_async.model.distributions.scipy_univariate import (
     ScipyDiscrete,
     ScipyPoissonBinomial,
     ScipyStable,
+    ScipyVonMises,
     defines,
     name_of,
 )
@@ -54,6 +55,7 @@ _BUILT_IN: dict[str, tuple[set[str], Function]] = {
     "weibull_min": ({"c", "scale"}, lambda c, scale=1.0: Weibull(c, scale)),
     "uniform": ({"scale"}, lambda scale=1.0: Uniform(0.0, scale)),
     "beta": ({"a", "b"}, Beta),
+    "vonmises": ({"kappa", "loc"}, lambda kappa, loc=0.0: VonMises(loc, kappa)),
     "bernoulli": ({"p"}, Bernoulli),
     "binom": ({"n", "p"}, Binomial),
     "poisson": ({"mu"}, lambda mu: Poisson(mu)),
@@ -89,6 +91,19 @@ def as_distribution(value: Any) -> Distribution:
     )
 
 
+def as_component(value: object, usage: str) -> Distribution:
+    """`as_distribution`, for the argument of a distribution that is built from others."""
+    try:
+        return as_distribution(value)
+    except InvalidTypeError as error:
+        if type(value).__module__.startswith("scipy.") or issubclass(type(value), type):
+            raise
+        raise InvalidTypeError(
+            f"{usage} got a {type(value).__name__} in place of a distribution, such as "
+            "dist.Normal(0, 1). Check the order of its arguments."
+        ) from error
+
+
 def scipy_distribution(family: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Distribution:
     """The equal of `family(*args, **kwargs)`, made without computing with the arguments."""
     stats = sys.modules["scipy.stats"]
@@ -110,7 +125,8 @@ def scipy_distribution(family: Any, args: Sequence[Any], kwargs: Mapping[str, An
         if given.keys() <= covered:
             return make(**given)
     if kind in ("vonmises_gen", "wrapcauchy_gen"):
-        return ScipyAngle(stats.vonmises_line if kind == "vonmises_gen" else family, given)
+        angle = ScipyVonMises if family.name == "vonmises" else ScipyAngle
+        return angle(stats.vonmises_line if kind == "vonmises_gen" else family, given)
     if kind == "levy_stable_gen":
         return ScipyStable(family, given)
     if kind == "poisson_binom_gen":

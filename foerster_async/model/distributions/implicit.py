@@ -18,9 +18,13 @@ def generator_from(noise: Any) -> np.random.Generator:
 
 
 class Implicit(Distribution):
-    """The distribution of whatever `draw(rng)` returns for a NumPy generator: a value in `support`.
+    """The distribution of whatever a function of your own draws.
 
     It has no density for exact answers, and no coupling for counterfactuals.
+
+    Args:
+        draw: A function that takes a NumPy generator and returns one value.
+        support: The values that it can return, with their shape.
     """
 
     def __init__(

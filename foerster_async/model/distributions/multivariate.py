@@ -5,30 +5,40 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foerster_async.model.cholesky import cholesky
-from foerster_async.model.distributions.base import Differentiable
+from foerster_async.model.distributions.base import Differentiable, whole_or_nan
 from foerster_async.model.distributions.namespaces import Namespace, arrays
-from foerster_async.model.distributions.positive import log_gamma_quantile, log_gamma_score
-from foerster_async.model.distributions.scores import LOG_2, LOG_ROOT_2PI, log_power, noise_between
-from foerster_async.model.supports import Shape, Simplex, Support
+from foerster_async.model.distributions.positive import log_gamma_quantile
+from foerster_async.model.distributions.scores import (
+    LOG_2,
+    LOG_ROOT_2PI,
+    log_gamma_score,
+    log_power,
+    noise_between,
+)
+from foerster_async.model.supports import Array, Shape, Simplex, Support
 
 _LOG_UNDERFLOW = math.log(math.ulp(0)) - LOG_2
 """The log of the largest share that rounds to zero."""
 
 
 class MultivariateNormal(Differentiable):
-    """The normal distribution of a vector, with this `mean` and the covariance matrix `cov`.
+    """The normal distribution of a vector.
 
-    Its value is the mean plus the Cholesky factor of `cov` times the noise.
+    Args:
+        mean: The mean vector.
+        cov: The covariance matrix, which is symmetric and positive definite.
     """
 
     parameters: ClassVar[Mapping[str, int]] = {"mean": 1, "cov": 2}
     requirement = (
         "a finite mean vector and a symmetric, positive definite covariance matrix of the same size"
     )
+    coupling = "Cholesky factor, in the order of the coordinates"
 
-    def __init__(self, mean: Any, cov: Any) -> None:
+    def __init__(self, mean: ArrayLike, cov: ArrayLike) -> None:
         self.mean = mean
         self.cov = cov
 
@@ -42,7 +52,7 @@ class MultivariateNormal(Differentiable):
             return False
         return xp.isfinite(mean).all(-1) & (self.factored(xp)[1][..., -1, -1] > 0)
 
-    def factored(self, xp: Namespace) -> tuple[Any, Any]:
+    def factored(self, xp: Namespace) -> tuple[Array, Array]:
         """The mean, and the covariance's Cholesky factor, which is NaN if it has none."""
         if xp is not arrays:
             return self.mean, xp.cholesky(self.cov)
@@ -53,31 +63,30 @@ class MultivariateNormal(Differentiable):
         mean, factor = self.factored(arrays)
         return mean + times(arrays, factor, np.asarray(noise, float))
 
-    def log_density(self, xp: Namespace, value: Any) -> tuple[Any, Any]:
+    def log_density(self, xp: Namespace, value: Array) -> tuple[Array, Array]:
         mean, factor = self.factored(xp)
         return log_normal(xp, factor, value - mean), xp.isfinite(value).all(-1)
 
     @np.errstate(all="ignore")
     def abduct(self, value: Any, rng: np.random.Generator) -> Any:
         mean, factor = self.factored(arrays)
-        noise = solve_lower(arrays, factor, np.asarray(value, float) - mean)
-        return np.where(np.isfinite(noise).all(-1, keepdims=True), noise, np.nan)
+        return whole_or_nan(solve_lower(arrays, factor, np.asarray(value, float) - mean), 1)
 
-    def _moments(self) -> tuple[Any, Any]:
+    def _moments(self) -> tuple[Array, Array]:
         return np.asarray(self.mean, float), np.asarray(self.cov, float)
 
 
-def log_normal(xp: Namespace, factor: Any, residual: Any) -> Any:
+def log_normal(xp: Namespace, factor: Array, residual: Array) -> Array:
     """The log density of a centred normal vector whose covariance has this Cholesky factor."""
     constant = (xp.log(xp.diagonal(factor, 0, -2, -1)) + LOG_ROOT_2PI).sum(-1)
     return -0.5 * (solve_lower(xp, factor, residual) ** 2).sum(-1) - constant
 
 
-def times(xp: Namespace, matrix: Any, vector: Any) -> Any:
+def times(xp: Namespace, matrix: Array, vector: Array) -> Array:
     return vector @ matrix.T if matrix.ndim == 2 else xp.einsum("...ij,...j->...i", matrix, vector)
 
 
-def solve_lower(xp: Namespace, factor: Any, vector: Any) -> Any:
+def solve_lower(xp: Namespace, factor: Array, vector: Array) -> Array:
     """Forward substitution: NumPy's solver would raise, and copy a shared factor."""
     if xp is not arrays:
         return xp.solve_lower(factor, vector)
@@ -89,12 +98,18 @@ def solve_lower(xp: Namespace, factor: Any, vector: Any) -> Any:
 
 
 class Dirichlet(Differentiable):
-    """The distribution of shares that sum to one, with means in proportion to `concentration`."""
+    """The distribution of shares that sum to one.
+
+    Args:
+        concentration: A vector of positive numbers. The mean shares are in proportion to it, and
+            the larger its sum, the less they vary.
+    """
 
     parameters: ClassVar[Mapping[str, int]] = {"concentration": 1}
     requirement = "a vector of at least two positive finite concentrations"
+    coupling = "gamma quantiles, divided by their total"
 
-    def __init__(self, concentration: Any) -> None:
+    def __init__(self, concentration: ArrayLike) -> None:
         self.concentration = concentration
 
     @property
@@ -117,11 +132,11 @@ class Dirichlet(Differentiable):
         sizes = np.exp(logs - logs.max(-1, keepdims=True))
         return sizes / sizes.sum(-1, keepdims=True)
 
-    def log_density(self, xp: Namespace, value: Any) -> tuple[Any, Any]:
+    def log_density(self, xp: Namespace, value: Array) -> tuple[Array, Array]:
         shares = xp is not arrays or _is_shares(value)  # JAX sees only data that were checked
         return self.log_density_of_logs(xp, xp.log(value)), shares
 
-    def log_density_of_logs(self, xp: Namespace, logs: Any) -> Any:
+    def log_density_of_logs(self, xp: Namespace, logs: Array) -> Array:
         alpha = xp.asarray(self.concentration, float)
         constant = xp.gammaln(alpha).sum(-1) - xp.gammaln(alpha.sum(-1))
         return log_power(xp, logs, alpha - 1).sum(-1) - constant
@@ -138,5 +153,5 @@ class Dirichlet(Differentiable):
         return np.where(_is_shares(value)[..., None], noise, np.nan)
 
 
-def _is_shares(value: Any) -> Any:
+def _is_shares(value: Array) -> Array:
     return Simplex(value.shape[-1]).contains(value).all(-1)

@@ -14,13 +14,12 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 Function = Callable[..., Any]
 State = tuple[Any, ...]
-Numeric = Any
-"""A number, a NumPy array or a JAX array: whichever the namespace in use computes with."""
-Parameter = Any
-"""A number, an array or a list of numbers, or the compiler's stand-in for one."""
+Numeric = NDArray[Any] | float
+"""What a formula computes with. In JAX's namespace, JAX's arrays take the place of NumPy's."""
 
 PLAIN_NUMBERS = frozenset({float, int, bool})
 

@@ -5,8 +5,10 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from foerster_async.model.distributions.namespaces import Namespace, arrays
+from foerster_async.model.distributions.intervals import Tails
+from foerster_async.model.distributions.namespaces import Namespace, Numeric, arrays
 from foerster_async.model.distributions.scores import (
     LARGE_SHAPE,
     LOG_2,
@@ -14,9 +16,12 @@ from foerster_async.model.distributions.scores import (
     LOG_ROOT_2PI,
     gamma_score,
     invert,
+    log_complement,
+    log_gamma_score,
     log_power,
     score_of_tails,
 )
+from foerster_async.model.distributions.tails import gamma_tails, normal_tails
 from foerster_async.model.distributions.univariate import (
     FINITE,
     POSITIVE,
@@ -24,6 +29,7 @@ from foerster_async.model.distributions.univariate import (
     declare,
     keywords_only,
 )
+from foerster_async.model.supports import Array
 
 _ROOT_2 = math.sqrt(2)
 _SMALLEST = sys.float_info.min
@@ -32,73 +38,98 @@ _SMALLEST = sys.float_info.min
 class _Positive(Continuous):
     _low = 0.0
 
-    def _log_prob(self, xp: Namespace, value: Any, *parameters: Any) -> Any:
+    def _log_prob(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
         assert self._log_prob_of_logs
         return self._log_prob_of_logs(xp, xp.log(value), None, *parameters)
 
-    def _noise(self, value: Any, rng: np.random.Generator, *parameters: Any) -> Any:
+    def _noise(self, value: Array, rng: np.random.Generator, *parameters: Array) -> Array:
         return np.where(value == _SMALLEST, -np.inf, self._score(value, *parameters))
 
 
-def _exp(xp: Namespace, log: Any) -> Any:
+def _exp(xp: Namespace, log: Numeric) -> Numeric:
     """Never zero, so that a simulator can divide by it: half of Gamma(0.001) lies below 1e-308."""
     return xp.clip(xp.exp(log), _SMALLEST, math.inf)
 
 
 class LogNormal(_Positive, mu=FINITE, sigma=POSITIVE):
-    """The distribution of a number whose log is normal, with mean `mu` and sd `sigma`."""
+    """The distribution of a number whose log is normal.
 
-    def __init__(self, mu: Any = 0.0, sigma: Any = 1.0) -> None:
+    Args:
+        mu: The mean of the log. The median of the number itself is `exp(mu)`.
+        sigma: The standard deviation of the log.
+    """
+
+    def __init__(self, mu: ArrayLike = 0.0, sigma: ArrayLike = 1.0) -> None:
         self.mu = mu
         self.sigma = sigma
 
-    def _push(self, xp: Namespace, noise: Any, mu: Any, sigma: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, mu: Numeric, sigma: Numeric) -> Numeric:
         return _exp(xp, mu + sigma * noise)
 
-    def _score(self, value: Any, mu: Any, sigma: Any) -> Any:
+    def _score(self, value: Numeric, mu: Numeric, sigma: Numeric) -> Numeric:
         return (np.log(value) - mu) / sigma
 
-    def _log_prob_of_logs(self, xp: Namespace, log: Any, _: Any, mu: Any, sigma: Any) -> Any:
+    def _log_prob_of_logs(
+        self, xp: Namespace, log: Numeric, _: Numeric, mu: Numeric, sigma: Numeric
+    ) -> Numeric:
         return -0.5 * ((log - mu) / sigma) ** 2 - log - (xp.log(sigma) + LOG_ROOT_2PI)
 
-    def _possible(self, xp: Namespace, value: Any, *parameters: Any) -> Any:
+    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
         return (value > 0) & (value < np.inf)
+
+    def _log_tails(self, xp: Namespace, value: Numeric, mu: Numeric, sigma: Numeric) -> Tails:
+        return normal_tails(xp, (xp.log(value) - mu) / sigma)
 
 
 class HalfNormal(_Positive, sd=POSITIVE):
-    """The distribution of the absolute value of `Normal(0, sd)`."""
+    """The distribution of the absolute value of a normal number with mean zero.
 
-    def __init__(self, sd: Any = 1.0) -> None:
+    Args:
+        sd: The standard deviation of that normal number.
+    """
+
+    def __init__(self, sd: ArrayLike = 1.0) -> None:
         self.sd = sd
 
-    def _push(self, xp: Namespace, noise: Any, sd: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, sd: Numeric) -> Numeric:
         high = -xp.ndtri_exp(xp.log_ndtr(-noise) - LOG_2)
         return sd * xp.where(noise > 0, high, _ROOT_2 * xp.erfinv(xp.ndtr(noise)))
 
-    def _score(self, value: Any, sd: Any) -> Any:
+    def _score(self, value: Numeric, sd: Numeric) -> Numeric:
         high = -arrays.ndtri_exp(arrays.log_ndtr(-value / sd) + LOG_2)
         return np.where(value > sd, high, arrays.ndtri(arrays.erf(value / sd / _ROOT_2)))
 
-    def _log_prob(self, xp: Namespace, value: Any, sd: Any) -> Any:
+    def _log_prob(self, xp: Namespace, value: Numeric, sd: Numeric) -> Numeric:
         return -0.5 * (value / sd) ** 2 - (xp.log(sd / 2) + LOG_ROOT_2PI)
+
+    def _log_tails(self, xp: Namespace, value: Numeric, sd: Numeric) -> Tails:
+        return xp.log(xp.erf(value / sd / _ROOT_2)), xp.log_ndtr(-value / sd) + LOG_2
 
 
 class HalfCauchy(_Positive, scale=POSITIVE):
-    """The distribution of the absolute value of `Cauchy(0, scale)`."""
+    """The distribution of the absolute value of a Cauchy number about zero.
 
-    def __init__(self, scale: Any = 1.0) -> None:
+    Args:
+        scale: The median.
+    """
+
+    def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = scale
 
-    def _push(self, xp: Namespace, noise: Any, scale: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, scale: Numeric) -> Numeric:
         slope = xp.tan(math.pi / 2 * xp.ndtr(-abs(noise)))
         return scale * xp.where(noise > 0, 1 / slope, slope)
 
-    def _score(self, value: Any, scale: Any) -> Any:
+    def _score(self, value: Numeric, scale: Numeric) -> Numeric:
         lower, upper = np.arctan2(value, scale), np.arctan2(scale, value)
         return score_of_tails(lower * (2 / math.pi), upper * (2 / math.pi))
 
-    def _log_prob(self, xp: Namespace, value: Any, scale: Any) -> Any:
+    def _log_prob(self, xp: Namespace, value: Numeric, scale: Numeric) -> Numeric:
         return xp.log(2 * scale / math.pi) - 2 * xp.log(xp.hypot(scale, value))
+
+    def _log_tails(self, xp: Namespace, value: Numeric, scale: Numeric) -> Tails:
+        lower, upper = xp.arctan2(value, scale), xp.arctan2(scale, value)
+        return xp.log(lower * (2 / math.pi)), xp.log(upper * (2 / math.pi))
 
 
 class _RateOrScale(_Positive):
@@ -107,16 +138,23 @@ class _RateOrScale(_Positive):
     rate: Any = None
     scale: Any = None
 
-    def _scale(self, size: Any) -> Any:
+    def _scale(self, size: Numeric) -> Numeric:
         return size if self.rate is None else 1 / size
 
 
 class Exponential(_RateOrScale, rate=POSITIVE):
-    """The exponential distribution, with mean `1 / rate` or `scale`. Give one of them, by name."""
+    """The exponential distribution of a waiting time. Give one of its arguments, by name.
+
+    Args:
+        rate: The number of events per unit of time. The mean is `1 / rate`.
+        scale: The mean, in place of `rate`.
+    """
 
     _by_scale = declare(scale=POSITIVE)
 
-    def __init__(self, *unnamed: Any, rate: Any = None, scale: Any = None) -> None:
+    def __init__(
+        self, *unnamed: object, rate: ArrayLike | None = None, scale: ArrayLike | None = None
+    ) -> None:
         if unnamed or (rate is None) == (scale is None):
             raise keywords_only(
                 "Exponential", "either Exponential(rate=...) or Exponential(scale=...)"
@@ -126,22 +164,38 @@ class Exponential(_RateOrScale, rate=POSITIVE):
         else:
             vars(self).update(self._by_scale, scale=scale)
 
-    def _push(self, xp: Namespace, noise: Any, size: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, size: Numeric) -> Numeric:
         return -xp.log_ndtr(-noise) * self._scale(size)
 
-    def _score(self, value: Any, size: Any) -> Any:
+    def _score(self, value: Numeric, size: Numeric) -> Numeric:
         return -arrays.ndtri_exp(-value / self._scale(size))
 
-    def _log_prob(self, xp: Namespace, value: Any, size: Any) -> Any:
+    def _log_prob(self, xp: Namespace, value: Numeric, size: Numeric) -> Numeric:
         return -value / self._scale(size) - xp.log(self._scale(size))
+
+    def _log_tails(self, xp: Namespace, value: Numeric, size: Numeric) -> Tails:
+        upper = -value / self._scale(size)
+        return log_complement(xp, upper), upper
 
 
 class Gamma(_RateOrScale, shape=POSITIVE, rate=POSITIVE):
-    """The gamma distribution, with mean `shape * scale` or `shape / rate`. Give one, by name."""
+    """The gamma distribution. Give either `scale` or `rate`, by name.
+
+    Args:
+        shape: One gives an exponential distribution, and a larger one a more symmetric hump.
+        scale: The mean is `shape * scale`.
+        rate: `1 / scale`, in place of `scale`.
+    """
 
     _by_scale = declare(shape=POSITIVE, scale=POSITIVE)
 
-    def __init__(self, shape: Any, *unnamed: Any, scale: Any = None, rate: Any = None) -> None:
+    def __init__(
+        self,
+        shape: ArrayLike,
+        *unnamed: object,
+        scale: ArrayLike | None = None,
+        rate: ArrayLike | None = None,
+    ) -> None:
         if unnamed or (rate is None) == (scale is None):
             raise keywords_only("Gamma", "either Gamma(shape, scale=...) or Gamma(shape, rate=...)")
         self.shape = shape
@@ -150,95 +204,123 @@ class Gamma(_RateOrScale, shape=POSITIVE, rate=POSITIVE):
         else:
             vars(self).update(self._by_scale, scale=scale)
 
-    def _push(self, xp: Namespace, noise: Any, shape: Any, size: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, shape: Numeric, size: Numeric) -> Numeric:
         return _exp(xp, log_gamma_quantile(xp, noise, shape) + xp.log(self._scale(size)))
 
-    def _score(self, value: Any, shape: Any, size: Any) -> Any:
+    def _score(self, value: Numeric, shape: Numeric, size: Numeric) -> Numeric:
         return log_gamma_score(np.log(value) - np.log(self._scale(size)), shape)
 
-    def _log_prob_of_logs(self, xp: Namespace, log: Any, _: Any, shape: Any, size: Any) -> Any:
+    def _log_prob_of_logs(
+        self, xp: Namespace, log: Numeric, _: Numeric, shape: Numeric, size: Numeric
+    ) -> Numeric:
         return _gamma_density(xp, log, shape, self._scale(size))
+
+    def _log_tails(self, xp: Namespace, value: Numeric, shape: Numeric, size: Numeric) -> Tails:
+        return gamma_tails(xp, shape, xp.log(value) - xp.log(self._scale(size)))
 
 
 class InverseGamma(_Positive, shape=POSITIVE, scale=POSITIVE):
-    """The distribution of `scale` over a gamma variable of scale one."""
+    """The distribution of a number whose reciprocal is `Gamma(shape, rate=scale)`.
 
-    def __init__(self, shape: Any, scale: Any = 1.0) -> None:
+    Args:
+        shape: The larger it is, the lighter the upper tail.
+        scale: The mean is `scale / (shape - 1)`, if `shape` is above one.
+    """
+
+    def __init__(self, shape: ArrayLike, scale: ArrayLike = 1.0) -> None:
         self.shape = shape
         self.scale = scale
 
-    def _push(self, xp: Namespace, noise: Any, shape: Any, scale: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
         return _exp(xp, xp.log(scale) - log_gamma_quantile(xp, -noise, shape))
 
-    def _score(self, value: Any, shape: Any, scale: Any) -> Any:
+    def _score(self, value: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
         return -log_gamma_score(np.log(scale) - np.log(value), shape)
 
-    def _log_prob_of_logs(self, xp: Namespace, log: Any, _: Any, shape: Any, scale: Any) -> Any:
+    def _log_prob_of_logs(
+        self, xp: Namespace, log: Numeric, _: Numeric, shape: Numeric, scale: Numeric
+    ) -> Numeric:
         return _gamma_density(xp, -log, shape, 1 / scale) - 2 * log
 
-    def _possible(self, xp: Namespace, value: Any, *parameters: Any) -> Any:
+    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
         return (value > 0) & (value < np.inf)
+
+    def _log_tails(self, xp: Namespace, value: Numeric, shape: Numeric, scale: Numeric) -> Tails:
+        return gamma_tails(xp, shape, xp.log(scale) - xp.log(value))[::-1]
 
 
 class ChiSquared(_Positive, df=POSITIVE):
-    """The distribution of the sum of `df` squared standard normals."""
+    """The distribution of a sum of squared standard normal numbers.
 
-    def __init__(self, df: Any) -> None:
+    Args:
+        df: The degrees of freedom: how many squares there are. It need not be whole.
+    """
+
+    def __init__(self, df: ArrayLike) -> None:
         self.df = df
 
-    def _push(self, xp: Namespace, noise: Any, df: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, df: Numeric) -> Numeric:
         return _exp(xp, log_gamma_quantile(xp, noise, df / 2) + LOG_2)
 
-    def _score(self, value: Any, df: Any) -> Any:
+    def _score(self, value: Numeric, df: Numeric) -> Numeric:
         return log_gamma_score(np.log(value) - LOG_2, df / 2)
 
-    def _log_prob_of_logs(self, xp: Namespace, log: Any, _: Any, df: Any) -> Any:
+    def _log_prob_of_logs(self, xp: Namespace, log: Numeric, _: Numeric, df: Numeric) -> Numeric:
         return _gamma_density(xp, log, df / 2, 2.0)
+
+    def _log_tails(self, xp: Namespace, value: Numeric, df: Numeric) -> Tails:
+        return gamma_tails(xp, df / 2, xp.log(value) - LOG_2)
 
 
 class Weibull(_Positive, shape=POSITIVE, scale=POSITIVE):
-    """The distribution of a lifetime that passes `x` with chance `exp(-(x / scale) ** shape)`."""
+    """The distribution of a lifetime that passes `x` with chance `exp(-(x / scale) ** shape)`.
 
-    def __init__(self, shape: Any, scale: Any = 1.0) -> None:
+    Args:
+        shape: The hazard falls with age if this is below one, and rises if it is above.
+        scale: The age by which 63% have failed.
+    """
+
+    def __init__(self, shape: ArrayLike, scale: ArrayLike = 1.0) -> None:
         self.shape = shape
         self.scale = scale
 
-    def _push(self, xp: Namespace, noise: Any, shape: Any, scale: Any) -> Any:
+    def _push(self, xp: Namespace, noise: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
         log_hazard = xp.unless(noise > -9, xp.log(-xp.log_ndtr(-noise)), xp.log_ndtr, noise)
         return _exp(xp, log_hazard / shape + xp.log(scale))
 
-    def _score(self, value: Any, shape: Any, scale: Any) -> Any:
+    def _score(self, value: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
         log_hazard = shape * (np.log(value) - np.log(scale))
         score = -arrays.ndtri_exp(-np.exp(log_hazard))
         return arrays.unless(log_hazard > LOG_NEGLIGIBLE, score, arrays.ndtri_exp, log_hazard)
 
-    def _log_prob_of_logs(self, xp: Namespace, log: Any, _: Any, shape: Any, scale: Any) -> Any:
+    def _log_prob_of_logs(
+        self, xp: Namespace, log: Numeric, _: Numeric, shape: Numeric, scale: Numeric
+    ) -> Numeric:
         ratio = log - xp.log(scale)
         return log_power(xp, ratio, shape - 1) - xp.exp(shape * ratio) + xp.log(shape / scale)
 
+    def _log_tails(self, xp: Namespace, value: Numeric, shape: Numeric, scale: Numeric) -> Tails:
+        log_hazard = shape * (xp.log(value) - xp.log(scale))
+        upper = -xp.exp(xp.minimum(log_hazard, 700.0))
+        return xp.where(log_hazard > LOG_NEGLIGIBLE, log_complement(xp, upper), log_hazard), upper
 
-def log_gamma_quantile(xp: Namespace, noise: Any, shape: Any) -> Any:
+
+def log_gamma_quantile(xp: Namespace, noise: Numeric, shape: Numeric) -> Numeric:
     """The log of a gamma quantile of scale one, which for a small shape would underflow."""
     near_zero = (xp.log_ndtr(noise) + xp.gammaln(shape + 1)) / shape
     return xp.unless(near_zero < LOG_NEGLIGIBLE, near_zero, _log_inverse, xp, noise, shape)
 
 
-def _log_inverse(xp: Namespace, noise: Any, shape: Any) -> Any:
+def _log_inverse(xp: Namespace, noise: Numeric, shape: Numeric) -> Numeric:
     x = xp.either(noise > 0, xp.gammainccinv, xp.gammaincinv, shape, xp.ndtr(-abs(noise)))
     reliable = (abs(noise) < 29) & ((shape < LARGE_SHAPE) | (noise > -4))
     return xp.log(xp.unless(reliable, x, invert, _score_at, math.inf, noise, shape))
 
 
-def _score_at(x: Any, shape: Any) -> Any:
+def _score_at(x: Numeric, shape: Numeric) -> Numeric:
     return gamma_score(shape, x)
 
 
-def log_gamma_score(log_x: Any, shape: Any) -> Any:
-    """The inverse of `log_gamma_quantile`."""
-    near_zero = arrays.ndtri_exp(shape * log_x - arrays.gammaln(shape + 1))
-    return arrays.unless(log_x < LOG_NEGLIGIBLE, near_zero, gamma_score, shape, np.exp(log_x))
-
-
-def _gamma_density(xp: Namespace, log: Any, shape: Any, scale: Any) -> Any:
+def _gamma_density(xp: Namespace, log: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
     constant = xp.gammaln(shape) + shape * xp.log(scale)
     return log_power(xp, log, shape - 1) - xp.exp(log) / scale - constant

@@ -1,12 +1,21 @@
-"""The SciPy families whose values keep to something that no support can say."""
+"""The families whose values keep to something that no support can say."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from foerster_async.model.distributions.base import Distribution
-from foerster_async.model.distributions.scipy_multivariate import ScipyDrawn, ScipyMultivariate
+from foerster_async.model.distributions.circular import VonMises
+from foerster_async.model.distributions.integers import Multinomial
+from foerster_async.model.distributions.matrices import InverseWishart, Wishart
+from foerster_async.model.distributions.scipy_multivariate import (
+    ScalarInverseWishart,
+    ScalarWishart,
+    ScipyDrawn,
+    ScipyMultivariate,
+)
 from foerster_async.model.distributions.scipy_univariate import ScipyAngle, name_of
+from foerster_async.model.supports import Support
 
 
 @dataclass(frozen=True)
@@ -20,16 +29,15 @@ class Constraint:
 
 
 _FREE = "pass its support in schema=, such as fa.support.{}(shape), and project the draws yourself"
-_DEFINITE = Constraint(
-    "positive definite",
-    "list it in hidden=, and learn deterministic('root', np.linalg.cholesky(matrix)"
-    "[np.tril_indices(len(matrix))]), from which L @ L.T gives it back",
-)
+_SPECTRUM = Constraint("of fixed eigenvalues", "pass fa.support.Correlation(size) in schema=")
 _ORTHOGONAL = Constraint("orthogonal", _FREE.format("Real"))
 _UNIT = Constraint("of length one", _FREE.format("Real"), False)
-_TOTAL = Constraint("of a fixed sum", _FREE.format("Count"), False)
+_TOTAL = Constraint(
+    "of a fixed sum", "give it a fixed sum with fa.support.Composition(k, total) in schema=", False
+)
+_VARYING_TOTAL = Constraint("of sum n", _FREE.format("Count"), False)
 CONSTRAINTS = {
-    **dict.fromkeys(["wishart", "invwishart", "random_correlation"], _DEFINITE),
+    "random_correlation": _SPECTRUM,
     **dict.fromkeys(["ortho_group", "special_ortho_group"], _ORTHOGONAL),
     **dict.fromkeys(["uniform_direction", "vonmises_fisher"], _UNIT),
     **dict.fromkeys(["multinomial", "dirichlet_multinomial", "multivariate_hypergeom"], _TOTAL),
@@ -37,12 +45,16 @@ CONSTRAINTS = {
 }
 
 
-def constraint_of(distribution: Distribution | None) -> tuple[str, Constraint] | None:
-    """The name of a SciPy family whose values have a constraint, and that."""
+def constraint_of(
+    distribution: Distribution | None, support: Support
+) -> tuple[str, Constraint] | None:
+    """The name of a family whose values have a constraint that `support` lacks, and that."""
+    if isinstance(distribution, Multinomial) and not support.event_axes:
+        return "a Multinomial whose n varies", _VARYING_TOTAL
     if not isinstance(distribution, ScipyMultivariate | ScipyDrawn) or not distribution.event_shape:
         return None
     name = name_of(distribution.family)
-    return (name, CONSTRAINTS[name]) if name in CONSTRAINTS else None
+    return (f"SciPy's {name}", CONSTRAINTS[name]) if name in CONSTRAINTS else None
 
 
 def was_real_in_format_1(distribution: Distribution | None) -> bool:
@@ -51,5 +63,8 @@ def was_real_in_format_1(distribution: Distribution | None) -> bool:
         given = vars(distribution)
         unmoved = not np.any(given.get("loc", 0)) and np.all(given.get("scale", 1) == 1)
         return bool(unmoved) and name_of(distribution.family) == "vonmises_line"
-    names = "wishart", "invwishart", "normal_inverse_gamma"
-    return isinstance(distribution, ScipyMultivariate) and name_of(distribution.family) in names
+    if isinstance(distribution, VonMises):
+        return not np.any(distribution.mean)
+    if isinstance(distribution, ScipyMultivariate):
+        return name_of(distribution.family) == "normal_inverse_gamma"
+    return isinstance(distribution, Wishart | InverseWishart | ScalarWishart | ScalarInverseWishart)

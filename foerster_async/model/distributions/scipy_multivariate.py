@@ -13,13 +13,16 @@ from typing import Any
 import numpy as np
 
 from foerster_async.errors import InvalidTypeError
-from foerster_async.model.distributions.base import Distribution
+from foerster_async.model.cholesky import cholesky
+from foerster_async.model.distributions.base import Distribution, axes_of
 from foerster_async.model.distributions.bounded import Beta
 from foerster_async.model.distributions.counts import Binomial
 from foerster_async.model.distributions.implicit import Implicit
+from foerster_async.model.distributions.integers import Multinomial
+from foerster_async.model.distributions.matrices import InverseWishart, Wishart
 from foerster_async.model.distributions.multivariate import Dirichlet, MultivariateNormal
 from foerster_async.model.distributions.namespaces import arrays
-from foerster_async.model.distributions.positive import ChiSquared
+from foerster_async.model.distributions.positive import ChiSquared, Gamma, InverseGamma
 from foerster_async.model.distributions.scipy_univariate import ScipyDiscrete, ScipyFamily, name_of
 from foerster_async.model.supports import (
     Array,
@@ -28,7 +31,6 @@ from foerster_async.model.supports import (
     Real,
     Shape,
     Support,
-    continuous_support,
 )
 
 PROPOSALS = 32
@@ -78,24 +80,10 @@ class ScipyMultivariate(ScipyFamily):
         return self.support(shape)
 
 
-def axes_of(value: Any) -> int:
-    """Like `np.ndim`, but converts nothing."""
-    if type(value) in (list, tuple):
-        return 1 + (axes_of(value[0]) if value else 0)
-    return getattr(value, "ndim", 0)
-
-
 def _square(value: Any, size: int | None = None) -> Any:
     """SciPy also takes one variance, or a vector of them, for a matrix."""
     axes = axes_of(value)
     return value if axes == 2 else np.eye(len(value) if axes else size or 1) * value
-
-
-def _root(matrix: Array) -> Array:
-    """The Cholesky factor, or NaN where there is none."""
-    size = matrix.shape[-1]
-    normal = MultivariateNormal(np.zeros(size), matrix[..., None, :, :])
-    return np.swapaxes(normal.push(np.eye(size)), -1, -2)
 
 
 def _definite(*matrices: Array) -> Any:
@@ -105,49 +93,22 @@ def _definite(*matrices: Array) -> Any:
     return valid
 
 
-def _bartlett(df: Array, noise: Array) -> Array:
-    """A triangular root of a standard Wishart matrix. The noise above the diagonal is not used."""
-    size = noise.shape[-1]
-    squares = ChiSquared(df[..., None] - np.arange(size)).push(np.diagonal(noise, 0, -2, -1))
-    return np.tril(noise, -1) + np.sqrt(squares)[..., None] * np.eye(size)
+class ScalarWishart(Gamma):
+    """`wishart` of size one, which SciPy gives as a number."""
 
 
-def _inverse_wishart_root(df: Array, scale: Array, noise: Array) -> Array:
-    root = _bartlett(df, noise)
-    regular = np.where(np.diagonal(root, 0, -2, -1).min(-1)[..., None, None] > 0, root, np.nan)
-    return _root(scale) @ np.linalg.inv(regular).mT
+class ScalarInverseWishart(InverseGamma):
+    """`invwishart` of size one, likewise."""
 
 
-class _Wishart(ScipyMultivariate):
-    AXES = {"df": 0, "scale": 2}  # noqa: RUF012
-    requirement = "a positive definite scale, and df above its size less one"
-
-    def __init__(self, family: Any, df: Any = None, scale: Any = 1.0) -> None:
-        scale = _square(scale)
-        self._keep(family, df=len(scale) if df is None else df, scale=scale)
-
-    @property
-    def noise_shape(self) -> Shape:
-        return self._given()[1].shape[-2:]
-
-    @property
-    def event_shape(self) -> Shape:
-        return self.noise_shape if self.noise_shape[0] > 1 else ()
-
-    def support(self, shape: Shape) -> Support:
-        return Real(shape) if self.event_shape else continuous_support(0.0, math.inf, shape)
-
-    def valid(self) -> Any:
-        df, scale = self._given()
-        return _definite(scale) & (df > scale.shape[-1] - 1) & (df < math.inf)
-
-    def push(self, noise: Any) -> Any:
-        df, scale = self._given()
-        if name_of(self.family) == "wishart":
-            root = _root(scale) @ _bartlett(df, noise)
-        else:
-            root = _inverse_wishart_root(df, scale, noise)
-        return root @ root.mT if self.event_shape else (root[..., 0, 0] ** 2)[()]
+def _wishart(family: Any, df: Any = None, scale: Any = 1.0) -> Distribution:
+    scale, inverse = _square(scale), name_of(family) == "invwishart"
+    df = len(scale) if df is None else df
+    if len(scale) > 1:
+        return (InverseWishart if inverse else Wishart)(df, scale)
+    if inverse:
+        return ScalarInverseWishart(df / 2, scale[0][0] / 2)
+    return ScalarWishart(df / 2, scale=2 * scale[0][0])
 
 
 class _MultivariateT(ScipyMultivariate):
@@ -193,7 +154,7 @@ class _MatrixNormal(ScipyMultivariate):
 
     def push(self, noise: Any) -> Any:
         mean, rows, columns = self._given()
-        return mean + _root(rows) @ noise @ _root(columns).mT
+        return mean + cholesky(rows) @ noise @ cholesky(columns).mT
 
 
 class _MatrixT(_MatrixNormal):
@@ -215,8 +176,9 @@ class _MatrixT(_MatrixNormal):
 
     def push(self, noise: Any) -> Any:
         (mean, rows, columns, df), size = self._given(), self.event_shape[0]
-        root = _inverse_wishart_root(df + size - 1, rows, noise[..., :size])
-        return mean + root @ noise[..., size:] @ _root(columns).mT
+        of_rows = noise[(..., *np.tril_indices(size))]
+        root = InverseWishart(df + size - 1, rows).push_factor(of_rows)
+        return mean + root @ noise[..., size:] @ cholesky(columns).mT
 
 
 class _NormalInverseGamma(ScipyMultivariate):
@@ -264,32 +226,16 @@ class _Multinomial(ScipyMultivariate):
         return fitting & Binomial(total, 0.5).valid()
 
     def push(self, noise: Any) -> Any:
-        chances, total = self._given()
-        return _shared_out(total, chances, noise)
+        return self._built_in().push(noise[..., :-1])
 
-    @np.errstate(all="ignore")
     def log_prob(self, value: Any) -> Any:
-        (chances, total), value = self._given(), np.asarray(value, float)
-        chances = np.concatenate([chances[..., :-1], _left_over(chances)[..., -1:]], -1)
-        terms = (arrays.xlogy(value, chances) - arrays.gammaln(value + 1)).sum(-1)
-        possible = Count(value.shape[-1]).contains(value).all(-1) & (value.sum(-1) == total)
-        return np.where(possible, arrays.gammaln(total + 1) + terms, -np.inf)[()]
+        return self._built_in().log_prob(value)
 
-
-def _left_over(chances: Array) -> Array:
-    """The chance of each class and all after it. As in SciPy, the last takes what remains."""
-    return np.maximum(1 - (np.cumsum(chances, -1) - chances), 0)
-
-
-def _shared_out(total: Array, chances: Array, noise: Array) -> Array:
-    with np.errstate(all="ignore"):
-        shares = np.clip(np.nan_to_num(chances / _left_over(chances)), 0, 1)
-    counts = []
-    for place in range(chances.shape[-1] - 1):
-        counts.append(Binomial(total, shares[..., place]).push(noise[..., place]))
-        total = total - counts[-1]
-    last = np.broadcast_to(total, np.broadcast_shapes(np.shape(total), noise.shape[:-1]))
-    return np.stack([*counts, last], -1).astype(np.int64)
+    def _built_in(self) -> Multinomial:
+        """As in SciPy, the last class takes what the others leave."""
+        chances, total = self._given()
+        rest = np.maximum(1 - chances[..., :-1].sum(-1, keepdims=True), 0)
+        return Multinomial(total, np.concatenate([chances[..., :-1], rest], -1))
 
 
 class _DirichletMultinomial(_Multinomial):
@@ -309,7 +255,7 @@ class _DirichletMultinomial(_Multinomial):
 
     def push(self, noise: Any) -> Any:
         alpha, total = self._given()
-        return _shared_out(total, Dirichlet(alpha).push(noise[..., 0, :]), noise[..., 1, :])
+        return Multinomial(total, Dirichlet(alpha).push(noise[..., 0, :])).push(noise[..., 1, :-1])
 
     def log_prob(self, value: Any) -> Any:
         return None
@@ -413,8 +359,8 @@ class _VonMisesFisher(ScipyMultivariate):
 
 
 MAPPED: dict[str, Any] = {
-    "wishart": _Wishart,
-    "invwishart": _Wishart,
+    "wishart": _wishart,
+    "invwishart": _wishart,
     "multivariate_t": _MultivariateT,
     "matrix_normal": _MatrixNormal,
     "matrix_t": _MatrixT,

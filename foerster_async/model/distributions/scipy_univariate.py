@@ -11,9 +11,22 @@ import numpy as np
 from foerster_async.model.distributions import scipy_quantiles as quantiles
 from foerster_async.model.distributions.base import Distribution
 from foerster_async.model.distributions.finite import Categorical
-from foerster_async.model.distributions.namespaces import Function, arrays
-from foerster_async.model.distributions.scores import noise_between, score_of_log_tails, search
-from foerster_async.model.supports import Array, Count, Interval, Shape, Support, continuous_support
+from foerster_async.model.distributions.namespaces import Function, Numeric, arrays
+from foerster_async.model.distributions.scores import (
+    FARTHEST_NOISE,
+    noise_between,
+    score_of_log_tails,
+    search,
+)
+from foerster_async.model.supports import (
+    Array,
+    Circular,
+    Count,
+    Interval,
+    Shape,
+    Support,
+    continuous_support,
+)
 
 FEW_DRAWS, MANY_DRAWS = 8, 128
 """SciPy's own search is quicker below the first, and a table pays from the second."""
@@ -61,6 +74,15 @@ class ScipyUnivariate(ScipyFamily):
     def push(self, noise: Any) -> Any:
         values = self._quantile(np.asarray(noise, float))
         return values if values.ndim else values.item()
+
+    def _noise_range(self, low: Numeric, high: Numeric) -> tuple[Array, Array] | None:
+        parameters = self._arrays()
+        start, end = (self._score(x, *parameters) for x in self._around(low, high))
+        return start, np.maximum(start, end)
+
+    def _around(self, low: Numeric, high: Numeric) -> tuple[Numeric, Numeric]:
+        """The two values whose CDFs differ by the probability from `low` to `high`."""
+        return low, high
 
     def _quantile(self, noise: Array) -> Array:
         noise, *parameters = np.broadcast_arrays(noise, *self._arrays())
@@ -167,7 +189,7 @@ class ScipyContinuous(ScipyUnivariate):
         noise = np.where(self._inside(value), self._score(value, *parameters), np.nan)
         if np.isinf(noise).any():  # on a bound: draw from all the noise that rounds onto it
             edge = self._score(np.nextafter(value, -noise), *parameters)
-            edge = np.where(edge == noise, np.copysign(40.0, noise), edge)
+            edge = np.where(edge == noise, np.copysign(FARTHEST_NOISE, noise), edge)
             drawn = noise_between(np.minimum(edge, noise), np.maximum(edge, noise), rng)
             noise = np.where(np.isinf(noise), drawn, noise)
         return noise[()]
@@ -196,6 +218,9 @@ class ScipyDiscrete(ScipyUnivariate):
         noise = noise_between(low, high, rng)
         return np.where(self.push(noise) == value, noise, np.nan)[()]
 
+    def _around(self, low: Numeric, high: Numeric) -> tuple[Numeric, Numeric]:
+        return np.ceil(low) - 1, np.floor(high)
+
     def _quantile(self, noise: Array) -> Array:
         near = super()._quantile(noise.clip(-6, 6))
         trusted = (np.abs(noise) <= 6) | ~(near < 2.0**53)
@@ -214,6 +239,8 @@ class ScipyDiscrete(ScipyUnivariate):
 
 class ScipyAngle(ScipyContinuous):
     """A family whose `rvs` wraps its values onto one turn, after `loc` and `scale` have acted."""
+
+    _noise_range = Distribution._noise_range
 
     def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
         return Interval(self._start, self._start + TURN, shape)
@@ -246,8 +273,17 @@ class ScipyAngle(ScipyContinuous):
         return values, np.where(on_the_turn, super().log_prob(values), -np.inf)
 
 
+class ScipyVonMises(ScipyAngle):
+    """`vonmises` with a `scale`, which stretches its draws before they are wrapped."""
+
+    def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
+        return Circular(shape)
+
+
 class ScipyStable(ScipyContinuous):
     """`levy_stable`, by the formula of Chambers, Mallows and Stuck: its CDF is far too slow."""
+
+    _noise_range = Distribution._noise_range
 
     @property
     def noise_shape(self) -> Shape:

@@ -1,11 +1,11 @@
 """Normal scores, far into the tails. The score of a value is the noise with the same CDF."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from foerster_async.model.distributions.namespaces import Function, Namespace, arrays
+from foerster_async.model.distributions.namespaces import Function, Namespace, Numeric, arrays
+from foerster_async.model.supports import Array
 
 LOG_2 = math.log(2)
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
@@ -16,20 +16,25 @@ LARGE_SHAPE = 1e5
 """Above this, SciPy's incomplete gamma function cuts its series short and the beta one is slow,
 while the saddlepoint score is right to 1e-9."""
 
+FARTHEST_NOISE = 40.0
+"""Noise whose tail probability rounds to zero."""
+
 _UNDERFLOW = 30.0
 """The score past which a tail probability is too near underflow to be used."""
+_FLOOR = -1e300
+"""Stands for the log of zero in a sum, whose gradient would otherwise be NaN."""
 
 
-def score_of_tails(lower: Any, upper: Any) -> Any:
+def score_of_tails(lower: Numeric, upper: Numeric) -> Numeric:
     """The score, from whichever of the two tail probabilities is the smaller and so exact."""
     return np.copysign(arrays.ndtri(np.minimum(lower, upper)), lower - upper)
 
 
-def score_of_log_tails(lower: Any, upper: Any) -> Any:
+def score_of_log_tails(lower: Numeric, upper: Numeric) -> Numeric:
     return np.copysign(arrays.ndtri_exp(np.minimum(lower, upper)), lower - upper)
 
 
-def truncate(xp: Namespace, noise: Any, low: Any, high: Any) -> Any:
+def truncate(xp: Namespace, noise: Numeric, low: Numeric, high: Numeric) -> Numeric:
     """The quantile at `noise` of a standard normal that is held between `low` and `high`."""
     # Either tail of the answer is a mix of the bounds' tails, in which nothing cancels.
     below, above = xp.log_ndtr(noise), xp.log_ndtr(-noise)
@@ -37,22 +42,37 @@ def truncate(xp: Namespace, noise: Any, low: Any, high: Any) -> Any:
     return xp.unless(lower < -0.01, xp.ndtri_exp(lower), _from_above, xp, below, above, low, high)
 
 
-def _from_above(xp: Namespace, below: Any, above: Any, low: Any, high: Any) -> Any:
+def _from_above(
+    xp: Namespace, below: Numeric, above: Numeric, low: Numeric, high: Numeric
+) -> Numeric:
     return -xp.ndtri_exp(xp.logaddexp(xp.log_ndtr(-low) + above, xp.log_ndtr(-high) + below))
 
 
-def noise_between(low: Any, high: Any, rng: np.random.Generator) -> Any:
+def noise_between(low: Numeric, high: Numeric, rng: np.random.Generator) -> Numeric:
     """Standard normal noise, drawn given that it is above `low` and at most `high`."""
     noise = truncate(arrays, rng.standard_normal(np.broadcast(low, high).shape), low, high)
     return np.where(low < high, arrays.clip(noise, np.nextafter(low, np.inf), high), np.nan)
 
 
-def log_power(xp: Namespace, log: Any, power: Any) -> Any:
+def log_power(xp: Namespace, log: Numeric, power: Numeric) -> Numeric:
     """The log of a number to this `power`, from its own `log`. Zero to the power zero is one."""
     return power * xp.where(power == 0, 0.0, log)
 
 
-def deviance(xp: Namespace, count: Any, mean: Any, excess: Any) -> Any:
+def log_complement(xp: Namespace, log: Numeric) -> Numeric:
+    """`log(1 - exp(log))`. It stays finite at zero, for the sake of gradients."""
+    return xp.log(-xp.expm1(xp.minimum(log, -1e-300)))
+
+
+def log_sum(xp: Namespace, terms: Array) -> Array:
+    """`logsumexp` along the last axis, with a finite gradient even where every term is -inf."""
+    terms = xp.minimum(xp.maximum(terms, _FLOOR), -_FLOOR)
+    top = terms.max(-1)
+    total = top + xp.log(xp.exp(terms - top[..., None]).sum(-1))
+    return xp.where(xp.abs(total) < -_FLOOR, total, xp.where(total > 0, np.inf, -np.inf))
+
+
+def deviance(xp: Namespace, count: Numeric, mean: Numeric, excess: Numeric) -> Numeric:
     """`count * log(count / mean) + excess` without cancelling; `excess` is `mean - count`."""
     ratio = excess / (count + mean)
     square = ratio * ratio
@@ -63,7 +83,7 @@ def deviance(xp: Namespace, count: Any, mean: Any, excess: Any) -> Any:
     return xp.where(square < 0.0025, near, xp.rel_entr(count, mean) + excess)
 
 
-def stirling_rest(xp: Namespace, n: Any) -> Any:
+def stirling_rest(xp: Namespace, n: Numeric) -> Numeric:
     """`log(n!) - n log(n) + n`."""
     square = 1 / (n * n)
     series = (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square / 1680))) / n
@@ -71,34 +91,40 @@ def stirling_rest(xp: Namespace, n: Any) -> Any:
     return xp.where(n < 20, direct, LOG_ROOT_2PI + xp.log(n) / 2 + series)
 
 
-def binomial_deviance(xp: Namespace, a: Any, b: Any, x: Any, y: Any) -> Any:
+def binomial_deviance(xp: Namespace, a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
     """The deviance of `a` successes and `b` failures from their chances `x` and `y`."""
     excess = b * x - a * y
     return deviance(xp, a, (a + b) * x, excess) + deviance(xp, b, (a + b) * y, -excess)
 
 
-def binomial_rest(xp: Namespace, a: Any, b: Any) -> Any:
+def binomial_rest(xp: Namespace, a: Numeric, b: Numeric) -> Numeric:
     return stirling_rest(xp, a) + stirling_rest(xp, b) - stirling_rest(xp, a + b)
 
 
-def gamma_score(shape: Any, x: Any) -> Any:
+def gamma_score(shape: Numeric, x: Numeric) -> Numeric:
     """The score of `x` under a gamma distribution of scale one."""
     score = arrays.unless(shape >= LARGE_SHAPE, np.nan, _gamma_direct, shape, x)
     return arrays.unless(np.abs(score) < _UNDERFLOW, score, _gamma_saddlepoint, shape, x)
 
 
-def beta_score(a: Any, b: Any, x: Any, y: Any) -> Any:
+def log_gamma_score(log_x: Numeric, shape: Numeric) -> Numeric:
+    """The same from the log of `x`, which may itself underflow."""
+    near_zero = arrays.ndtri_exp(shape * log_x - arrays.gammaln(shape + 1))
+    return arrays.unless(log_x < LOG_NEGLIGIBLE, near_zero, gamma_score, shape, np.exp(log_x))
+
+
+def beta_score(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
     """The score of `x` under a beta distribution. `y` is `1 - x`, which may be the more exact."""
     score = arrays.unless(np.minimum(a, b) >= LARGE_SHAPE, np.nan, _beta_direct, a, b, x, y)
     return arrays.unless(np.abs(score) < _UNDERFLOW, score, _beta_saddlepoint, a, b, x, y)
 
 
-def _gamma_direct(shape: Any, x: Any) -> Any:
+def _gamma_direct(shape: Numeric, x: Numeric) -> Numeric:
     lower = arrays.gammainc(shape, x)
     return score_of_tails(lower, arrays.unless(lower < 0.99, 1 - lower, arrays.gammaincc, shape, x))
 
 
-def _beta_direct(a: Any, b: Any, x: Any, y: Any) -> Any:
+def _beta_direct(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
     swap = y < x
     a, b, x = np.where(swap, b, a), np.where(swap, a, b), np.minimum(x, y)
     lower = arrays.betainc(a, b, x)
@@ -106,21 +132,23 @@ def _beta_direct(a: Any, b: Any, x: Any, y: Any) -> Any:
     return np.where(swap, -score, score)
 
 
-def _gamma_saddlepoint(shape: Any, x: Any) -> Any:
+def _gamma_saddlepoint(shape: Numeric, x: Numeric) -> Numeric:
     excess = x - shape
     return _saddlepoint(
         deviance(arrays, shape, x, excess), excess, shape, 1.0, stirling_rest(arrays, shape)
     )
 
 
-def _beta_saddlepoint(a: Any, b: Any, x: Any, y: Any) -> Any:
+def _beta_saddlepoint(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
     half_square, variance = binomial_deviance(arrays, a, b, x, y), a * (b / (a + b))
     return _saddlepoint(
         half_square, b * x - a * y, variance, (b - a) / (a + b), binomial_rest(arrays, a, b)
     )
 
 
-def _saddlepoint(half_square: Any, excess: Any, variance: Any, lean: Any, rest: Any) -> Any:
+def _saddlepoint(
+    half_square: Numeric, excess: Numeric, variance: Numeric, lean: Numeric, rest: Numeric
+) -> Numeric:
     """Barndorff-Nielsen's modified root for large shapes; the tail's leading term for any shape."""
     root, sd = np.sqrt(2 * half_square), np.sqrt(variance)
     modified = np.log(np.abs(excess) / (sd * root)) / root * np.sign(excess)
@@ -133,10 +161,19 @@ def _saddlepoint(half_square: Any, excess: Any, variance: Any, lean: Any, rest: 
     return np.where(is_central, central, np.copysign(far, excess))
 
 
-def search(score: Function, noise: Any, guess: Any, stride: int, top: Any, *parameters: Any) -> Any:
+def search(
+    score: Function, noise: Numeric, guess: Numeric, stride: int, top: Numeric, *parameters: Numeric
+) -> Numeric:
     """The least whole number up to `top` whose score reaches `noise`: strides, then halves."""
 
-    def narrow(below: Any, above: Any, probe: Any, stride: Any, noise: Any, *rest: Any) -> Any:
+    def narrow(
+        below: Numeric,
+        above: Numeric,
+        probe: Numeric,
+        stride: Numeric,
+        noise: Numeric,
+        *rest: Numeric,
+    ) -> Numeric:
         short = score(probe, *rest) < noise
         below, above = np.where(short, probe, below), np.where(short, above, probe)
         move = np.minimum(stride, (above - below) // 2)
@@ -148,13 +185,13 @@ def search(score: Function, noise: Any, guess: Any, stride: int, top: Any, *para
 
 
 @np.errstate(all="ignore")
-def invert(score: Function, top: float, noise: Any, *parameters: Any) -> Any:
+def invert(score: Function, top: float, noise: Numeric, *parameters: Numeric) -> Numeric:
     """The number from 0 to `top` with the score `noise`. Slow, for where SciPy's inverses fail."""
 
-    def score_of_bits(bits: Any, *rest: Any) -> Any:
+    def score_of_bits(bits: Numeric, *rest: Numeric) -> Numeric:
         return score(bits.view(np.float64), *rest)
 
-    def run(noise: Any, *rest: Any) -> Any:
+    def run(noise: Numeric, *rest: Numeric) -> Numeric:
         bits = np.float64(top).view(np.int64)  # positive floats are ordered as their bits are
         return search(score_of_bits, noise, bits // 2, 2**62, bits, *rest).view(np.float64)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from foerster_async.model.supports.base import Array, Limit, Shape, Support, as_shape, limits
+from foerster_async.model.supports.combining import narrowed, union
 from foerster_async.model.supports.elementwise import (
     Circular,
     Count,
@@ -30,7 +31,7 @@ __all__ = [
     "STORED", "Array", "Circular", "Composition", "Correlation", "Count", "Covariance", "Embedding",
     "Encoder", "Finite", "Integers", "Interval", "Limit", "Ordered", "Positive", "Real", "Sequence",
     "Shape", "Simplex", "Support", "ZeroOr", "as_shape", "continuous_support", "integer_support",
-    "limits",
+    "limits", "narrowed", "union",
 ]  # fmt: skip
 
 _FROM_FIELDS: dict[type[Support], Callable[..., Support]] = {
