@@ -127,6 +127,10 @@ def causal_task(fitted: Fitted | Task, posterior: Posterior, action: str) -> Tas
     if not isinstance(fitted, Task):
         instance("fitted", fitted, Fitted, "fa.train or fa.load")
     instance("posterior", posterior, Posterior, "fa.infer")
+    # A task with no design= was compiled anew for the observation, and the posterior has that one.
+    request = getattr(fitted, "request", None)
+    if request and posterior.task and request.simulator is posterior.task.simulator:
+        fitted = posterior.model
     task = fitted if isinstance(fitted, Task) else fitted.require_task(f"fa.{action}")
     if not task.causal:
         raise UnsupportedError(
@@ -163,6 +167,7 @@ def recover(task: Task, posterior: Posterior, drop: bool, seed: int, job: jobs.J
             low, high = table.bounds[name]
             outside = (known[name] < low) | (known[name] > high)
             facts.contradict(name, slice(None), outside, "lies outside its observed interval")
+    facts.priors = posterior.priors
     facts.abduct(job)
     job.report("abduct", count, count)
     faults = facts.impossible

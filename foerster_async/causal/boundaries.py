@@ -145,6 +145,7 @@ class _Abducting(FiniteCheck):
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         facts, name, shape = self._facts, site.name, site.noise_shape or ()
+        distribution = facts.priors.get(name, distribution)
         fact, supplied = self.fact(name), find(self._noise, name)
         if supplied is not None:
             noise = _in_shape("abduct", name, np.array(supplied, float), shape)
@@ -285,7 +286,7 @@ class _Replaying(Intervening):
                 f"{site.noise_shape}, and the facts gave it {np.shape(noise)}. Keep its shape the "
                 "same in every run."
             )
-        return super().sample(site, distribution, noise)
+        return super().sample(site, self._facts.priors.get(site.name, distribution), noise)
 
     def _value(self, site: Site, mechanism: Callable[[], Any], replayed: bool) -> Any:
         value = self.counterfactual(site, mechanism if replayed else None)

@@ -149,6 +149,7 @@ class _Abducting(FiniteCheck):
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         facts, name = self._facts, site.name
+        distribution = facts.priors.get(name, distribution)
         if name not in self.given:
             if name in facts.unknown:
                 return distribution.push(noise)

@@ -27,6 +27,8 @@ class Facts(ABC):
         self.count = count
         self.values: dict[Name, Array] = {}
         """Each site's value in each draw, as an interpreter reads it."""
+        self.priors: Mapping[Name, Distribution] = {}
+        """The distributions that the posterior used in place of the simulator's own."""
         self.couplings: dict[Name, str] = {}
         self.unknown: Mapping[Name, str] = {}
         """The reason for each site whose value cannot be had. It holds a filler in `values`."""

@@ -1,16 +1,18 @@
 """The groups and steps of one observation: which exist, and which a label or a slice picks."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 
 import numpy as np
 
 from foerster_async.causal.finite_check import with_axes
 from foerster_async.compiler.problem import Plate
 from foerster_async.data.members import Members
-from foerster_async.errors import InvalidValueError
-from foerster_async.model.names import Name, as_key, label, parts
+from foerster_async.errors import InvalidTypeError, InvalidValueError
+from foerster_async.model.names import Name, label, parts
 from foerster_async.model.supports import Array
 from foerster_async.parsing.containers import Frame, Series, cells, is_listed, opened
+from foerster_async.parsing.group_labels import tidy
 from foerster_async.parsing.labels import is_default
 
 Index = tuple[int, ...]
@@ -88,15 +90,19 @@ class Groups:
     def _picked(self, plate: Plate, wanted: object) -> Array:
         picked = np.zeros(self.members.label_array(plate).shape, bool)
         labels = [*wanted] if is_listed(wanted) else [wanted]  # type: ignore[misc]
+        if isinstance(wanted, slice):
+            labels, ends = [], (wanted.start, wanted.stop, wanted.step)
+            if not all(end is None or isinstance(end, Integral) for end in ends):
+                raise InvalidTypeError(
+                    f"A slice in at= counts positions, and {wanted!r} does not. To go by labels, "
+                    "give a list of them."
+                )
         known: dict[str, int] = {}
         for outer in np.ndindex(picked.shape[:-1]):
             known |= (positions := self._positions(plate, outer))
-            if isinstance(wanted, slice):
-                picked[outer][: len(positions)][wanted] = True
-            else:
-                keys = filter(positions.__contains__, map(label_key, labels))
-                picked[outer][[positions[key] for key in keys]] = True
-        _require_known(plate, [] if isinstance(wanted, slice) else labels, known)
+            found = [positions[key] for key in map(label_key, labels) if key in positions]
+            picked[outer][: len(positions)][wanted if isinstance(wanted, slice) else found] = True
+        _require_known(plate, labels, known)
         return picked
 
     def _positions(self, plate: Plate, outer: Index) -> dict[str, int]:
@@ -109,7 +115,7 @@ class Groups:
 
 def label_key(member: object) -> str:
     """The same for 3, 3.0 and "3", which files and frames do not keep apart."""
-    return label(as_key(member))
+    return str(tidy(member))
 
 
 def _require_known(plate: Plate, labels: Sequence[object], known: Mapping[str, int]) -> None:

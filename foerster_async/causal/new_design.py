@@ -1,7 +1,10 @@
 """The groups, steps and inputs of a prediction, and how they match those that were observed."""
 
+import contextlib
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -116,7 +119,7 @@ class NewDesign:
                     "only the steps to come, one for each."
                 )
             steps = new or [(NONE, None)] * self._ahead
-            numbers = range(len(old), len(old) + self._ahead)
+            numbers = _next_labels([own for _, own in old], self._ahead)
             return kept + [
                 (NONE, index, number if own is None else own)
                 for (index, own), number in zip(steps, numbers, strict=True)
@@ -163,6 +166,14 @@ class NewDesign:
             )
         differs = ((value != before) & (value == value)).reshape(*exists.shape, -1).any(-1)
         self.inputs[name], self.changed[name] = value, differs & exists & ~is_new
+
+
+def _next_labels(labels: list[Any], count: int) -> list[object]:
+    """Evenly spaced labels, such as years or dates, go on. Any others give way to positions."""
+    with contextlib.suppress(TypeError):
+        if len(gaps := {later - earlier for earlier, later in itertools.pairwise(labels)}) == 1:
+            return [labels[-1] + steps * next(iter(gaps)) for steps in range(1, count + 1)]
+    return list(range(len(labels), len(labels) + count))
 
 
 def _gathered(column: Array, source: Array) -> Array:

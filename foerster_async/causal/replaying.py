@@ -34,7 +34,7 @@ class Replayer:
         last = max((task.sites[name].index for name in targets), default=len(task.sites) - 1)
         self._stop = max([last, *facts.lineage.graph.in_scan_with(last)]) + 1
         self._run = facts.replay(job, self._stop)
-        self._size = plan.rows(task.noise_width) if (plan := task.plan()) else None
+        self._size = self._run.batch_size(plan) if (plan := task.plan()) else None
         # A batch and a single row round differently, so each has its own baselines.
         self._row_baselines: dict[Name, Array] = {}
         self._has_row_baseline = np.zeros(facts.count, bool)
@@ -184,17 +184,18 @@ class _Baseline(Interpreter):
     def __init__(self, rows: Rows, facts: CompiledFacts, baselines: Mapping[Name, Array]) -> None:
         super().__init__(rows, facts.values)
         self._baselines = baselines
-        self._unexplained = facts.unexplained
+        self._facts = facts
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         if site.name in self._baselines:
+            distribution = self._facts.priors.get(site.name, distribution)
             self._baselines[site.name][self.index] = distribution.push(noise)
         return self.select(self.given[site.name])
 
     def deterministic(self, site: Site, value: Any) -> Any:
         if site.name in self._baselines:
             self._baselines[site.name][self.index] = value
-        if type(self.rows) is int and site.name not in self._unexplained:
+        if type(self.rows) is int and site.name not in self._facts.unexplained:
             return value
         return self.select(self.given[site.name])
 
@@ -212,10 +213,11 @@ class _Replaying(Intervening):
         if site.name in self.given:
             return self._record(site, self.fact(site.name))
         replayed = site.name in self._world.scope.replayed
+        own, distribution = distribution, self._facts.priors.get(site.name, distribution)
         mechanism = functools.partial(super().sample, site, distribution, noise)
         value = self.counterfactual(site, mechanism if replayed else None)
         if site.name in self.changes:
-            self._check_traced(site, distribution, value)
+            self._check_traced(site, own, value)
         return self._record(site, value)
 
     def deterministic(self, site: Site, value: Any) -> Any:

@@ -24,6 +24,7 @@ Part = tuple[slice | Array, Mapping[Name, Array]]
 """Some rows, and their columns."""
 
 HELD_VALUES = 2**16
+STEP_ELEMENTS = 4096
 
 
 def replay(
@@ -66,6 +67,12 @@ class Replay:
         self._report(len(self.noise))
         return join(len(self.noise), parts)
 
+    def batch_size(self, plan: Plan) -> int:
+        """A scan's steps run in a Python loop, so its batches must not shrink as it gets longer."""
+        width = self.task.noise_width
+        steps = max((axis.most for axis in self.task.axes.values() if axis.ordered), default=0)
+        return max(plan.rows(width), STEP_ELEMENTS * steps // max(width, steps, 1))
+
     def batches(
         self, plan: Plan | None, interpret: Interpret, size: int | None = None
     ) -> tuple[list[Part], Array]:
@@ -77,7 +84,7 @@ class Replay:
             return parts, left
         if task.program:
             task.program.require_runnable()
-        size = size or plan.rows(task.noise_width)
+        size = size or self.batch_size(plan)
         for start in range(0, count, size):
             self._report(start)
             rows = slice(start, min(start + size, count))

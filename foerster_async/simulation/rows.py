@@ -47,7 +47,7 @@ class Row:
         task, seeding = self._task, self._seeding
         if task.simulator is None:
             raise no_simulator()
-        interpreter = interpreter or Interpreter(self.index, seeding.given)
+        interpreter = interpreter or Interpreter(self.index - seeding.first_given, seeding.given)
         try:
             if task.boundary is not None:
                 await self._run_boundary(has_loop, interpreter)
@@ -106,7 +106,8 @@ class Batch:
 
     async def run(self, has_loop: bool) -> None:
         task, seeding, count = self._task, self._seeding, len(self.rows)
-        given = {name: column[np.array(self.rows)] for name, column in seeding.given.items()}
+        places = np.array(self.rows) - seeding.first_given
+        given = {name: column[places] for name, column in seeding.given.items()}
         try:
             args = seeding.batch_rng(self.index), count
             outputs = await call_boundary(task, args, given, has_loop)

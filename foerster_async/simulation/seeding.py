@@ -22,6 +22,8 @@ class Seeding:
     """Counters that set apart several collections in one stream, such as rounds."""
     given: Mapping[Name, Array] = field(default_factory=dict)
     """Sites that are set, not drawn: a column each, indexed by row."""
+    first_given: int = 0
+    """The row with which those columns start. A worker is sent only its own part of them."""
 
     def noise(self, width: int, start: int, stop: int) -> Array:
         """(stop - start, width) standard normal noise."""

@@ -235,8 +235,14 @@ class Store:
             values = np.fromiter(column.elements, object, len(column.elements))
         else:
             values = np.frombuffer(column.data, column.dtype)
-        site: Any = self._task.schema.get(name) or self._task.sites[name]
-        if column.shape != (count, *site.shape):
+        site = self._task.sites[name]
+        depth, shape = len(site.plates), (self._task.schema.get(name) or site).shape
+        if column.shape[1 : 1 + depth] != shape[:depth]:
+            raise StorageError(
+                f"The store {self.path} has {name!r} for {column.shape[1 : 1 + depth]} members, "
+                f"and this task has {shape[:depth]}. Resize the task, or use another folder."
+            )
+        if column.shape != (count, *shape):
             raise ValueError(f"{name!r} has the wrong shape")
         labels, values = self._labels(name), values.reshape(column.shape)
         return labels.labels[values] if labels else values

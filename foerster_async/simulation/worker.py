@@ -13,7 +13,6 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 import anyio
 
@@ -232,8 +231,8 @@ def _run(payload: Payload, chunk: Chunk) -> Reply:
 def _run_rows(payload: Payload, chunk: Chunk) -> Reply:
     spec, rows, shared = payload.spec, chunk.rows, payload.generators is None
     if chunk.given and not shared:
-        given: Any = {name: _Window(column, rows.start) for name, column in chunk.given.items()}
-        spec = dataclasses.replace(spec, seeding=dataclasses.replace(spec.seeding, given=given))
+        seeding = dataclasses.replace(spec.seeding, given=chunk.given, first_given=rows.start)
+        spec = dataclasses.replace(spec, seeding=seeding)
     producer = RowProducer(spec, [rows], payload.interrupter, payload.settings, collected=False)
     began = time.monotonic()
     producer.last_start = began + LAST_START
@@ -275,14 +274,3 @@ async def _until_stopped(producer: RowProducer, concurrency: int, interrupter: I
             group.start_soon(watch)
             await producer.run_on_loop(concurrency)
             group.cancel_scope.cancel()
-
-
-class _Window:
-    """A chunk's part of a column, indexed by row as the whole is."""
-
-    def __init__(self, part: Array, start: int) -> None:
-        self._part = part
-        self._start = start
-
-    def __getitem__(self, rows: int | Array) -> Array:
-        return self._part[rows - self._start]

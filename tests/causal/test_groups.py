@@ -1,5 +1,7 @@
 """Worlds and predictions for ragged, labelled groups with known inputs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,7 @@ from scipy import stats
 
 import foerster_async as fa
 from foerster_async import deterministic, dist, repeat, sample
-from tests.causal.exact import explaining, identical, world
+from tests.causal.exact import explaining, identical, untraced, world
 
 LEVEL, DOSE = ("subject", "level"), ("subject", "dose")
 TIME, MEAN, Y = (("subject", "reading", site) for site in ("time", "mean", "y"))
@@ -109,6 +111,7 @@ async def test_worlds_and_noise_carry_the_labels():
         ({"dose": fa.do(1, at={"reading": 0})}, "lies in 'subject'"),
         ({"mu": fa.do(1, at={"subject": "Bo"})}, "lies in no repeat"),
         ({"dose": fa.do(1, at={"subject": slice(5, None)})}, "picks no member"),
+        ({"dose": fa.do(1, at={"subject": slice("Bo", None)})}, "counts positions"),
         ({"dose": fa.replace(dist.Normal(0, 1))}, "no noise"),
         ({"time": fa.do({"Bo": [1, 2]})}, "has the shape"),
     ],
@@ -174,6 +177,38 @@ async def test_a_latent_value_is_drawn_again_where_its_inputs_have_changed():
     np.testing.assert_allclose(found["patient", "level"][:, 1], 30, atol=0.1)
 
 
+async def test_three_levels_with_labels_and_vectors_as_inputs():
+    async def pupil(mean):
+        sex, scores = (yield fa.given("sex")), (yield fa.given("past"))
+        yield sample("y", dist.Normal(mean + {"f": 1.0, "m": 0.0}[sex] + scores.sum(), 0.001))
+
+    async def room(mean):
+        yield repeat("pupil", pupil, (yield sample("own", dist.Normal(mean, 1))), count=range(1, 3))
+
+    async def school(mean):
+        yield repeat("room", room, mean, count=range(1, 3))
+
+    async def country():
+        yield repeat("school", school, (yield fa.given("mean")), count=range(1, 3))
+
+    table = pd.DataFrame({"school": [1, 1, 1, 2], "room": list("xxyx"), "sex": list("fmfm")})
+    table = table.assign(
+        **{"past[0]": [1.0, 2, 3, 4], "past[1]": 1.0, "y": [3.0, 3, 5, 5], "mean": 0}
+    )
+    task, y = await fa.compile(country, design=table, causal=True), ("school", "room", "pupil", "y")
+    facts = explaining(task, table, {("school", "room", "own"): np.zeros((2, 2, 2))})
+    for interventions, expected in [
+        ({"sex": fa.do({1: {"x": ["m", "f"]}})}, [2, 4, 5, 5]),
+        ({"past": fa.do({2: [9, 9]})}, [3, 3, 5, 18]),
+        ({"own": fa.shift(1, at={"room": "x"})}, [4, 4, 5, 6]),
+        ({"mean": fa.shift(2)}, [5, 5, 7, 7]),
+    ]:
+        np.testing.assert_allclose((await world(facts, interventions))[y][0].compressed(), expected)
+    found = await fa.predictive(facts, given={"sex": "f", "past": [0, 0]})
+    assert found.labels["room"] == [["x", "y"], ["x"]]
+    np.testing.assert_allclose(found[y].compressed(), 1, atol=0.01)
+
+
 async def test_a_second_simulator_sees_only_the_readings_that_exist():
     async def total(draw):
         yield deterministic("total", draw[Y].sum())
@@ -183,10 +218,6 @@ async def test_a_second_simulator_sees_only_the_readings_that_exist():
 
 
 async def test_simulation_of_groups_is_the_same_on_an_executor_and_from_a_store(tmp_path):
-    from concurrent.futures import ThreadPoolExecutor
-
-    from tests.causal.exact import untraced
-
     task = await fa.compile(untraced(study), design=TABLE)
     plain = await fa.simulate(task, 12, seed=0)
     with ThreadPoolExecutor(2) as threads:
@@ -195,3 +226,5 @@ async def test_simulation_of_groups_is_the_same_on_an_executor_and_from_a_store(
     assert resumed.fingerprint == plain.fingerprint
     batched = await fa.simulate(await fa.compile(study, design=TABLE), 12, seed=0)
     np.testing.assert_allclose(batched[Y], plain[Y], atol=1e-9)
+    with pytest.raises(fa.StorageError, match=r"for \(5,\) members, and this task has \(3,\)"):
+        await fa.simulate(task.resized({"subject": 3}), 12, store=tmp_path)

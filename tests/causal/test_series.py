@@ -128,6 +128,28 @@ async def test_many_series_of_different_lengths(mode):
     assert (await fa.predictive(facts))[cases].mask[0].sum() == 4
 
 
+async def test_a_forecast_goes_on_with_the_dates_and_with_the_trials_of_each_step():
+    async def reading(x):
+        yield sample("y", dist.Normal(x, 0.001))
+
+    async def step(x):
+        x = yield sample("x", dist.Normal(x + 1, 0.001))
+        yield repeat("reading", reading, x, count=2)
+        yield fa.result(x)
+
+    async def climb():
+        yield fa.scan("day", step, 0.0, count=range(1, 4))
+
+    dates = np.array(["2020-01-01", "2020-01-08"], "datetime64[D]")
+    table = {"day": dates.repeat(2), "y": [1.0, 1.0, 2.0, 2.0]}
+    facts = explaining(await fa.compile(climb, causal=True), table, {X: [[1, 2]]})
+    found = await fa.predictive(facts, ahead=3)
+    assert list(map(str, found.labels["day"])) == ["2020-01-15", "2020-01-22", "2020-01-29"]
+    np.testing.assert_allclose(found["day", "reading", "y"], [[[3, 3], [4, 4], [5, 5]]], atol=0.02)
+    changed = await world(facts, {"x": fa.do(5, at={"day": dates[1]})})
+    np.testing.assert_allclose(changed["day", "reading", "y"], [[[1, 1], [5, 5]]])
+
+
 async def test_a_forecast_needs_the_state():
     async def step(level):
         level += (yield fa.rng()).normal()

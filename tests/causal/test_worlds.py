@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -334,3 +335,14 @@ async def test_a_traced_simulator_is_never_run_row_by_row():
     ]:
         await world(facts, interventions)
     assert Counter.runs == 0
+
+
+async def test_a_replaced_prior_is_the_mechanism_that_a_world_replays(mode):
+    async def model():
+        u = yield sample("u", dist.Uniform(0, 1))
+        yield sample("y", dist.Normal(u, 1))
+
+    facts = holding(await fa.compile(mode(model), causal=True), {"u": [0.5, 3.0], "y": [0.0, 0.0]})
+    facts = dataclasses.replace(facts, priors={"u": dist.Uniform(0, 4)})
+    changed = await world(facts, {"u": fa.replace(dist.Uniform(0, 8))})
+    np.testing.assert_allclose(changed["y"], [0.5, 3])
