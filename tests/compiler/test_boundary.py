@@ -139,3 +139,25 @@ async def test_text_through_an_async_encoder():
     assert np.array_equal(same["heat"], heat)
     with pytest.raises(fa.StorageError, match="version '1'"):
         fa.thaw(fa.freeze(fitted), await embedded("2"))
+
+
+def test_priors_are_checked_and_belong_to_the_fingerprint():
+    schema = {("rate", 0): fa.support.Positive(2), ("rate", 1): fa.support.Positive(2)}
+
+    def with_priors(priors):
+        return fa.boundary(
+            None, id="rates", schema=schema | {"x": fa.support.Real()}, priors=priors
+        )
+
+    task = with_priors({"rate": fa.dist.Exponential(1)})
+    assert list(task.boundary.priors) == list(schema)
+    others = with_priors(None), with_priors({"rate": fa.dist.Exponential(2)})
+    assert task.fingerprint not in [other.fingerprint for other in others]
+    for priors, words in [
+        ({"rat": fa.dist.Exponential(1)}, "Did you mean 'rate'"),
+        ({"rate": fa.dist.Exponential(-1)}, "which needs"),
+        ({"rate": fa.dist.Exponential([1, 2, 3])}, r"shape \(3,\)"),
+        ([fa.dist.Exponential(1)], "must map names"),
+    ]:
+        with pytest.raises(fa.FoersterError, match=words):
+            with_priors(priors)

@@ -1,6 +1,7 @@
 """`given` sites: how rows vary their examples, and which designs are noticed."""
 
 import math
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -220,6 +221,14 @@ async def test_unlike_designs_are_noticed_and_like_ones_are_not():
         (np.column_stack([x[:, :2], (x[:, 0] + x[:, 1]) / 2**0.5, x[:, 3:]]), "row[x,2]"),
     ]:
         assert words in warnings(change)
+
+
+async def test_a_worker_makes_the_same_design():
+    task = (await fa.compile(population, design=study())).resized({"subject": 3})
+    sent = pickle.loads(pickle.dumps(task))
+    here, there = [await fa.simulate(each, 4, seed=2) for each in (task, sent)]
+    assert sent.program is None
+    np.testing.assert_allclose(here[TIME], there[TIME], 1e-12)
 
 
 async def test_a_stored_task_has_the_summary_and_no_example():

@@ -13,7 +13,7 @@ import foerster_async as fa
 from foerster_async import call, deterministic, dist, repeat, result, sample, scan
 from foerster_async.compiler.interpreter import Interpreter
 from foerster_async.compiler.ordering import Loop
-from foerster_async.compiler.stored import restored, stored
+from foerster_async.compiler.stored import Unstorable, restored, stored
 from foerster_async.compiler.verify import Verifier
 from foerster_async.runtime import jobs, records
 from foerster_async.simulation.seeding import Seeding
@@ -399,6 +399,30 @@ async def test_a_value_that_leaves_its_plate_is_not_traced():
     assert "used outside it" in str(task.compilation)
     bank = await fa.simulate(task, 5)
     np.testing.assert_allclose(bank["y"], bank["trial", "x"].sum(1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: {"start": state.next},
+        lambda state: {"example": np.zeros(3)},
+        lambda state: {"next": 10**6},
+        lambda state: {"plates": (("t", 1, 10**9, True),)},
+        lambda state: {"plates": ()},
+    ],
+)
+async def test_a_stored_state_that_does_not_fit_is_refused(change):
+    task = await fa.compile(MODELS["a recursion"])
+    (state,) = stored(task).states
+    damaged = dataclasses.replace(state, **change(state))
+    with pytest.raises(ValueError, match="its program"):
+        restored(dataclasses.replace(stored(task), states=(damaged,)), task.problem)
+
+
+async def test_a_scan_whose_loop_would_be_too_long_is_not_stored():
+    with pytest.raises(Unstorable):
+        stored(await fa.compile(series(garch, 1.0, count=1_000_000)))
+    assert stored(await fa.compile(series(garch, 1.0, count=100_000))).states
 
 
 async def forgets_its_result(state, a):
