@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 FEWEST_ROWS, MOST_ROWS = 256, 8192
 CACHED_ELEMENTS = 2**15  # of a typical step, so that it stays in the processor's cache
 LIVE_ELEMENTS = 2**22
+LIVE_ELEMENTS_WITH_LOOP = 2**24
+"""A loop costs Python's overhead at each step of each batch, so its batches are larger."""
 
 Observer = Callable[[Node, Array], Array]
 """Sees each step's values, and gives those to go on with."""
@@ -54,6 +56,8 @@ class Plan:
         self._program = program
         self._watched = watched
         self._steps = _Steps(program, steps, given, watched)
+        has_loop = any(isinstance(step, Loop) for step in steps)
+        self._live = LIVE_ELEMENTS_WITH_LOOP if has_loop else LIVE_ELEMENTS
         self._constants: Values = {}
         for step in steps:
             if isinstance(step, Node) and step.constant:
@@ -65,7 +69,7 @@ class Plan:
     def rows(self, noise_width: int) -> int:
         """How many rows to run at once, a power of two."""
         cached = CACHED_ELEMENTS * self._steps.calls // max(self.cost, 1)
-        fitting = min(LIVE_ELEMENTS // max(self._steps.peak, noise_width), max(cached, FEWEST_ROWS))
+        fitting = min(self._live // max(self._steps.peak, noise_width), max(cached, FEWEST_ROWS))
         return min(MOST_ROWS, 1 << max(fitting.bit_length() - 1, 0))
 
     def run(

@@ -149,15 +149,15 @@ def test_priors_are_checked_and_belong_to_the_fingerprint():
             None, id="rates", schema=schema | {"x": fa.support.Real()}, priors=priors
         )
 
-    task = with_priors({"rate": fa.dist.Exponential(1)})
+    task = with_priors({"rate": fa.dist.Exponential(rate=1)})
     assert list(task.boundary.priors) == list(schema)
-    others = with_priors(None), with_priors({"rate": fa.dist.Exponential(2)})
+    others = with_priors(None), with_priors({"rate": fa.dist.Exponential(rate=2)})
     assert task.fingerprint not in [other.fingerprint for other in others]
     for priors, words in [
-        ({"rat": fa.dist.Exponential(1)}, "Did you mean 'rate'"),
-        ({"rate": fa.dist.Exponential(-1)}, "which needs"),
-        ({"rate": fa.dist.Exponential([1, 2, 3])}, r"shape \(3,\)"),
-        ([fa.dist.Exponential(1)], "must map names"),
+        ({"rat": fa.dist.Exponential(rate=1)}, "Did you mean 'rate'"),
+        ({"rate": fa.dist.Exponential(rate=-1)}, "which needs"),
+        ({"rate": fa.dist.Exponential(rate=[1, 2, 3])}, r"shape \(3,\)"),
+        ([fa.dist.Exponential(rate=1)], "must map names"),
     ]:
         with pytest.raises(fa.FoersterError, match=words):
             with_priors(priors)

@@ -180,6 +180,24 @@ async def test_a_series_goes_on_past_its_example():
     assert "changes in a step" in warnings(time=100 * times)[0]
 
 
+async def test_what_only_rises_in_a_few_short_series_goes_on_rising():
+    async def step(last):
+        time, treated = (yield given("time")), (yield given("treated"))
+        yield sample("y", dist.Normal(treated, math.sqrt(time - last)))
+        yield result(time)
+
+    async def unit():
+        yield scan("step", step, 0.0, count=range(1, 12))
+
+    async def simulator():
+        yield repeat("unit", unit, count=range(1, 4))
+
+    table = {"unit": list("aaaab"), "time": [1.0, 2, 4, 7, 3], "treated": [0, 0, 1, 1, 0]}
+    bank = await fa.simulate(await fa.compile(simulator, design=pd.DataFrame(table)), 50, seed=0)
+    assert np.diff(bank["unit", "step", "time"]).min() > 0
+    assert set(np.diff(bank["unit", "step", "treated"]).ravel()) == {0, 1}
+
+
 async def test_whole_numbers_are_integers_only_where_they_must_be():
     async def trial(means):
         item, dose = (yield given("item")), (yield given("dose"))

@@ -13,7 +13,6 @@ JITTER, STRETCH, SHIFT = 0.2, 0.15, 0.2
 """Of each member; and of each group. All are in standard deviations along a principal axis."""
 MOST_LEVELS, FEWEST_REPEATS = 12, 3
 """A column with so few values, each so often on average, holds levels, which are only copied."""
-FEWEST_STEPS_OF_A_TREND = 4
 
 
 class Variation:
@@ -32,9 +31,8 @@ class Variation:
         strict = (self._direction != 0) & (steps != 0).all(0)
         self._moves = ~labelled & (strict | ~_holds_levels(numbers))
         self._starts = numbers[self._firsts]
-        self.trends = self._moves & (self._direction != 0)
+        self.trends = self._moves & (self._direction != 0) & ordered
         """In a scan, the columns that only rise or only fall, whose increments are varied."""
-        self.trends &= ordered and len(steps) >= FEWEST_STEPS_OF_A_TREND
         self.sorted = not ordered and bool(self._direction.any())
         """The members of each group are in the order of some column."""
         if self.trends.any():
@@ -82,6 +80,10 @@ class Variation:
             values = self._moved(values, picks, noise[..., self._uniforms :])
         for column in np.flatnonzero(self._direction * self.sorted):
             values[:, :: self._direction[column], column].sort()
+        for column in np.flatnonzero(self._direction * self._ordered * ~self.trends):
+            # A level that only rises, such as a switch that is turned on, never goes back.
+            furthest = np.maximum if self._direction[column] > 0 else np.minimum
+            values[..., column] = furthest.accumulate(values[..., column], 1)
         if self.trends.any():
             summed = self._starts[groups, None] + np.cumsum(values, 1) - values[:, :1]
             values = np.where(self.trends, summed, values)
