@@ -1,5 +1,6 @@
-"""Simulated rows."""
+"""Simulated rows, and how columns by site are looked up and stacked."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -70,7 +71,10 @@ def by_stem(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bank(Displayed):
-    """Simulated rows. `bank[name]` is a read-only array, rows first. A stem stacks its sites."""
+    """Simulated rows. `bank[name]` is a read-only array, rows first. A stem stacks its sites.
+
+    The column of a `Sequence` holds an array for each row, as long as that row's list.
+    """
 
     problem: Problem
     columns: Mapping[Name, Array]
@@ -80,6 +84,9 @@ class Bank(Displayed):
     dropped: Dropped = field(default_factory=Dropped)
     outcome: str = "complete"
     """`"complete"`, or `"time-limit"` where `seconds=` ran out first."""
+    counts: Mapping[Name, Array] = field(default_factory=dict)
+    """As in `Table`, if any group has fewer members than its plate allows. The columns are then
+    masked at the absent members, over a copy of the row's first member."""
 
     def __post_init__(self) -> None:
         for column in self.columns.values():
@@ -93,6 +100,7 @@ class Bank(Displayed):
             task: Says which variables the rows hold.
             columns: A mapping of columns or a DataFrame, with a row for each simulation, or a list
                 of simulations in the form of observations. Each has every variable, with no gaps.
+                A group ends at its last member with any value, so arrays may be padded with NaN.
         """
         problem = instance("task", task, Task, "fa.compile or fa.boundary").problem
         table = TableReader(problem, "missing", None, "The table", complete=True).many(columns)
@@ -103,6 +111,8 @@ class Bank(Displayed):
                 raise InvalidValueError(
                     f"The table has no values for {name!r}. Give a column for every variable."
                 )
+        table = _without_empty_members(problem, table)
+        for name in problem.schema:
             if (lacking := table.exists(problem, name) & ~table.present[name]).any():
                 row, *element = np.argwhere(lacking)[0].tolist()
                 member, _ = member_of(problem, table, name, row, element)
@@ -111,14 +121,14 @@ class Bank(Displayed):
                     "needs complete rows: fill it in or remove that row."
                 )
         table = table.padded(problem)
-        for plate in problem.plates:
-            if (short := ~table.members(problem, plate)).any():
-                row = row_words(np.argwhere(short)[0][0], table.index)
-                raise InvalidValueError(
-                    f"{plate.name!r} has too few members in {row}. Training needs all {plate.most} "
-                    "trials in every row: fill it in or remove that row."
-                )
-        return cls(problem, {name: table.values[name].copy() for name in problem.schema})
+        full = all((table.counts[plate.name] == plate.most).all() for plate in problem.plates)
+        if not full:
+            raise InvalidValueError(
+                "Training needs all trials in every row, up to the most that each repeat allows. "
+                "Fill them in, or remove the rows that have fewer."
+            )
+        read = {name: _masked_where_absent(problem, table, name) for name in problem.schema}
+        return cls(problem, read, counts={} if full else table.counts)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -160,6 +170,8 @@ class Bank(Displayed):
             column, support = self.columns[name], variable.support
             numbers = support.codes(column) if isinstance(support, Finite) else column
             digest.update(np.ascontiguousarray(numbers).data)
+        for counts in self.counts.values():
+            digest.update(counts.astype(np.int64).tobytes())
         return digest.hexdigest()
 
     def to_pandas(self) -> Any:
@@ -177,3 +189,27 @@ class Bank(Displayed):
 
     def __repr__(self) -> str:
         return f"<Bank of {len(self):,} rows and {len(self.columns):,} sites>"
+
+
+def _without_empty_members(problem: Problem, table: Table) -> Table:
+    """Each group ends at its last member that has any value, though not below the fewest."""
+    counts: dict[Name, Array] = {}
+    for plate in problem.plates:
+        shape = table.members(problem, plate).shape
+        given = [
+            table.present[site].reshape(*shape, -1) for site in plate.sites if site in table.present
+        ]
+        last = (np.concatenate(given, -1).any(-1) * np.arange(1, shape[-1] + 1)).max(-1)
+        counts[plate.name] = np.maximum(last, plate.fewest)
+        if plate.parent is not None:
+            outer = counts[problem.plates[plate.parent].name]
+            counts[plate.name] *= np.arange(shape[-2]) < outer[..., None]
+    return dataclasses.replace(table, counts=counts)
+
+
+def _masked_where_absent(problem: Problem, table: Table, name: Name) -> Array:
+    values, exists = table.values[name], table.exists(problem, name)
+    if exists.all():
+        return values.copy()
+    first = values[:, *[slice(1)] * len(problem.plates_of[name])]
+    return np.ma.masked_array(np.where(exists, values, first), ~exists)

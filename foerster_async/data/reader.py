@@ -62,9 +62,13 @@ def _require_no_misnamed_column(problem: Problem, table: Table, where: str) -> N
     """A column that names no site is left out, unless it may hold the data of a site with none.
 
     That is a site with a similar name, or an outcome: a site in a plate on which nothing depends.
+    Nor may it look like a scan's name, since that column would have ordered the steps.
     """
     lacking = [n for n in problem.schema if n not in table.values and n not in problem.targets]
-    by_word = {_last_word(name).casefold(): name for name in lacking}
+    unlabelled = [
+        plate.name for plate in problem.plates if plate.ordered and plate.name not in table.labels
+    ]
+    by_word = {_last_word(name).casefold(): name for name in [*unlabelled, *lacking]}
     for heading in table.unused:
         word = _last_word(heading).casefold()
         for near in difflib.get_close_matches(word, by_word, 1, 0.8):
@@ -73,10 +77,12 @@ def _require_no_misnamed_column(problem: Problem, table: Table, where: str) -> N
                 f"{_last_word(by_word[near])!r}? If it is not data, leave it out."
             )
     observed = {plate.name for name in table.values for plate in problem.plates_of[name]}
-    for name in lacking:
-        plates = problem.plates_of[name]
-        in_table = plates and (plates[-1].name in observed or not table.values)
-        if in_table and (name in problem.known_inputs or _is_outcome(problem, name)):
+    nothing_observed = table.values.keys() <= set(problem.known_inputs)
+    for name in reversed(lacking):
+        if not (plates := problem.plates_of[name]):
+            continue
+        needed = name in problem.known_inputs or _is_outcome(problem, name)
+        if nothing_observed or (needed and plates[-1].name in observed):
             raise UnknownNameError(
                 f"{where} has no values for {name!r}, and has the unknown names "
                 f"{[_last_word(heading) for heading in table.unused[:8]]}. If one of those holds "

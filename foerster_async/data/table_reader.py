@@ -1,6 +1,5 @@
 """Reads what users hand in, one data set or many, into a `Table`."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from foerster_async.data.tables import Table, row_words
 from foerster_async.data.values import WRITE_NONE, as_array, as_labels, outside, padded_list, typed
 from foerster_async.errors import InvalidValueError, OutsideSupport
 from foerster_async.model.axes import Axes
-from foerster_async.model.names import Name, label, parts
+from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import (
     Array,
     Embedding,
@@ -103,9 +102,16 @@ class TableReader:
         self._arrangement = arranged = self._arranged(flat, sources)
         self._problem = self._problem.resized(arranged.lengths)
         read = self._assembled(flat, sources)
-        table = Table(columns.rows, {}, {}, arranged.counts, columns.index, arranged.lengths)
-        unused = tuple(self._headings.unused)
-        self._table = table = dataclasses.replace(table, labels=arranged.labels, unused=unused)
+        self._table = table = Table(
+            columns.rows,
+            {},
+            {},
+            arranged.counts,
+            columns.index,
+            arranged.lengths,
+            arranged.labels,
+            unused=tuple(self._headings.unused),
+        )
         if self._end is not None and self._end.names:
             self._end = IntervalEnd("high")
             for name, (highs, _) in self._assembled(flat, sources).items():
@@ -378,7 +384,4 @@ def for_known_input(problem: Problem, name: Name) -> str:
     other = (
         "draw it with sample" if name in problem.given else "compile without it in known_inputs="
     )
-    return (
-        f"{label(name)} is a known input, which can have no gaps. Give all of it, {trials}or "
-        f"{other}."
-    )
+    return f"{name!r} is a known input, which can have no gaps. Give all of it, {trials}or {other}."

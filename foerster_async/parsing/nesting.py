@@ -290,7 +290,9 @@ class Flattener:
             yield from self._record(self._items(value, parts(plate)) or [], depth, True).items()
         elif holds_containers(values):
             yield from self._members(parts(plate), cells(values), depth).items()
-        elif length_of(value) == 0 or (is_nan(value) and not depth):
+        elif (length_of(value) == 0 and not isinstance(value, Series)) or (
+            is_nan(value) and not depth
+        ):
             yield from self._for_each_site(plate, value)
         elif is_gap(value) or count_axes(value) == 1 or (depth and not count_axes(value)):
             yield (plate, None), value

@@ -193,6 +193,7 @@ def test_a_faulty_design_is_refused_by_name(design, words):
         (FRAME.assign(**{"x[2]": 1}), r"counted from zero, 'x\[0\]' to 'x\[1\]'"),
         (FRAME.assign(x=1), r"'x'.*expected shape \(2,\) for each reading"),
         (FRAME.assign(mu=1), "'mu' is a target"),
+        (FRAME[:0], "has 0 trials, and the repeat 'subject'"),
         (COLUMNS | {"conc": [1, 2]}, "different lengths"),
         ({"reading": READINGS, "dose": DOSES}, "'dose'.* has no labels"),
         ({"reading": READINGS, "dose": {"S1": 1, "S2": 2}}, "missing for subject 'S10'"),
@@ -274,6 +275,7 @@ def test_a_column_named_for_a_scan_orders_its_steps(days):
     [
         ({"day": ["Mon", "Tue"], "y": [1, 2]}, "no clear order"),
         ({"day": ["01/02/2020", "02/01/2020"], "y": [1, 2]}, "no clear order"),
+        ({"Day": [2, 1], "y": [1, 2]}, "Did you mean 'day'"),
         ({"day": [1, 1], "y": [1, 2]}, "both have the day 1"),
         ({"y": pd.Series([1, 2, 3], pd.to_datetime(DATES))}, "out of order"),
     ],
