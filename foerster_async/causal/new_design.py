@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,16 +71,36 @@ class NewDesign:
         source = np.array(0) if found is None else found.observed
         return _gathered(self._old.cut(name, column), source), source == NONE
 
-    def future(self, plate: Plate, array: Array) -> Array:
-        """Only the steps of a scan that come after each series' observed ones."""
-        found = self.matches[plate.name]
-        steps = (found.observed != NONE).sum(-1)[..., None] + np.arange(self._ahead or 0)
-        return np.take_along_axis(array, with_axes(steps[None], array.ndim), steps.ndim)
+    def extended(self, plates: Sequence[Plate]) -> Plate | None:
+        """Of some nested plates, the scan that `ahead` lengthens, which is the outermost."""
+        return next((plate for plate in plates if plate.ordered and self._ahead), None)
 
-    def is_extended(self, plate: Plate) -> bool:
-        """Whether it is a scan that `ahead` lengthens, which one inside another is not."""
-        scans = [p for p in self._old.problem.plates_of[plate.sites[0]] if p.ordered]
-        return bool(self._ahead and scans) and scans[0].name == plate.name
+    def shown(self, plates: Sequence[Plate], column: Array) -> Array:
+        """A column along these plates, without the observed steps if this is a forecast."""
+        if (scan := self.extended(plates)) is None:
+            return column
+        observed = (self.matches[scan.name].observed != NONE).sum(-1)
+        steps = observed[..., None] + np.arange(self._ahead or 0)
+        return np.take_along_axis(column, with_axes(steps[None], column.ndim), steps.ndim)
+
+    def shown_members(self) -> Members:
+        """The members of the result, in a table that also has their inputs."""
+        table = Table(1, {}, {})
+        for plate in self.problem.plates:
+            name, plates = plate.name, self._around(plate)
+            exists = self.shown(plates, self.matches[name].exists[None])
+            table.counts[name], table.lengths[name] = exists.sum(-1), exists.shape[-1]
+            if name in self.table.labels:
+                table.labels[name] = self.shown(plates, self.table.labels[name])
+        for name, value in self.inputs.items():
+            table.values[name] = self.shown(self.problem.plates_of[name], value)
+            table.present[name] = table.exists(self.problem, name)
+        return Members(self.problem.resized(table.lengths), table)
+
+    def _around(self, plate: Plate) -> list[Plate]:
+        """A plate, after the plates that it lies in."""
+        plates = self._old.problem.plates
+        return [plate] if plate.parent is None else [*self._around(plates[plate.parent]), plate]
 
     def _matches_of(self, name: Name) -> Matches | None:
         plates = self._old.plates_of(name)
@@ -112,7 +132,7 @@ class NewDesign:
     ) -> list[tuple[int, int, object]]:
         """The members of one group: the index of each in both tables, and its label."""
         name, kept = parts(plate.name)[-1], [(index, NONE, own) for index, own in old]
-        if self._ahead and self.is_extended(plate):
+        if self._ahead and self.extended(self._around(plate)) is plate:
             if new and len(new) != self._ahead:
                 raise InvalidValueError(
                     f"ahead={self._ahead}, and given= has {len(new):,} steps of {name!r}. Give it "

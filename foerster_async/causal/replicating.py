@@ -15,8 +15,6 @@ from foerster_async.causal.new_design import NewDesign
 from foerster_async.compiler.interpreter import Rows, Site
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import stems_of
-from foerster_async.data.members import Members
-from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.distributions import Distribution
@@ -57,8 +55,11 @@ def replicate(
         elif name not in problem.derived and (ahead or name not in outcomes):
             column, fresh[name] = design.carried_over(name, column)
             fixed[name] = column
-    scans = {n: p for p in problem.plates if design.is_extended(p) for n in p.sites}
-    shown = list(scans) or (outcomes if given is None else [*problem.schema, *problem.derived])
+    everything = [*problem.schema, *problem.derived]
+    if ahead:
+        shown = [name for name in everything if design.extended(observed.members.plates_of(name))]
+    else:
+        shown = outcomes if given is None else everything
     if targets is not None:
         shown = list(problem.names.expand(targets, "targets"))
     seeding, warnings = Seeding(seed, Stream.PREDICTIVE), posterior.warnings
@@ -70,13 +71,10 @@ def replicate(
         columns = _run(task, fixed, fresh, design.groups, shown, seeding, posterior.draws, job)
     else:
         columns = _run_boundary(task, fixed, seeding, posterior.draws, job)
-    columns = {
-        name: design.future(scans[name], columns[name]) if name in scans else columns[name]
-        for name in shown
-    }
+    columns = {name: design.shown(problem.plates_of[name], columns[name]) for name in shown}
     why = "it was not asked for. Name it in targets=."
-    absent = {name: why for name in (*problem.schema, *problem.derived) if name not in columns}
-    members = _future_members(design) if ahead else design.groups.members
+    absent = {name: why for name in everything if name not in columns}
+    members = posterior.members if given is None and not ahead else design.shown_members()
     return Draws(columns, "The prediction", absent, warnings, members)
 
 
@@ -217,24 +215,6 @@ def _run_boundary(
         fixed = {name: fixed[name] for name in (*task.targets, *task.known_inputs)}
     seeding = Seeding(seeding.seed, seeding.stream, given=fixed)
     return dict(collect(task, range(count), seeding, Options(phase="predict"), job).bank().columns)
-
-
-def _future_members(design: NewDesign) -> Members:
-    """The members of a forecast, in which each scan has only the steps to come."""
-    problem, table = design.problem, design.table
-    exists = {plate.name: table.members(problem, plate) for plate in problem.plates}
-    labels = dict(table.labels)
-    for scan in filter(design.is_extended, problem.plates):
-        for plate in problem.plates:
-            if (
-                set(plate.sites) <= set(scan.sites)
-                and exists[plate.name].ndim >= exists[scan.name].ndim
-            ):
-                for arrays in (each for each in (exists, labels) if plate.name in each):
-                    arrays[plate.name] = design.future(scan, arrays[plate.name])
-    counts = {name: mask.sum(-1) for name, mask in exists.items()}
-    lengths = {name: mask.shape[-1] for name, mask in exists.items()}
-    return Members(problem, Table(1, {}, {}, counts, lengths=lengths, labels=labels))
 
 
 class _Conditioned(FiniteCheck):

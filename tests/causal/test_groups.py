@@ -136,6 +136,7 @@ async def test_new_times_for_known_subjects_and_a_new_one(mode):
     with pytest.raises(ValueError, match=r"no value of .*'dose'.* for subject 'Di'"):
         await fa.predictive(facts, given=new)
     found = await fa.predictive(facts, given=new.assign(dose=[5.0] * 6 + [None]), seed=0)
+    assert fa.plots.band(found, Y, x="time").axes[1].get_xlim()[1] >= 5
     assert found.labels["subject"] == ["Cy", "Di"] and found[Y].shape == (DRAWS, 2, 6)
     assert identical(found[LEVEL][:, 0], facts[LEVEL][:, 2]) and found[Y].mask[:, 0, 1:].all()
     np.testing.assert_allclose(found[MEAN][:, 0, 0], facts[LEVEL][:, 2] + 27)

@@ -7,7 +7,7 @@ from scipy import stats
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample
 from foerster_async.support import Real, Sequence
-from tests.causal.exact import explaining, identical
+from tests.causal.exact import explaining, identical, world
 from tests.inference.untrained import untrained
 
 
@@ -99,3 +99,18 @@ async def test_lists_are_simulated_stored_and_replicated(kind, tmp_path):
         await fa.simulate(short, 200, seed=0)
     kept = await fa.simulate(short, 200, seed=0, failures=fa.Failures(drop=True))
     assert kept.dropped.count == (lengths > 6).sum()
+
+
+async def test_a_censored_fact_stays_inside_its_interval():
+    task = await fa.compile(sensors, targets=["level"], causal=True)
+    observed = {"y": [0.0, fa.between(2, np.inf), fa.between(-1, -0.5)]}
+    posterior = await fa.infer(task, observed, draws=2000, seed=0)
+    worlds = await fa.worlds(task, posterior, {"up": {"level": fa.shift(1)}})
+    y, level = worlds.factual["y"], worlds.factual["level"]
+    assert (y[:, 1] >= 2).all() and (np.abs(y[:, 2] + 0.75) <= 0.25).all()
+    tail = stats.norm.sf(y[:, 1] - level) / stats.norm.sf(2 - level)
+    assert stats.kstest(tail, "uniform").pvalue > 1e-3
+    np.testing.assert_allclose(worlds["up"]["y"], y + 1)
+    wrong = explaining(task, observed, {"level": [0], "y": [[0, 1, -0.7]]})
+    with pytest.raises(fa.UnsupportedError, match="outside its observed interval"):
+        await world(wrong, {})

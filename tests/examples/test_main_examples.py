@@ -31,13 +31,17 @@ async def test_three_solvers(simulator, batched):
 
 
 async def test_theophylline_agrees_with_a_long_run_of_nuts(tmp_path):
-    posterior = await theophylline.main(tmp_path / "fit.png")
+    posterior, worlds = await theophylline.main(tmp_path / "fit.png")
     draws = np.c_[posterior["typical"], posterior["spread"], posterior["noise"]]
     mean = np.array([0.453, 1.025, 3.469, 0.677, 0.293, 0.162, 0.743])
     sd = np.array([0.197, 0.095, 0.055, 0.146, 0.080, 0.049, 0.056])
     assert posterior.exact and imread(tmp_path / "fit.png").std() > 0
     assert np.abs((draws.mean(0) - mean) / sd).max() < 0.15
     assert draws.std(0) == pytest.approx(sd, rel=0.15)
+    # Concentrations are proportional to the dose.
+    ratios = worlds["other"][theophylline.CURVE] / worlds.factual[theophylline.CURVE]
+    doses = theophylline.TABLE.groupby("subject")["dose"].first()[worlds.labels["subject"]]
+    assert ratios.mean((0, 2)) == pytest.approx(theophylline.OTHER_DOSE / doses.to_numpy())
 
 
 async def test_text_reports():
