@@ -72,10 +72,6 @@ class Node:
         """How many values it has in each row."""
         return math.prod(self.lengths) if self.plates else 1
 
-    @property
-    def trials(self) -> int:
-        return self.members if self.plates else 0
-
 
 class Carry(NamedTuple):
     """Where a part of a scan's state comes from: in the first step, and from the step before."""

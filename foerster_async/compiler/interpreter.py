@@ -62,11 +62,6 @@ class Site:
     def lengths(self) -> Shape:
         return lengths_of(self.plates)
 
-    @property
-    def trials(self) -> tuple[Name, range] | None:
-        first = self.plates[0] if self.plates else None
-        return first and (first.name, range(first.fewest, first.most + 1))
-
     def with_lengths(self, lengths: Shape, **changes: Any) -> "Site":
         """The site with these in place of the axes of its plates."""
         depth, noise = len(self.plates), self.noise_shape

@@ -36,8 +36,8 @@ MAX_ELEMENTS = 1_000_000
 MAX_NESTING = 5
 PROBED_MEMBERS, PROBED_STEPS = 3, 5
 
-FirstValues = Callable[[Name, Axes, Axes], tuple[Support, Array]]
-"""From a `given` site's name and its plates, as declared and as run: its support and its value."""
+FirstValues = Callable[[Name, Axes, int], tuple[Support, Array]]
+"""From a `given` site's name and plates, and the number of the run: its support and its value."""
 
 
 class NeedsDesign(SimulatorError):
@@ -82,7 +82,7 @@ class Setup:
     """The sites, or stems, whose values are lists of any length."""
     design: DesignSampler | None = None
     first_values: FirstValues | None = None
-    """Stands in for the design while that is being found."""
+    """Stands in for the design while that is being found. Each plate then has one member."""
     axes: Mapping[Name, Axis] = dataclasses.field(default_factory=dict)
     """Any plate that is not here is `shortened`."""
 
@@ -188,7 +188,7 @@ class Probe(Handler):
         if self._setup.first_values:
             declared = with_axes(self.plates, self.declared)
             try:
-                support, whole = self._setup.first_values(name, declared, self.plates)
+                support, whole = self._setup.first_values(name, declared, self.number)
             except Exception as error:
                 self.refusal = error
                 raise
@@ -253,6 +253,8 @@ class Probe(Handler):
         return name in self.visits and name not in self._unfinished
 
     def _to_run(self, declared: Axis) -> Axis:
+        if self._setup.first_values:
+            return declared.resized(1)
         return self._setup.axes.get(declared.name) or shortened(declared)
 
     def _unaffected(self) -> tuple[int, Location]:

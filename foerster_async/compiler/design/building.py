@@ -11,7 +11,7 @@ from foerster_async.compiler.design.summary import DesignSummary, PlateStatistic
 from foerster_async.compiler.design.variation import Variation
 from foerster_async.compiler.prober import Prober
 from foerster_async.errors import InvalidValueError
-from foerster_async.model.axes import Axes, lengths_of
+from foerster_async.model.axes import Axes
 from foerster_async.model.names import Name, starts_with
 from foerster_async.model.supports import Array, Count, Finite, Real, Support, limits
 from foerster_async.parsing import design as parsing
@@ -39,7 +39,7 @@ class _Input(NamedTuple):
 
 
 class _Draft:
-    """Gives a run the first examples, before it is known which `given` sites there are.
+    """Gives a run some of the examples, before it is known which `given` sites there are.
 
     Numbers are floats, however they were typed, except for those named in `integers`.
     """
@@ -52,16 +52,18 @@ class _Draft:
         self._examples = examples
         self._declared = declared
 
-    def first_values(self, name: Name, declared: Axes, plates: Axes) -> tuple[Support, Array]:
-        examples = self._examples.examples(name, declared)
-        values = examples.values[examples.exists]
-        support = self._support(name, values)
-        self.inputs[name] = _Input(declared, examples, support)
-        lengths = lengths_of(plates)
-        first = values[np.arange(math.prod(lengths)) % len(values)].reshape(lengths + support.shape)
-        if not isinstance(support, Finite):
-            return support, first.astype(support.dtype)
-        return support, support.labels[support.codes(first).ravel()].reshape(first.shape)
+    def first_values(self, name: Name, plates: Axes, run: int) -> tuple[Support, Array]:
+        """One real member, so that the values fit each other. In a scan it is the first step."""
+        examples = self._examples.examples(name, plates)
+        support = self._support(name, examples.values[examples.exists])
+        self.inputs[name] = _Input(plates, examples, support)
+        place: tuple[int, ...] = (run % len(examples.values),)
+        for axis, counts in zip(plates, examples.counts, strict=True):
+            place += (0 if axis.ordered else run % int(counts[place]),)
+        member = examples.values[place[:-1]][place[-1] : place[-1] + 1]
+        if isinstance(support, Finite):
+            member = support.labels[support.codes(member)]
+        return support, member.astype(support.dtype).reshape((1,) * len(plates) + support.shape)
 
     def _support(self, name: Name, values: Array) -> Support:
         shape, numeric = values.shape[1:], values.dtype.kind in "iuf"
