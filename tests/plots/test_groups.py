@@ -49,6 +49,27 @@ def posterior():
     return anyio.run(make)
 
 
+async def test_each_label_has_its_own_subjects_level(posterior):
+    posterior = await fa.infer(posterior.model, TABLE, draws=2000, seed=0)
+    assert posterior.labels["subject"] == [3, 7, 12]
+    assert posterior.labels["subject", "reading"] == [[0, 1], [0, 1, 2], [0]]
+    rows = TABLE.dropna().astype(float)
+    design = (rows[["subject"]].to_numpy() == [3, 7, 12]) * rows[["time"]].to_numpy()
+    covariance = np.linalg.inv(np.linalg.inv(np.eye(3) + 1) + design.T @ design / 0.25)
+    means, summary = covariance @ design.T @ rows["conc"] / 0.25, posterior.summary()
+    for subject, mean, sd in zip([3, 7, 12], means, np.diag(covariance) ** 0.5, strict=True):
+        assert summary[*LEVEL, subject].mean == pytest.approx(mean, abs=0.15 * sd)
+    np.testing.assert_array_equal(posterior["subject[level]"], posterior[LEVEL])
+
+
+async def test_row_order_changes_no_draw(posterior):
+    posterior = await fa.infer(posterior.model, TABLE, draws=2000, seed=0)
+    shuffled = await fa.infer(posterior.model, TABLE[::-1].assign(nurse="A"), draws=2000, seed=0)
+    np.testing.assert_array_equal(shuffled[LEVEL], posterior[LEVEL])
+    np.testing.assert_array_equal(shuffled[CONC][:, 1, ::-1], posterior[CONC][:, 1])
+    assert shuffled.diagnostics["unused_columns"] == ["nurse"]
+
+
 def test_absent_readings_are_not_data(posterior):
     conc, absent = posterior[CONC], [[0, 0, 1], [0, 0, 0], [0, 1, 1]]
     assert conc.shape == (2000, 3, 3)
