@@ -348,8 +348,7 @@ class _ScalesAndCorrelations(Transform):
         self._size = support.size
 
     def forward(self, values: Array) -> Array:
-        log_sd = np.log(np.maximum(np.diagonal(values, 0, -2, -1), _TINY)) / 2
-        return np.concatenate([log_sd, np.nan_to_num(correlations.fisher_transforms(values))], -1)
+        return np.nan_to_num(correlations.log_sds_and_fisher_transforms(values))
 
     def inverse(self, reals: Array) -> Array:
         log_sd, fisher = np.split(reals, [self._size], -1)

@@ -13,7 +13,7 @@ from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.task import Task
-from foerster_async.density.substitutes import by_log_odds, with_built_in_families, with_priors
+from foerster_async.density.substitutes import with_built_in_families, with_logits, with_priors
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import Namespace
 from foerster_async.model.distributions.univariate import Continuous
@@ -46,7 +46,8 @@ class Factorization:
         expressions, rules = with_priors(program.expressions, program.rules, self.priors)
         if whole and not program.opaque_sites():  # a plain run would meet SciPy's own
             expressions, rules = with_built_in_families(expressions, rules)
-        self.rules = [*map(by_log_odds, rules), *guards]
+        expressions, rules = with_logits(expressions, rules)
+        self.rules = [*rules, *guards]
         self.program = Program(expressions, self.rules)
         self.nodes = {
             node.site: node for node in program.expressions.nodes if node.site is not None

@@ -14,7 +14,7 @@ from foerster_async.density.factorization import GUARD, fails
 from foerster_async.density.observed import Observed
 from foerster_async.density.roles import Role, Unknowns, with_axes_to
 from foerster_async.density.terms import Form, Inputs, value_and_term
-from foerster_async.density.transforms import Transform, constrain, transform_for, unconstrain
+from foerster_async.density.transforms import Transform, constrain, transform_for_row, unconstrain
 from foerster_async.density.unknowns import no_density
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.namespaces import arrays
@@ -163,7 +163,7 @@ class Scorer(_Conditioned):
             known = np.where(role.seen, known, value) if scored else value
             given, scored = Inputs(known=known, counted=role.seen | role.free), True
         elif role.columns is not None:
-            transform = role.transform or transform_for(distribution)
+            transform = role.transform or transform_for_row(distribution)
             given = Inputs(self._point(role), *self._centring(role), role.free, known, role.seen)
         elif role.censoring:
             low, high = self._bounds(site)
@@ -213,7 +213,7 @@ class Completer(_Conditioned):
         point = self._point(role)
         if role.direct:
             return self._directly(role, point)[0]
-        transform = role.transform or transform_for(distribution)
+        transform = role.transform or transform_for_row(distribution)
         if transform is Transform.IDENTITY:
             return point
         return constrain(arrays, transform, distribution, point, self._centring(role))[0]
@@ -239,7 +239,7 @@ class Locator(Completer):
         if role.direct:
             point = self._censored_point(role, value, noise) if role.censoring else value
         else:
-            transform, point = role.transform or transform_for(distribution), None
+            transform, point = role.transform or transform_for_row(distribution), None
             if transform is not Transform.NOISE or role.site.name in self._run.values:
                 point = unconstrain(transform, distribution, value, self._centring(role), self._rng)
         _write(self._found, role, noise if point is None else point)

@@ -20,6 +20,7 @@ from foerster_async.density.jax_namespace import tracers
 from foerster_async.density.terms import Form, Inputs, value_and_term
 from foerster_async.density.transforms import Transform
 from foerster_async.model.distributions.base import Differentiable
+from foerster_async.model.distributions.composite import limit_parameters
 from foerster_async.model.supports import Shape
 
 
@@ -55,8 +56,8 @@ class SiteFunctions:
         rule = self.rule
         assert isinstance(rule, Law) and rule.template
         recentred = self.form.transform is Transform.RECENTRED
-        names = rule.parameters if recentred else rule.template.bounds
-        return {name: rule.parameters[name] for name in names if name}
+        names = rule.parameters if recentred else limit_parameters(rule.template)
+        return {name: rule.parameters[name] for name in names}
 
     def value(self, *operands: Any) -> list[Any]:
         assert isinstance(self.rule, Law) and self.rule.template

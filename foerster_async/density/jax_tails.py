@@ -85,7 +85,8 @@ def _log_fraction(numerators: Callable[[Array], tuple[Array, Array]], like: Arra
 
 
 def _both(is_lower: Array, log_tail: Array) -> Tails:
-    rest = jnp.log(-jnp.expm1(jnp.minimum(log_tail, -1e-300)))
+    near_one = jnp.log(-jnp.expm1(jnp.minimum(log_tail, -1e-300)))
+    rest = jnp.where(log_tail < -1, jnp.log1p(-jnp.exp(log_tail)), near_one)
     return jnp.where(is_lower, log_tail, rest), jnp.where(is_lower, rest, log_tail)
 
 

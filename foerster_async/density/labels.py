@@ -14,9 +14,10 @@ import numpy as np
 from foerster_async.compiler.expressions import Node, outline
 from foerster_async.density.factorization import Factorization, parameter_axes
 from foerster_async.density.roles import Role, Unknowns
+from foerster_async.density.substitutes import is_flip_by_logits
 from foerster_async.density.transforms import Transform
 from foerster_async.model.distributions import Categorical
-from foerster_async.model.distributions.log_odds import LogOdds
+from foerster_async.model.distributions.composite import limit_parameters
 from foerster_async.model.supports import Array, Shape
 
 MOST_SETTINGS, MOST_ENTRIES = 4096, 2**22
@@ -89,7 +90,7 @@ def _is_never_zero(terms: Factorization, index: int, reads: Mapping[Node, Array]
     """Whether a site's chances are a sigmoid, or are looked up in tables without a zero."""
     law = terms.law(index)
     assert law
-    if isinstance(law.template, LogOdds):
+    if is_flip_by_logits(law.template):
         return True
     highest = np.inf if isinstance(law.template, Categorical) else 1
     stack, seen = list(law.parameters.values()), set[Node]()
@@ -181,7 +182,7 @@ def _moves_with_labels(terms: Factorization, role: Role, reads: Mapping[Node, Ar
         return False
     if role.transform is Transform.NOISE or law is None or law.template is None:
         return True
-    return any(law.parameters[name] in reads for name in law.template.bounds if name)
+    return any(law.parameters[name] in reads for name in limit_parameters(law.template))
 
 
 def _through(node: Node, reads: Mapping[Node, Array], shape: Shape) -> Array:

@@ -16,9 +16,9 @@ from foerster_async.density.labels import Chain
 from foerster_async.density.packing import FREE, HIGH, LOW, SEEN, VALUES, Packing, positions
 from foerster_async.density.roles import Role, Unknowns
 from foerster_async.density.steps import Kind, Steps, rearranged
+from foerster_async.density.substitutes import is_flip_by_logits
 from foerster_async.density.terms import Form, Inputs
 from foerster_async.density.transforms import Transform
-from foerster_async.model.distributions.log_odds import LogOdds
 from foerster_async.model.distributions.univariate import Continuous
 from foerster_async.model.supports import Array, Shape
 
@@ -205,7 +205,8 @@ class Lowering(Steps):
         """Whether a site's term may be infinite or NaN where the density is not."""
         template = next(laws(rule)).template
         assert template
-        if isinstance(rule, Choice) or not isinstance(template, Continuous | LogOdds):
+        smooth = isinstance(template, Continuous) or is_flip_by_logits(template)
+        if isinstance(rule, Choice) or not smooth:
             parameters = outline(rule)[1]
             return not role.event_axes and not all(node.constant for node in parameters)
         masked = not role.whole or bool(self._chain and role.site.index in self._chain.terms)

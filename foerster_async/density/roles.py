@@ -9,7 +9,7 @@ import numpy as np
 
 from foerster_async.compiler.interpreter import Site
 from foerster_async.density.censoring import Censoring
-from foerster_async.density.transforms import Transform
+from foerster_async.density.transforms import Transform, coordinate_shape
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 
@@ -41,18 +41,17 @@ class Role:
     That is so for the gaps in a vector, and for censored elements that are sampled."""
     censoring: Censoring | None = None
     columns: Array | None = None
-    """In the shape of the noise, each number's coordinate, or 0 if it has none."""
+    """For each number that the transform takes, its coordinate, or 0 if it has none."""
 
     @functools.cached_property
     def placed(self) -> Array:
-        """In the shape of the noise, which numbers have a coordinate."""
-        if self.direct or self.site.noise_shape == self.site.shape:
+        """In the shape of `columns`, which numbers have a coordinate."""
+        axes = len(self.site.shape) - self.event_axes
+        own = coordinate_shape(self.transform, self.site.shape[axes:])
+        shape = (self.site.noise_shape or ()) if own is None else self.site.shape[:axes] + own
+        if self.direct or shape == self.site.shape:
             return self.free
-        events = self.events(self.free)
-        shape = self.site.noise_shape or ()
-        return np.broadcast_to(
-            events.reshape(events.shape + (1,) * (len(shape) - events.ndim)), shape
-        )
+        return np.broadcast_to(with_axes_to(self.events(self.free), len(shape)), shape)
 
     @functools.cached_property
     def all_seen(self) -> bool:

@@ -14,8 +14,6 @@ import numpy as np
 from foerster_async.compiler.expressions import Expressions, Law, Node, Rule
 from foerster_async.compiler.tracing.guards import apply
 from foerster_async.model import distributions as dist
-from foerster_async.model.distributions.log_odds import BinomialByLogOdds, LogOdds
-from foerster_async.model.distributions.positive import InverseGamma
 from foerster_async.model.distributions.scipy_univariate import ScipyUnivariate
 
 _LOCATED = {"loc": "loc", "scale": "scale"}
@@ -29,7 +27,7 @@ _TWINS: Mapping[str, tuple[Callable[..., dist.Distribution], Mapping[str, str]]]
     "gamma": (dist.Gamma, {"a": "shape", "scale": "scale"}),
     "halfcauchy": (dist.HalfCauchy, {"scale": "scale"}),
     "halfnorm": (dist.HalfNormal, {"scale": "sd"}),
-    "invgamma": (InverseGamma, {"a": "shape", "scale": "scale"}),
+    "invgamma": (dist.InverseGamma, {"a": "shape", "scale": "scale"}),
     "laplace": (dist.Laplace, _LOCATED),
     "logistic": (dist.Logistic, _LOCATED),
     "lognorm": (dist.LogNormal, {"s": "sigma", "scale": "mu"}),
@@ -115,19 +113,30 @@ def _computed(expressions: Expressions, ufunc: Any, *inputs: Node) -> Node:
     return expressions.constant(node.shadow) if all(each.constant for each in inputs) else node
 
 
-def by_log_odds(rule: Rule) -> Rule:
-    """A flip or a binomial whose chance is a sigmoid, by the sigmoid's argument."""
-    kinds = dist.Bernoulli, dist.Flip, dist.Binomial
-    if not isinstance(rule, Law) or type(rule.template) not in kinds:
-        return rule
-    if "p" not in rule.parameters or (found := _log_odds(rule.parameters["p"])) is None:
-        return rule
-    logit, sign = found
-    key = LogOdds, sign, rule.key
-    if type(rule.template) is not dist.Binomial:
-        return Law(key, LogOdds(logit.shadow, sign, type(rule.template)), {"logit": logit})
-    n = rule.parameters["n"]
-    return Law(key, BinomialByLogOdds(n.shadow, logit.shadow, sign), {"n": n, "logit": logit})
+def with_logits(
+    expressions: Expressions, rules: Sequence[Rule]
+) -> tuple[Expressions, Sequence[Rule]]:
+    """The rules with each flip or binomial whose chance is a sigmoid given by its logits."""
+    kinds, extended, changed = (dist.Bernoulli, dist.Flip, dist.Binomial), expressions, list(rules)
+    for index, rule in enumerate(rules):
+        if not isinstance(rule, Law) or type(rule.template) not in kinds:
+            continue
+        nodes = dict(rule.parameters)
+        if "p" not in nodes or (found := _log_odds(nodes.pop("p"))) is None:
+            continue
+        nodes["logits"], sign = found
+        if sign < 0:
+            extended = _extensible(expressions) if extended is expressions else extended
+            nodes["logits"] = _computed(extended, np.negative, nodes["logits"])
+        family: Callable[..., dist.Distribution] = type(rule.template)  # type: ignore[assignment]
+        template = family(**{key: node.shadow for key, node in nodes.items()})
+        changed[index] = Law(("logits", rule.key), template, nodes)
+    return extended, changed
+
+
+def is_flip_by_logits(distribution: dist.Distribution | None) -> bool:
+    """Both values of such a site are possible, and its log mass has a finite gradient."""
+    return isinstance(distribution, dist.Bernoulli | dist.Flip) and distribution.logits is not None
 
 
 def _log_odds(chance: Node) -> tuple[Node, int] | None:

@@ -19,6 +19,7 @@ from foerster_async.density.factorization import Factorization
 from foerster_async.density.roles import Role, Unknowns, existing_members, numbered, with_axes_to
 from foerster_async.density.transforms import Transform, transform_for
 from foerster_async.errors import UnsupportedError
+from foerster_async.model.distributions.composite import limit_parameters
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Embedding, Simplex
 from foerster_async.samplers.ladder import LARGEST_FOR_MODES
@@ -169,7 +170,8 @@ def _transform(terms: Factorization, index: int) -> Transform | None:
     """A batch and a plain run must agree on it, so it is open only if there can be no batch."""
     law = terms.law(index)
     if law and law.template:
-        return Transform.NOISE if _may_lose_a_bound(law) else transform_for(law.template)
+        moving = [name for name, node in law.parameters.items() if not node.constant]
+        return Transform.NOISE if _may_lose_a_bound(law) else transform_for(law.template, moving)
     is_choice = index < len(terms.rules) and isinstance(terms.rules[index], Choice)
     return Transform.NOISE if is_choice else None
 
@@ -177,7 +179,7 @@ def _transform(terms: Factorization, index: int) -> Transform | None:
 def _may_lose_a_bound(law: Law) -> bool:
     """Whether a bound may be finite in some runs and infinite in others."""
     assert law.template
-    bounds = [law.parameters[name] for name in law.template.bounds if name]
+    bounds = [law.parameters[name] for name in limit_parameters(law.template)]
     nodes = ancestry([bound for bound in bounds if not bound.constant], 1000) or ()
     return any(node.dtype.kind == "f" and np.isinf(node.shadow).any() for node in nodes)
 

@@ -78,6 +78,11 @@ def assert_jax_agrees(joint, points, log_density=None, tolerance=1e-9):
     return expected
 
 
+def radii(points, role):
+    """An angle's two coordinates are a point of the plane."""
+    return np.linalg.norm(points[:, role.columns], axis=-1)[:, role.free]
+
+
 def values_at(joint, points, observed):
     """For each point, what the oracle takes; and the real unknowns, as (points, coordinates)."""
     roles = [role for role in joint.unknowns.roles.values() if role.columns is not None]
@@ -88,7 +93,12 @@ def values_at(joint, points, observed):
         column = np.array(columns[role.site.name], float)
         if role.transform is Transform.SIMPLEX:  # the last share gives way to the common offset
             column[..., -1] = special.logsumexp(points[:, role.columns], -1)
-        reals.append(column[:, role.free])
+        free = role.free
+        if role.transform in (Transform.CORRELATION, Transform.COVARIANCE):
+            free = np.tril(free, -(role.transform is Transform.CORRELATION))
+        reals.append(column[:, free])
+        if role.transform is Transform.ANGLE:
+            reals.append(radii(points, role))
     each = [observed | {name: columns[name][i] for name in names} for i in range(len(points))]
     return each, np.concatenate(reals, 1)
 
@@ -103,6 +113,8 @@ def expected_density(joint, points, observed, density):
         if role.transform is Transform.SIMPLEX:
             offsets = special.logsumexp(points[:, role.columns], -1)[:, role.events(role.free)]
             totals += stats.norm.logpdf(offsets).sum(1)
+        if role.transform is Transform.ANGLE:
+            totals += stats.lognorm.logpdf(radii(points, role), 0.25).sum(1)
     return totals
 
 

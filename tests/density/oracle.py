@@ -1,9 +1,10 @@
 """The joint density by SciPy, from a plain run of the generator. It shares no code with ours."""
 
+import itertools
 import math
 
 import numpy as np
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 
 def _scale(d):
@@ -16,10 +17,18 @@ def _truncated(d, x):
     )
 
 
+def _chance(d):
+    return d.p if d.logits is None else special.expit(d.logits)
+
+
+def _weights(d, name="weights"):
+    weights = np.asarray(getattr(d, name), float) if d.logits is None else np.exp(d.logits)
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def _categorical(d, x):
-    weights = np.asarray(d.weights, float)
-    labels = list(range(weights.shape[-1]) if d.values is None else d.values)
-    chances = weights / weights.sum(-1, keepdims=True)
+    chances = _weights(d)
+    labels = list(range(chances.shape[-1]) if d.values is None else d.values)
     if not isinstance(x, np.ndarray):
         return np.log(chances[labels.index(x)])
     return np.log(sum((x == label) * chances[..., k] for k, label in enumerate(labels)))
@@ -31,16 +40,79 @@ def _each_vector(function, x, *parameters):
     return np.reshape(terms, x.shape[:-1])
 
 
+def _each_matrix(function, x, *parameters):
+    def of_flat(flat):
+        return function(flat.reshape(x.shape[-2:]), *parameters)
+
+    return _each_vector(of_flat, x.reshape(*x.shape[:-2], -1))
+
+
+def _lkj(matrix, concentration):
+    """With the constant in equation 16 of Lewandowski, Kurowicka and Joe (2009)."""
+    later = len(matrix) - np.arange(1, len(matrix))
+    shape = concentration + (later - 1) / 2
+    terms = (2 * concentration - 2 + later) * math.log(2) + special.betaln(shape, shape)
+    return (concentration - 1) * np.linalg.slogdet(matrix)[1] - (later * terms).sum()
+
+
+def _of(d, x):
+    return LOG_DENSITIES[type(d).__name__](d, x)
+
+
+def _mixture(d, x):
+    if d.is_stacked:
+        terms = _of(d.components[0], np.asarray(x)[..., None])
+    else:
+        terms = np.stack([_of(part, x) for part in d.components], -1)
+    return special.logsumexp(terms, -1, _weights(d))
+
+
+def _zero_inflated(d, x):
+    of_base = (1 - _chance(d)) * np.exp(_of(d.base, x))
+    counts = type(d.base).__name__ != "Gamma"
+    return np.log(np.where(x == 0, _chance(d) + (of_base if counts else 0), of_base))
+
+
+def _within_bounds(d, x):
+    def density(x):
+        return np.exp(_of(d.base, np.asarray(x)))
+
+    if "Binomial" in type(d.base).__name__:
+        total = density(np.arange(max(d.low, 0), min(d.high, 500) + 1)).sum()
+    else:
+        low = 0 if type(d.base).__name__ == "Gamma" else d.low
+        total = integrate.tanhsinh(density, low, d.high, rtol=1e-10).integral
+    return np.where((x >= d.low) & (x <= d.high), _of(d.base, x) - np.log(total), -np.inf)
+
+
+def _ordered(x, d):
+    orders = np.array(list(set(itertools.permutations(x))))
+    return special.logsumexp(_of(d.components[0], orders).sum(-1))
+
+
 LOG_DENSITIES = {
-    "Bernoulli": lambda d, x: stats.bernoulli.logpmf(x, d.p),
+    "BetaBinomial": lambda d, x: stats.betabinom.logpmf(x, d.n, d.a, d.b),
+    "DiscreteUniform": lambda d, x: stats.randint.logpmf(x, d.low, d.high + 1),
+    "Geometric": lambda d, x: stats.geom.logpmf(x + 1, _chance(d)),
+    "InverseGamma": lambda d, x: stats.invgamma.logpdf(x, d.shape, scale=d.scale),
+    "InverseWishart": lambda d, x: _each_matrix(stats.invwishart.logpdf, x, d.df, d.scale),
+    "LKJ": lambda d, x: _each_matrix(_lkj, x, d.concentration),
+    "Mixture": _mixture,
+    "Multinomial": lambda d, x: _each_vector(stats.multinomial.logpmf, x, d.n, _weights(d, "p")),
+    "Ordered": lambda d, x: _each_vector(_ordered, x, d),
+    "Truncated": _within_bounds,
+    "VonMises": lambda d, x: stats.vonmises.logpdf(x, d.concentration, d.mean),
+    "Wishart": lambda d, x: _each_matrix(stats.wishart.logpdf, x, d.df, d.scale),
+    "ZeroInflated": _zero_inflated,
+    "Bernoulli": lambda d, x: stats.bernoulli.logpmf(x, _chance(d)),
     "Beta": lambda d, x: stats.beta.logpdf(x, d.a, d.b),
-    "Binomial": lambda d, x: stats.binom.logpmf(x, d.n, d.p),
+    "Binomial": lambda d, x: stats.binom.logpmf(x, d.n, _chance(d)),
     "Categorical": _categorical,
     "Cauchy": lambda d, x: stats.cauchy.logpdf(x, d.loc, d.scale),
     "ChiSquared": lambda d, x: stats.chi2.logpdf(x, d.df),
     "Dirichlet": lambda d, x: _each_vector(stats.dirichlet.logpdf, x, d.concentration),
     "Exponential": lambda d, x: stats.expon.logpdf(x, scale=_scale(d)),
-    "Flip": lambda d, x: stats.bernoulli.logpmf(1 * x, d.p),
+    "Flip": lambda d, x: stats.bernoulli.logpmf(1 * x, _chance(d)),
     "Gamma": lambda d, x: stats.gamma.logpdf(x, d.shape, scale=_scale(d)),
     "HalfCauchy": lambda d, x: stats.halfcauchy.logpdf(x, scale=d.scale),
     "HalfNormal": lambda d, x: stats.halfnorm.logpdf(x, scale=d.sd),
@@ -94,7 +166,7 @@ def _total(generator, value_of):
             sent = sent.copy() if isinstance(sent, np.ndarray) else sent
             terms = LOG_DENSITIES[type(effect.distribution).__name__](effect.distribution, sent)
             gaps = np.asarray(sent != sent)
-            gaps = gaps.any(-1) if gaps.ndim > np.ndim(terms) else gaps
+            gaps = gaps.any(tuple(range(np.ndim(terms), gaps.ndim)))
             total += np.sum(np.where(gaps, 0, terms))
 
 

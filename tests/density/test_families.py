@@ -12,6 +12,7 @@ from foerster_async.model.distributions.records import BUILT_IN
 from tests.density import harness
 from tests.density.harness import NAN, assert_density_is_right, joint_of
 from tests.density.oracle import LOG_DENSITIES, log_joint
+from tests.model.families import BY_PARAMETERS
 
 # Each takes a real number and a positive one.
 CONTINUOUS = {
@@ -75,7 +76,9 @@ def hierarchy(chosen, trials=None, shape=(), children=False):
 
 
 def test_every_family_is_tested():
-    tested = {type(family(0.5, 1.0)).__name__ for family in ALL.values()}
+    tested = {
+        type(family(0.5, 1.0)).__name__ for family in (*ALL.values(), *BY_PARAMETERS.values())
+    }
     assert tested == BUILT_IN.keys() == LOG_DENSITIES.keys()
 
 

@@ -116,7 +116,7 @@ class Composite(Differentiable):
         assert density is not None
         return density, density > -np.inf
 
-    def log_density_inside(self, xp: Namespace, value: Array, above: Array, below: Array) -> Array:
+    def log_density_inside(self, xp: Namespace, value: Array, *_: Array) -> Array:
         """As for a `Continuous`. A value that has rounded onto a pole does not count."""
         density = self.log_density(xp, value)[0]
         return xp.where(density < np.inf, density, -np.inf)

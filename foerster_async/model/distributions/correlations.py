@@ -54,6 +54,12 @@ def fisher_transforms(matrices: Array) -> Array:
     return np.arcsinh(below_diagonal(factor) / below_diagonal(np.roll(from_here, -1, -1)))
 
 
+def log_sds_and_fisher_transforms(covariances: Array) -> Array:
+    """As many free numbers as a covariance matrix has distinct elements."""
+    log_sd = np.log(np.maximum(np.diagonal(covariances, 0, -2, -1), 1e-300)) / 2
+    return np.concatenate([log_sd, fisher_transforms(covariances)], -1)
+
+
 def log_correlation_volume(xp: Namespace, fisher: Array, size: int) -> Array:
     """Terms that sum to log |d correlations / d Fisher transforms|, one for each of those."""
     return (size - columns(size)) * _log_sech(xp, fisher)
