@@ -66,7 +66,7 @@ class BoundaryFacts(Facts):
         values = self._adapt("reconstruct", boundary.reconstruct, columns, job)
         noise = self._adapt("abduct", boundary.abduct, columns, job)
 
-        async def run(row: int, has_loop: bool) -> dict[Name, tuple[Any, Any]]:
+        async def run(row: int, has_loop: bool) -> dict[Name, tuple[object, object]]:
             draw, rng = dict(Draw(columns, row)), generator(self._seed, Stream.ABDUCT, 0, row)
             interpreter = _Abducting(row, self, draw, values[row], noise[row], rng)
             await (model := ModelRun(self.task, interpreter, {})).run(has_loop)
@@ -96,14 +96,14 @@ class BoundaryFacts(Facts):
         )
 
     def _adapt(
-        self, role: str, adapter: Callable[..., Any] | None, columns: Columns, job: Job
-    ) -> list[Mapping[Name, Any]]:
+        self, role: str, adapter: Callable[..., object] | None, columns: Columns, job: Job
+    ) -> list[Mapping[Name, object]]:
         """What `abduct=` or `reconstruct=` gives for each draw."""
         if adapter is None:
             return [{}] * self.count
         takes_rng = "rng" in inspect.signature(adapter).parameters
 
-        async def run(row: int, has_loop: bool) -> Mapping[Name, Any]:
+        async def run(row: int, has_loop: bool) -> Mapping[Name, object]:
             path = (1 if role == "abduct" else 2), row
             extra = {"rng": generator(self._seed, Stream.ABDUCT, *path)} if takes_rng else {}
             try:
@@ -128,9 +128,9 @@ class _Abducting(FiniteCheck):
         self,
         row: int,
         facts: BoundaryFacts,
-        draw: Mapping[Name, Any],
-        reconstructed: Mapping[Name, Any],
-        noise: Mapping[Name, Any],
+        draw: Mapping[Name, object],
+        reconstructed: Mapping[Name, object],
+        noise: Mapping[Name, object],
         rng: np.random.Generator,
     ) -> None:
         super().__init__(row)
@@ -188,7 +188,7 @@ class _Abducting(FiniteCheck):
             )
         return fact
 
-    def _store(self, name: Name, made: Any, fact: Any) -> Any:
+    def _store(self, name: Name, made: object, fact: object) -> Any:
         value = made if fact is None else fact
         self._facts.values[name][self.rows] = snapshot(value)
         self._facts.baselines[name][self.rows] = snapshot(made)
@@ -308,7 +308,7 @@ def _in_shape(role: str, name: Name, array: Array, shape: Shape) -> Array:
     return array
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     if type(one) is float and type(other) is float:
         return one == other or (one != one and other != other)
     one, other = np.asarray(one), np.asarray(other)

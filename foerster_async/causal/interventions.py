@@ -45,7 +45,7 @@ class Intervention:
         return f"{DO if self.kind == POLICY else self.kind}({self.value!r}{at})"
 
 
-def do(value: Any, *, at: At = None) -> Intervention:
+def do(value: object, *, at: At = None) -> Intervention:
     """An intervention for `fa.worlds` that sets a site.
 
     Args:
@@ -66,7 +66,7 @@ def do(value: Any, *, at: At = None) -> Intervention:
     return Intervention(POLICY if callable(value) else DO, value, at)
 
 
-def shift(amount: Any, *, at: At = None) -> Intervention:
+def shift(amount: object, *, at: At = None) -> Intervention:
     """An intervention for `fa.worlds` that adds to whatever a site's mechanism gives.
 
     Args:
@@ -78,7 +78,7 @@ def shift(amount: Any, *, at: At = None) -> Intervention:
     return Intervention(SHIFT, amount, at)
 
 
-def replace(distribution: Any, *, at: At = None) -> Intervention:
+def replace(distribution: object, *, at: At = None) -> Intervention:
     """An intervention for `fa.worlds` that gives a site another distribution.
 
     Args:

@@ -58,7 +58,7 @@ class Draw(Mapping[Name, Any]):
         return len(self._columns.source)
 
 
-def at(column: Array, row: Any) -> Any:
+def at(column: Array, row: int | Array) -> Any:
     """A Python value, or an array that may be written into."""
     return column.item(row) if column.ndim == 1 and type(row) is int else column[row].copy()
 
@@ -92,7 +92,11 @@ class Lifted:
 
 
 def lift(
-    function: Callable[..., Any], columns: Columns, count: int, job: Job, simulates: bool
+    function: Callable[[Mapping[Name, Any]], object],
+    columns: Columns,
+    count: int,
+    job: Job,
+    simulates: bool,
 ) -> Lifted:
     """`function(draw)` gives a simulator's generator if it `simulates`, and otherwise a value."""
     from foerster_async.compiler.analysis import analyse
@@ -129,7 +133,7 @@ class _Inputs:
 
 
 async def _on_one_draw(
-    function: Callable[..., Any], inputs: _Inputs, simulates: bool
+    function: Callable[[Mapping[Name, Any]], object], inputs: _Inputs, simulates: bool
 ) -> AsyncGenerator[Any, Any]:
     row = yield sample(ROW, _Row(inputs.count))
     values = {}

@@ -32,6 +32,10 @@ class Matches:
     labels: Array
 
 
+_TOP = Matches(np.array(0), np.array(0), np.array(True), np.array(None))
+"""The one member outside all plates."""
+
+
 class NewDesign:
     """Members are matched by label, or else by position.
 
@@ -67,8 +71,7 @@ class NewDesign:
 
     def carried_over(self, name: Name, column: Array) -> tuple[Array, Array]:
         """An observed column at the new members, and which of them it says nothing about."""
-        found = self._matches_of(name)
-        source = np.array(0) if found is None else found.observed
+        source = self._matches_of(name).observed
         return _gathered(self._old.cut(name, column), source), source == NONE
 
     def extended(self, plates: Sequence[Plate]) -> Plate | None:
@@ -102,30 +105,30 @@ class NewDesign:
         plates = self._old.problem.plates
         return [plate] if plate.parent is None else [*self._around(plates[plate.parent]), plate]
 
-    def _matches_of(self, name: Name) -> Matches | None:
+    def _matches_of(self, name: Name) -> Matches:
         plates = self._old.plates_of(name)
-        return self.matches[plates[-1].name] if plates else None
+        return self.matches[plates[-1].name] if plates else _TOP
 
     def _match(self, plate: Plate) -> Matches:
-        root = Matches(np.array(0), np.array(0), np.array(True), np.array(None))
         problem, table = self._old.problem, self._new.table
-        outer = root if plate.parent is None else self.matches[problem.plates[plate.parent].name]
+        outer = _TOP if plate.parent is None else self.matches[problem.plates[plate.parent].name]
         mentioned = plate.name in table.labels or not table.values.keys().isdisjoint(plate.sites)
-        old, new = _listed(self._old, plate), _listed(self._new, plate) if mentioned else []
-        rows = [
-            self._members(plate, old[o] if o != NONE else [], new[g] if new and g != NONE else [])
-            if exists
-            else []
-            for o, g, exists in zip(
-                outer.observed.flat, outer.given.flat, outer.exists.flat, strict=True
+        old, new = _listed(self._old, plate), _listed(self._new, plate) if mentioned else {}
+        groups = {
+            at: self._members(
+                plate, old.get(outer.observed.item(at), []), new.get(outer.given.item(at), [])
             )
-        ]
-        cells = np.full((len(rows), max(map(len, rows)), 4), (NONE, NONE, False, None), object)
-        for cell, row in zip(cells, rows, strict=True):
-            for place, (observed, given, own_label) in enumerate(row):
-                cell[place, :3], cell[place, 3] = (observed, given, True), own_label
-        observed, given, exists, labels = cells.T.swapaxes(1, 2).reshape(4, *outer.exists.shape, -1)
-        return Matches(observed.astype(int), given.astype(int), exists.astype(bool), labels)
+            for at in np.ndindex(outer.exists.shape)
+            if outer.exists[at]
+        }
+        shape = (*outer.exists.shape, max(map(len, groups.values())))
+        found = Matches(*(np.full(shape, filler) for filler in (NONE, NONE, False, None)))
+        for at, members in groups.items():
+            for place, (observed, given, own) in enumerate(members):
+                index = (*at, place)
+                found.observed[index], found.given[index] = observed, given
+                found.exists[index], found.labels[index] = True, own
+        return found
 
     def _members(
         self, plate: Plate, old: list[tuple[int, object]], new: list[tuple[int, object]]
@@ -155,6 +158,12 @@ class NewDesign:
         members = []
         for place, (index, own) in enumerate(new):
             match = place if own is None else by_label.get(label_key(own), len(old))
+            if plate.ordered and place < len(old) and match != place:
+                raise InvalidValueError(
+                    f"given= has {name} {own!r} in place of the observed {name} {old[place][1]!r}. "
+                    "Start the series where the observed one starts, or pass ahead= to go on from "
+                    "its end."
+                )
             observed, known_label = old[match] if match < len(old) else (NONE, None)
             members.append((observed, index, known_label if own is None else own))
         return members
@@ -169,8 +178,7 @@ class NewDesign:
             value = np.where(missing | (not self._ahead), self._constants[name], before)
             missing = np.zeros(before.shape, bool)
         elif name in (table := self._new.table).values:
-            found = self._matches_of(name)
-            source = np.array(0) if found is None else found.given
+            source = self._matches_of(name).given
             present = _gathered(table.present[name], source)
             present &= with_axes((source != NONE)[None], before.ndim)
             value = np.where(present, _gathered(table.values[name], source), before)
@@ -202,15 +210,15 @@ def _gathered(column: Array, source: Array) -> Array:
     return flat[:, np.maximum(source, 0)]
 
 
-def _listed(members: Members, plate: Plate) -> list[list[tuple[int, object]]]:
-    """For each outer member in flat order, its own members' flat indices and labels."""
+def _listed(members: Members, plate: Plate) -> dict[int, list[tuple[int, object]]]:
+    """By the flat index of each outer member, its own members' flat indices and labels."""
     length, table = members.table.length(plate), members.table
     counts = table.counts_of(members.problem, plate).ravel().tolist()
     labels = table.labels.get(plate.name, np.full(len(counts) * length, None)).ravel()
-    return [
-        [(index, labels[index]) for index in range(outer * length, outer * length + count)]
+    return {
+        outer: [(index, labels[index]) for index in range(outer * length, outer * length + count)]
         for outer, count in enumerate(counts)
-    ]
+    }
 
 
 def _depth(groups: Groups, key: Name, value: object) -> int | None:

@@ -1,31 +1,26 @@
-"""Runs a posterior's own simulator again, with fresh noise and the posterior's parameters."""
+"""What a prediction by the posterior's own simulator keeps, draws afresh and shows."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from foerster_async.causal.conditioned import ConditionedRuns
 from foerster_async.causal.draws import Draws, require_room
-from foerster_async.causal.finite_check import FiniteCheck, with_axes
+from foerster_async.causal.finite_check import with_axes
 from foerster_async.causal.groups import Groups
 from foerster_async.causal.known import known_columns, observed_sites
 from foerster_async.causal.lineage import SiteGraph
 from foerster_async.causal.new_design import NewDesign
-from foerster_async.compiler.interpreter import Rows, Site
+from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import stems_of
+from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
-from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
-from foerster_async.runtime.seeds import Stream
-from foerster_async.simulation.collection import in_own_types
-from foerster_async.simulation.replay import Replay
-from foerster_async.simulation.seeding import Seeding
-from foerster_async.simulation.simulate import Options, collect
 
 SECOND_SIMULATOR = (
     "Write the prediction as a simulator of its own: fa.predictive(posterior, future)."
@@ -62,15 +57,15 @@ def replicate(
         shown = outcomes if given is None else everything
     if targets is not None:
         shown = list(problem.names.expand(targets, "targets"))
-    seeding, warnings = Seeding(seed, Stream.PREDICTIVE), posterior.warnings
+    failures = posterior.fitted.provenance.failures if posterior.fitted else Failures()
+    warnings = posterior.warnings
     if task.boundary is None:
         graph = SiteGraph(task)
         fresh = _with_affected(task, graph, design, fresh, ahead)
         warnings += _untraced_inputs(task, graph, design, fresh)
         _require_known_causes(task, graph, fixed, fresh, shown, observed_sites(posterior), ahead)
-        columns = _run(task, fixed, fresh, design.groups, shown, seeding, posterior.draws, job)
-    else:
-        columns = _run_boundary(task, fixed, seeding, posterior.draws, job)
+    runs = ConditionedRuns(task, fixed, fresh, design.groups, shown, failures, job)
+    columns = runs.columns(posterior.draws, seed)
     columns = {name: design.shown(problem.plates_of[name], columns[name]) for name in shown}
     why = "it was not asked for. Name it in targets=."
     absent = {name: why for name in everything if name not in columns}
@@ -187,56 +182,3 @@ def _require_known_causes(
                     "something, but which the posterior does not hold. Take it out of hidden=, or "
                     f"use an exact posterior. {SECOND_SIMULATOR}"
                 )
-
-
-def _run(
-    task: Task,
-    fixed: Mapping[Name, Array],
-    fresh: Mapping[Name, Array],
-    groups: Groups,
-    shown: Sequence[Name],
-    seeding: Seeding,
-    count: int,
-    job: Job,
-) -> dict[Name, Array]:
-    mixed = {name: mask for name, mask in fresh.items() if mask.any()}
-    noise = seeding.noise(task.noise_width, 0, count)
-    run = Replay(task, noise, job, shown, None, seeding, phase="predict")
-    plan = task.plan(None, [name for name in fixed if name not in mixed])
-    made = run.everything(plan, lambda rows: _Conditioned(rows, fixed, mixed, groups))
-    return made | in_own_types(task, {n: c for n, c in made.items() if task.sites[n].raw}, job)
-
-
-def _run_boundary(
-    task: Task, fixed: Mapping[Name, Array], seeding: Seeding, count: int, job: Job
-) -> dict[Name, Array]:
-    assert task.boundary is not None
-    if task.boundary.model is not task.simulator and task.targets:  # a function takes no others
-        fixed = {name: fixed[name] for name in (*task.targets, *task.known_inputs)}
-    seeding = Seeding(seeding.seed, seeding.stream, given=fixed)
-    return dict(collect(task, range(count), seeding, Options(phase="predict"), job).bank().columns)
-
-
-class _Conditioned(FiniteCheck):
-    """Holds the `fixed` sites at their values, except for the members that `fresh` marks."""
-
-    def __init__(
-        self, rows: Rows, fixed: Mapping[Name, Array], fresh: Mapping[Name, Array], groups: Groups
-    ) -> None:
-        super().__init__(rows, {n: c for n, c in fixed.items() if n not in fresh}, groups.ragged)
-        self._fixed = fixed
-        self._fresh = fresh
-
-    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
-        if site.name in self._fresh and not self.in_part(self._fresh[site.name], 0).any():
-            return self.select(self._fixed[site.name])
-        return self._mixed(site, super().sample(site, distribution, noise))
-
-    def deterministic(self, site: Site, value: Any) -> Any:
-        return self._mixed(site, super().deterministic(site, value))
-
-    def _mixed(self, site: Site, made: Any) -> Any:
-        if site.name not in self._fresh:
-            return made
-        fresh = self.in_part(self._fresh[site.name], len(site.shape))
-        return made if fresh.all() else np.where(fresh, made, self.select(self._fixed[site.name]))

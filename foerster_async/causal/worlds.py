@@ -145,7 +145,7 @@ async def worlds(
         require_room(draws.draws * len(interventions) * sum(math.prod(s.shape) for s in sites))
         abduction = abducted or recover(task, draws, False, fixed, job)
         facts = abduction.facts
-        replayer: Any
+        replayer: Any  # each kind runs only the worlds that it has prepared itself
         if isinstance(facts, BoundaryFacts):
             replayer = BoundaryReplayer(facts, job)
             shown = _shown(replayer.names, targets)

@@ -43,7 +43,7 @@ class ModuleValues:
         self.digests: dict[Place, str] = {}
         self.kinds: dict[Place, str] = {}
         """The types of the values that cannot be sent whole, and are compared part by part."""
-        self.variables: dict[Place, Any] = {}
+        self.variables: dict[Place, object] = {}
         """The values of the context variables that are set."""
         seen: set[int] = set()
         for place in dict.fromkeys(_places(reach)):
@@ -56,7 +56,7 @@ class ModuleValues:
                     "it a global of an importable module, or pass its value in args."
                 )
 
-    def _add(self, place: Place, value: Any, seen: set[int]) -> None:
+    def _add(self, place: Place, value: object, seen: set[int]) -> None:
         if value is _ABSENT or type(value) is ModuleType or id(value) in seen:
             return
         if type(value) is contextvars.ContextVar:
@@ -90,11 +90,11 @@ class ModuleValues:
             _at(place).set(value)
 
 
-def packed(places: Iterable[Place], simulator: Any) -> dict[Place, bytes]:
+def packed(places: Iterable[Place], simulator: object) -> dict[Place, bytes]:
     return {place: shipping.pack(_at(place), simulator)[0] for place in places}
 
 
-def adopt(values: Mapping[Place, bytes]) -> list[Any]:
+def adopt(values: Mapping[Place, bytes]) -> list[object]:
     """Put the collector's values in this process's modules. Gives the generators among them."""
     generators = []
     for place, data in values.items():
@@ -138,7 +138,7 @@ def _assigned(function: FunctionType) -> set[str]:
     return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
 
 
-def _awaits_setup(namespace: dict[str, Any], name: str) -> bool:
+def _awaits_setup(namespace: dict[str, object], name: str) -> bool:
     """Whether it is None here, and a function such as a pool's initializer may fill it."""
     functions = (value for value in list(namespace.values()) if type(value) is FunctionType)
     return namespace[name] is None and any(name in _assigned(f) for f in functions)
@@ -167,7 +167,7 @@ def _at(place: Place) -> Any:
     return value
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def _parts(value: object) -> list[tuple[str | int, object]]:
     """What a dictionary or an object shows. The private parts of a client differ by process."""
     if isinstance(value, dict):
         return [(key, part) for key, part in value.items() if type(key) in (str, int)]
@@ -176,14 +176,14 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
     return list(getattr(value, "__dict__", {}).items()) if users else []
 
 
-def _digest(value: Any) -> str | None:
+def _digest(value: object) -> str | None:
     """None for what cannot be sent. Generators and scratch files rightly differ by process."""
     digest = hashlib.sha256()
     temporary = re.escape(os.path.join(tempfile.gettempdir(), ""))
     scratch = re.compile(rf"^{temporary}[^/\\]+|(?<=\D){os.getpid()}(?!\d)")
 
     class Pickler(require("cloudpickle", "processes").Pickler):  # type: ignore[misc]
-        def persistent_id(self, part: Any) -> Any:
+        def persistent_id(self, part: object) -> bytes | None:
             if isinstance(part, io.TextIOBase):  # what holds one, as a progress bar does, stays
                 raise pickle.PicklingError
             if type(part) is str or isinstance(part, PurePath):
@@ -197,6 +197,6 @@ def _digest(value: Any) -> str | None:
     return digest.hexdigest()
 
 
-def _as_bytes(data: Any) -> Any:
+def _as_bytes(data: bytes | pickle.PickleBuffer) -> bytes | memoryview:
     """An array in Fortran order arrives as a buffer that a hash does not take."""
     return data.raw() if isinstance(data, pickle.PickleBuffer) else data

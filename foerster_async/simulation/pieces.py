@@ -26,10 +26,12 @@ KEPT_VALUES = 32
 BOUNDARY_BATCH = 1024
 
 Outcome = tuple[Row | Batch, Exception | None]
+Values = Callable[[], Mapping[Name, object]]
+"""Gives what a failed row had drawn, which is needed only for the first failures."""
 
 
 def stack(
-    task: Task, rows: Sequence[Mapping[Name, Any]], names: Sequence[Name]
+    task: Task, rows: Sequence[Mapping[Name, object]], names: Sequence[Name]
 ) -> dict[Name, Array]:
     """Rows of values as columns."""
     columns = {}
@@ -152,7 +154,7 @@ class RowSpec:
 
     def _to_piece(self, outcomes: list[Outcome]) -> Piece:
         done = [row for row, error in outcomes if error is None]
-        failed: list[tuple[int, Exception, Callable[[], Mapping[Name, Any]]]] = [
+        failed: list[tuple[int, Exception, Values]] = [
             (index, error, row.values.copy)
             for row, error in outcomes
             if error is not None
@@ -177,9 +179,7 @@ class RowSpec:
         self._fail(piece, sorted(failed, key=lambda failure: failure[0]))
         return piece
 
-    def _fail(
-        self, piece: Piece, failed: Sequence[tuple[int, Exception, Callable[[], Any]]]
-    ) -> None:
+    def _fail(self, piece: Piece, failed: Sequence[tuple[int, Exception, Values]]) -> None:
         for index, error, values in failed:
             if self.is_fatal(error):
                 piece.error = piece.error or error
@@ -190,11 +190,11 @@ class RowSpec:
                 piece.examples.append(FailedRow(index, reason, _scalars(values())))
 
 
-def _values_at(columns: Mapping[Name, Array], place: int) -> Callable[[], dict[Name, Any]]:
+def _values_at(columns: Mapping[Name, Array], place: int) -> Values:
     return lambda: {name: column[place] for name, column in columns.items()}
 
 
-def _scalars(values: Mapping[Name, Any]) -> dict[Name, Any]:
+def _scalars(values: Mapping[Name, object]) -> dict[Name, object]:
     plain = {
         name: value.item()
         if isinstance(value, np.generic | np.ndarray) and not value.ndim

@@ -20,6 +20,7 @@ from foerster_async.simulation.rows import Row
 from foerster_async.simulation.seeding import Seeding
 
 Interpret = Callable[[Rows], Interpreter]
+OnError = Callable[[int, Exception], None] | None
 Part = tuple[slice | Array, Mapping[Name, Array]]
 """Some rows, and their columns."""
 
@@ -61,11 +62,13 @@ class Replay:
     phase: str | None = None
     """What its progress is reported as, if at all."""
 
-    def everything(self, plan: Plan | None, interpret: Interpret) -> dict[Name, Array]:
+    def everything(
+        self, plan: Plan | None, interpret: Interpret, on_error: OnError = None
+    ) -> dict[Name, Array]:
         parts, left = self.batches(plan, interpret)
-        parts += self.rows(np.flatnonzero(left), interpret)
+        parts += self.rows(np.flatnonzero(left), interpret, on_error)
         self._report(len(self.noise))
-        return join(len(self.noise), parts)
+        return join(len(self.noise), parts) if parts else {}
 
     def batch_size(self, plan: Plan) -> int:
         """A scan's steps run in a Python loop, so its batches must not shrink as it gets longer."""
@@ -99,12 +102,7 @@ class Replay:
                 parts.append((rows, {n: drawn[task.sites[n].index] for n in self.names}))
         return parts, left
 
-    def rows(
-        self,
-        indices: Array,
-        interpret: Interpret,
-        on_error: Callable[[int, Exception], None] | None = None,
-    ) -> list[Part]:
+    def rows(self, indices: Array, interpret: Interpret, on_error: OnError = None) -> list[Part]:
         """These rows, from the plain generator.
 
         `on_error(row, error)` may raise the error or forgive it. A forgiven row, like one that its

@@ -17,7 +17,7 @@ from foerster_async.model.driver import drive, start
 from foerster_async.model.effects import Observe, Sample
 from foerster_async.model.handlers import Handler, concrete, draw_shape, resolved
 from foerster_async.model.names import Name, NameIndex, as_name
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Shape
 from foerster_async.parsing.containers import (
     Frame,
     columns_of,
@@ -82,7 +82,7 @@ class Row:
         given = {name: interpreter.select(column) for name, column in interpreter.given.items()}
         assert task.simulator and task.boundary
         if inspect.isasyncgenfunction(task.simulator):
-            handler = _FreeRun(rng, given, task.boundary.simulate_observed, has_loop)
+            handler = _BoundaryHandler(rng, given, task.boundary.simulate_observed, has_loop)
             self.values = handler.values
             returned = await drive(start(task.simulator, ()), handler)
             outputs = handler.values if returned is None else returned
@@ -139,8 +139,8 @@ def require_parameters(task: Task, names: Sequence[Name]) -> None:
 
 
 async def call_boundary(
-    task: Task, args: tuple[Any, ...], given: Mapping[Name, Any], has_loop: bool
-) -> Any:
+    task: Task, args: tuple[object, ...], given: Mapping[Name, object], has_loop: bool
+) -> object:
     """Call a boundary's function. Sites that are set reach it as `parameters`."""
     assert task.simulator is not None
     require_parameters(task, list(given))
@@ -151,7 +151,7 @@ async def call_boundary(
 
 
 def outputs_by_name(
-    task: Task, outputs: Any, given: Mapping[Name, Any], rows: tuple[int, ...]
+    task: Task, outputs: Any, given: Mapping[Name, object], rows: Shape
 ) -> dict[Name, Any]:
     """The schema's values among a boundary's outputs, which have the leading shape `rows`."""
     assert task.boundary is not None
@@ -193,7 +193,7 @@ def outputs_by_name(
     return values
 
 
-def _unstacked(names: NameIndex, stem: Name, value: Any, rows: tuple[int, ...]) -> dict[Name, Any]:
+def _unstacked(names: NameIndex, stem: Name, value: object, rows: Shape) -> dict[Name, Any]:
     """The sites' parts of what was returned for a stem. One of the wrong shape gives none."""
     if not rows and (is_container(type(value)) or holds_containers(value)):
         return {site: without_labels(part) for site, part in by_site(names, stem, value).items()}
@@ -213,11 +213,11 @@ def no_simulator() -> UnsupportedError:
     )
 
 
-class _FreeRun(Handler):
+class _BoundaryHandler(Handler):
     """Runs a boundary's generator, whose sites may differ from row to row."""
 
     def __init__(
-        self, rng: np.random.Generator, given: Mapping[Name, Any], redraw: bool, has_loop: bool
+        self, rng: np.random.Generator, given: Mapping[Name, object], redraw: bool, has_loop: bool
     ) -> None:
         self.values: dict[Name, Any] = {}
         self._rng = rng

@@ -17,12 +17,13 @@ from foerster_async.runtime.extras import require
 _registry_lock = threading.Lock()
 
 
-def pack(value: Any, simulator: Any) -> tuple[bytes, list[Any]]:
+def pack(value: object, simulator: object) -> tuple[bytes, list[object]]:
     """`value` as bytes, and the random generators inside it."""
-    cloudpickle, generators, file = require("cloudpickle", "processes"), [], io.BytesIO()
+    cloudpickle, file = require("cloudpickle", "processes"), io.BytesIO()
+    generators: list[object] = []
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc,name-defined]
-        def reducer_override(self, part: Any) -> Any:
+        def reducer_override(self, part: object) -> object:
             if isinstance(part, GENERATORS):
                 generators.append(part)
             return super().reducer_override(part)
@@ -39,7 +40,7 @@ def pack(value: Any, simulator: Any) -> tuple[bytes, list[Any]]:
     return file.getvalue(), generators
 
 
-def unpack(data: bytes) -> tuple[Any, list[Any]]:
+def unpack(data: bytes) -> tuple[Any, list[object]]:
     try:
         return pickle.loads(data)
     except ImportError as error:
@@ -49,7 +50,7 @@ def unpack(data: bytes) -> tuple[Any, list[Any]]:
 
 
 @contextlib.contextmanager
-def _by_value_unless_importable(simulator: Any) -> Iterator[None]:
+def _by_value_unless_importable(simulator: object) -> Iterator[None]:
     """cloudpickle sends only a name for any loaded module, even one loaded from a path."""
     cloudpickle = require("cloudpickle", "processes")
     name = getattr(getattr(simulator, "func", simulator), "__module__", None) or "__main__"
@@ -75,7 +76,7 @@ def is_importable(name: str) -> bool:
     return spec is not None
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     return require("cloudpickle", "processes").dumps(value)
 
 
@@ -93,7 +94,7 @@ def portable(error: Exception) -> Any:
     return SimulationError(f"The simulator raised an error that cannot be sent back.\n{trace}")
 
 
-def _survives(value: Any) -> bool:
+def _survives(value: object) -> bool:
     try:
         pickle.loads(dumps(value))
     except Exception:
@@ -104,14 +105,16 @@ def _survives(value: Any) -> bool:
 class _Rebuilt:
     """An exception whose constructor does not take its own `args`, as pickle assumes."""
 
-    def __init__(self, *parts: Any) -> None:
+    def __init__(self, *parts: object) -> None:
         self._parts = parts
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return _rebuild, self._parts
 
 
-def _rebuild(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
+def _rebuild(
+    kind: type[Exception], args: tuple[object, ...], state: dict[str, object]
+) -> Exception:
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(state)

@@ -258,7 +258,7 @@ def _indices(pairs: Array) -> Array:
     return np.arange(sizes.sum()) + np.repeat(stops - np.cumsum(sizes), sizes)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, Mapping):
         value = tuple(value.items())
     if isinstance(value, tuple | list):

@@ -1,5 +1,7 @@
 """`fa.predictive` with no second simulator, censored facts, and the export to ArviZ."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -64,6 +66,34 @@ async def test_hidden_noise_is_drawn_again_unless_the_posterior_says_something_o
     assert stats.kstest(found["total"] - 5, "norm").pvalue > 1e-3
     with pytest.raises(fa.UnsupportedError, match="may depend on 'cause'"):
         await fa.predictive(shared)
+
+
+async def fragile():
+    level = yield sample("level", dist.Normal(0, 1))
+    y = yield sample("y", dist.Normal(level, 1))
+    if y < level:
+        raise ArithmeticError
+
+
+def fragile_function(rng, parameters=None):
+    level = parameters["level"] if parameters else rng.normal()
+    error = rng.normal()
+    return {"level": level, "y": level + (error if error > 0 else np.nan)}
+
+
+@pytest.mark.parametrize("kind", ["boundary", "compiled"])
+async def test_a_model_of_the_successful_runs_replicates_only_those(kind):
+    schema, options = {"level": Real(), "y": Real()}, {"targets": ["level"]}
+    task = fa.boundary(fragile_function, id="fragile", schema=schema, **options)
+    if kind == "compiled":
+        task = await fa.compile(fragile, **options)
+    facts = explaining(task, {"y": 0.0}, {"level": np.arange(400)})
+    with pytest.raises((ArithmeticError, fa.SimulationError)):
+        await fa.predictive(facts)
+    quick = {"simulations": 100, "budget": fa.Budget(updates=1), "holdout": fa.Holdout(0)}
+    fitted = await fa.train(task, failures=fa.Failures(drop=True), seed=0, **quick)
+    found = await fa.predictive(dataclasses.replace(facts, model=fitted), seed=0)
+    assert stats.kstest(found["y"] - np.arange(400), "halfnorm").pvalue > 1e-3
 
 
 def events(rng, parameters=None):

@@ -146,6 +146,8 @@ async def test_a_forecast_goes_on_with_the_dates_and_with_the_trials_of_each_ste
     found = await fa.predictive(facts, ahead=3)
     assert list(map(str, found.labels["day"])) == ["2020-01-15", "2020-01-22", "2020-01-29"]
     np.testing.assert_allclose(found["day", "reading", "y"], [[[3, 3], [4, 4], [5, 5]]], atol=0.02)
+    with pytest.raises(ValueError, match="pass ahead="):
+        await fa.predictive(facts, given={**table, "day": table["day"] + 14})
     changed = await world(facts, {"x": fa.do(5, at={"day": dates[1]})})
     np.testing.assert_allclose(changed["day", "reading", "y"], [[[1, 1], [5, 5]]])
 
