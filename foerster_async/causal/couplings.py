@@ -10,9 +10,7 @@ from foerster_async.compiler.plan import Either
 from foerster_async.errors import UnsupportedError
 from foerster_async.model.distributions import (
     Categorical,
-    Dirichlet,
     Distribution,
-    MultivariateNormal,
 )
 from foerster_async.model.names import Name
 from foerster_async.model.plates import Stacked
@@ -48,10 +46,8 @@ def describe(distribution: Distribution) -> str:
         return "that of the distribution which each draw's branch gives it"
     if _is_custom(distribution):
         return f"the push and abduct of {type(distribution).__name__}"
-    if isinstance(distribution, MultivariateNormal):
-        return "Cholesky factor, in the order of the coordinates"
-    if isinstance(distribution, Dirichlet):
-        return "gamma quantiles, divided by their total"
+    if distribution.coupling:
+        return distribution.coupling
     if isinstance(distribution, Categorical) and distribution.values is not None:
         return f"inverse CDF, in the order {list(distribution.values)}"
     return "inverse CDF, in ascending order"
