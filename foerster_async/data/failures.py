@@ -14,8 +14,13 @@ KEPT_EXAMPLES = 1000
 class Failures:
     """What to do about a row that raises, takes over `timeout` seconds or leaves its support.
 
-    By default it is an error. The row is first run again up to `retries` times, on the same noise.
-    With `drop` it is then left out, which makes everything learned conditional on success.
+    By default it is an error.
+
+    Args:
+        retries: How often to run the row again first, on the same noise.
+        timeout: The most seconds that one row may take. By default there is no limit.
+        drop: Leave out a row that still fails. Everything that is learned is then conditional on
+            the simulator succeeding.
     """
 
     retries: int = 0

@@ -30,8 +30,9 @@ def by_element(columns: Mapping[Name, Array], members: Members | None = None) ->
     """One column for each element, under a heading such as `state[3]`."""
     found, count = {}, 0
     for name, column in columns.items():
+        draws_last = np.moveaxis(column, 0, -1)
         for heading, element in element_headings(name, column.shape[1:], members).items():
-            one = column[(..., *element)]
+            one = draws_last[element]
             found[heading], count = one if np.ma.is_masked(one) else np.ma.getdata(one), count + 1
     if len(found) < count:
         require_distinct_headings({name: column.shape[1:] for name, column in columns.items()})

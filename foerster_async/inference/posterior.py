@@ -171,7 +171,11 @@ class Posterior(Displayed):
         return len(next(iter(self.columns.values())))
 
     def observed(self, name: Name) -> Array:
-        """Which elements of a site were observed. One that was given as `fa.between` was not."""
+        """Which elements of a site were observed. One that was given as `fa.between` was not.
+
+        Args:
+            name: A site. The result has the shape of one of its draws.
+        """
         name = self.problem.names.find(name) or name
         if (present := self.observation.present.get(name)) is None:
             if name not in self.columns:

@@ -86,7 +86,7 @@ class Arrangement:
         counts = np.maximum(said, axis.fewest).reshape(outer)
         for (*group, position), rows in named:
             if rows.any():
-                own = counts[:, *group]
+                own = np.moveaxis(counts, 0, -1)[tuple(group)]
                 own[rows] = np.maximum(own[rows], position + 1)
         if len(axes) > 1:
             counts *= np.arange(outer[-1]) < self.counts[axes[-2].name][..., None]

@@ -1,4 +1,4 @@
-"""What the labels of a series or a frame say of the place of each value.
+"""What the index of a pandas series or frame says of the place of each value.
 
 A stem's sites have labels, and are matched by them. An array's elements have only an order, which
 the labels must not contradict. Series that share an axis, of rows or of trials, are aligned.
@@ -60,7 +60,7 @@ def by_site(names: NameIndex, name: Name, value: Any) -> dict[Name, Any]:
 
 
 def by_heading(names: NameIndex, stem: Name, frame: Frame) -> list[tuple[Name, Series]]:
-    """The same for a frame with a row for each value of the stem, and a column for each site."""
+    """As `by_label`, for a frame with a row for each value of the stem and a column a site."""
     headings, children = [column.name for column in frame.columns], names.children(stem)
     if len(headings) != len(children) or not counts_up(headings):
         children = matched(names, stem, headings)
@@ -92,6 +92,7 @@ def is_default(index: Index) -> bool:
 
 
 def counts_up(labels: Any) -> bool:
+    """Whether these are 0, 1, 2 and so on."""
     array = np.asarray(labels, None if hasattr(labels, "dtype") else object)
     return array.ndim == 1 and bool((array == np.arange(len(array))).all())
 

@@ -231,6 +231,19 @@ def test_shared_sites_and_vectors():
             assert contents(STUDY, read(STUDY, given)) == TRUTH | {"sigma": 0.5, X: x}
 
 
+def test_a_shared_vector_and_a_series_for_each_subject():
+    day = ("subject", "day")
+    task = task_of(
+        {"w": support.Real(2), (*day, "y"): support.Real()},
+        {"subject": (range(1, 5), False), day: (range(1, 5), True)},
+    )
+    frame = pd.DataFrame({"subject": list("babb"), "day": [9, 4, 2, 5], "y": [3, 7, 1, 2]})
+    for shared in {"w[0]": 5, "w[1]": 6}, {"w": [[5, 6]] * 4}:
+        table = read(task, frame.assign(**shared))
+        assert contents(task, table) == {"w": [5, 6], (*day, "y"): [[7], [1, 2, 3]]}
+        assert labels(task, table, day) == [[4], [2, 5, 9]]
+
+
 def test_labels_that_went_through_a_file_name_the_same_groups():
     frame = FRAME.assign(subject=[10, 2, 10, 1, 10, 1])
     mixed = frame.assign(subject=[10.0, "2", "10", 1, 10, np.int8(1)])
