@@ -93,7 +93,7 @@ class Bank(Displayed):
             column.flags.writeable = False
 
     @classmethod
-    def from_columns(cls, task: Task, columns: Any) -> "Bank":
+    def from_columns(cls, task: Task, columns: object) -> "Bank":
         """Simulations that were made elsewhere.
 
         Args:

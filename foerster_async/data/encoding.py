@@ -25,13 +25,13 @@ class Memo:
         self._features: OrderedDict[tuple[Any, str | bytes], Array] = OrderedDict()
         self._bytes = 0
 
-    def get(self, encoder: Any, text: str | bytes) -> Array | None:
+    def get(self, encoder: object, text: str | bytes) -> Array | None:
         features = self._features.pop((encoder, text), None)
         if features is not None:
             self._features[encoder, text] = features
         return features
 
-    def put(self, encoder: Any, text: str | bytes, features: Array) -> None:
+    def put(self, encoder: object, text: str | bytes, features: Array) -> None:
         self._features[encoder, text] = features
         self._bytes += len(text) + features.nbytes + _ENTRY_BYTES
         while self._bytes > REMEMBERED_BYTES:

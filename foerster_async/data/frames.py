@@ -59,7 +59,7 @@ def stacked_frames(frames: Mapping[Any, Any], level: str) -> Any:
     return whole.set_index([keys.repeat(lengths), draws])
 
 
-def json_ready(value: Any) -> Any:
+def json_ready(value: object) -> Any:
     """Plain data. NaN and masked entries become None, and names become headings."""
     if isinstance(value, np.ndarray | np.generic):
         plain = value.dtype.kind in "biuU" or (value.dtype.kind == "f" and np.isfinite(value).all())

@@ -25,7 +25,7 @@ class Between:
         return f"between({self.low}, {self.high})"
 
 
-def between(low: Any, high: Any) -> Any:
+def between(low: object, high: object) -> Any:
     """An observed value known only to lie in an interval: censored, rounded or under a limit.
 
     Two numbers give one such value. Arrays or columns give one for each element, ready to be a
@@ -58,7 +58,7 @@ def between(low: Any, high: Any) -> Any:
     return values[()]
 
 
-def _end(which: str, given: Any, unlimited: float) -> Array:
+def _end(which: str, given: object, unlimited: float) -> Array:
     array = np.asarray(given.tolist() if np.ma.isMaskedArray(given) else given, object)
     items = [unlimited if is_gap(item) else item for item in array.flat]
     if not any(isinstance(item, str | bytes | complex | np.datetime64) for item in items):

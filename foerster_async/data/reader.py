@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from foerster_async.runtime.jobs import Job
 
 def read_observations(
     problem: Problem,
-    given: Any,
+    given: object,
     nan: str,
     job: Job | None,
     many: bool,

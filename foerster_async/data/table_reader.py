@@ -83,16 +83,16 @@ class TableReader:
         self._headings = Headings(self._sites, where, ignored, aliases)
         self._flattener = Flattener(self._sites, self._headings, self._orders)
 
-    def one(self, observation: Any) -> Table:
+    def one(self, observation: object) -> Table:
         """A mapping, a row of a DataFrame or a long table, as a table of one row."""
         self._single = True
         return self._read(self._flattener.one(observation))
 
-    def many(self, table: Any) -> Table:
+    def many(self, table: object) -> Table:
         """A list of data sets, a mapping of columns or a DataFrame."""
         return self._read(self._flattener.many(table))
 
-    def has_rows(self, given: Any) -> bool:
+    def has_rows(self, given: object) -> bool:
         """Whether something that may be one set of values or many is many."""
         return self._flattener.has_rows(given)
 
@@ -208,7 +208,7 @@ class TableReader:
                 seen[at] |= present
         return whole, seen
 
-    def _rows_of(self, place: Place, column: Any) -> Read:
+    def _rows_of(self, place: Place, column: object) -> Read:
         values, present, nans = self._cells(place, column, self._rows)
         if nans is not None:
             raise self._has_nan(place[0], self._row(nans))
@@ -226,7 +226,7 @@ class TableReader:
             raise disagreement(name, arranged.where(source.axes, clash[0]), *clash[1:])
         return values.reshape(shape + values.shape[1:]), present.reshape(shape + values.shape[1:])
 
-    def _cells(self, place: Place, column: Any, count: int) -> tuple[Array, Array, int | None]:
+    def _cells(self, place: Place, column: object, count: int) -> tuple[Array, Array, int | None]:
         """`count` cells as an array, where it is present, and the first cell with a stray NaN."""
         name, problem = place[0], self._problem
         support = problem.schema[problem.names.members(name, "")[0]].support
@@ -244,7 +244,9 @@ class TableReader:
             return np.zeros((count, *shape)), np.zeros((count, *shape), bool), None
         raise self._wrong_shape(place, shape, values.shape[1:])
 
-    def _lists(self, name: Name, column: Any, support: Sequence) -> tuple[Array, Array, int | None]:
+    def _lists(
+        self, name: Name, column: object, support: Sequence
+    ) -> tuple[Array, Array, int | None]:
         """As `_cells`, for a site whose values are lists of any length."""
         given = cells(column)
         values = np.full((len(given), *support.event_shape), np.nan)
@@ -256,13 +258,13 @@ class TableReader:
                 values[row], present[row] = padded_list(name, cell, support, self._orders), True
         return values, present, None
 
-    def _converted(self, name: Name, column: Any, support: Support, shape: Shape) -> Read:
+    def _converted(self, name: Name, column: object, support: Support, shape: Shape) -> Read:
         """A column as an array of any shape, and where it has gaps."""
         if isinstance(support, Embedding) and support.encoder and shape:
             column = self._encoded(name, column, support)
         return as_array(name, column, support, self._orders, self._for_gaps(name), self._end)
 
-    def _encoded(self, name: Name, column: Any, support: Embedding) -> list[Any]:
+    def _encoded(self, name: Name, column: object, support: Embedding) -> list[Any]:
         """Raw values go through the encoder. Vectors of the right size are features already."""
         given = cells(column)
         todo = [

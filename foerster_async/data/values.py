@@ -26,7 +26,7 @@ WRITE_NONE = "Write None for each missing value."
 
 def as_array(
     name: Name,
-    given: Any,
+    given: object,
     support: Support,
     orders: Orders | None = None,
     repair: str = WRITE_NONE,
@@ -55,7 +55,7 @@ class _Converter:
         self._labelled = not all(isinstance(label, int | float) for label in labels)
         self._tuples = [label for label in labels if isinstance(label, tuple)]
 
-    def convert(self, given: Any, depth: int) -> tuple[Array, Array]:
+    def convert(self, given: object, depth: int) -> tuple[Array, Array]:
         if is_container(type(given)):
             given = self._orders.values(self._name, opened(given))
         if isinstance(given, list | tuple) and not self._is_label(given):
@@ -74,7 +74,7 @@ class _Converter:
             items[place] = None
         return self._nested(items, array.shape, depth) if array.ndim else self._scalars(items, ())
 
-    def _is_label(self, item: Any) -> bool:
+    def _is_label(self, item: object) -> bool:
         return bool(self._tuples) and isinstance(item, tuple) and item in self._tuples
 
     def _nested(self, items: Any, shape: tuple[int, ...], depth: int) -> tuple[Array, Array]:
@@ -157,7 +157,7 @@ class _Converter:
         return f"{self._name!r}: expected {self._support.describe()}"
 
 
-def _repair_for(item: Any) -> str:
+def _repair_for(item: object) -> str:
     if isinstance(item, str):
         return repair_for_text(item)
     if isinstance(item, Between):
@@ -169,7 +169,7 @@ def _repair_for(item: Any) -> str:
     return " Give numbers, in lists or arrays."
 
 
-def padded_list(name: Name, given: Any, support: Sequence, orders: Orders) -> Array:
+def padded_list(name: Name, given: object, support: Sequence, orders: Orders) -> Array:
     """One list, padded with NaN. An array of the full length may be padded already."""
     given = opened(given)
     items = given.values if isinstance(given, Series) else given  # a list's order is its own
@@ -195,7 +195,7 @@ def as_labels(values: Array, support: Finite) -> Array:
     return np.fromiter(items, object, len(items)).reshape(values.shape)
 
 
-def _spelling(item: Any) -> str:
+def _spelling(item: object) -> str:
     return str(int(item) if isinstance(item, float) and item.is_integer() else item).strip()
 
 

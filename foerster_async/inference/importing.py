@@ -1,6 +1,5 @@
 """Reads a table of draws that were made elsewhere."""
 
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from foerster_async.runtime.jobs import Job
 
 
 def read_draws(
-    fitted: Fitted | Task, draws: Any, observed: Any, nan: str, job: Job
+    fitted: Fitted | Task, draws: object, observed: object, nan: str, job: Job
 ) -> tuple[Table, dict[Name, Array]]:
     """The observation, and a column for every variable and derived value."""
     if not isinstance(fitted, Task):

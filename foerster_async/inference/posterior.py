@@ -98,7 +98,7 @@ class Posterior(Displayed):
 
     @classmethod
     async def from_columns(
-        cls, fitted: Fitted | Task, draws: Any, observed: Any, *, nan: str = "error"
+        cls, fitted: Fitted | Task, draws: object, observed: object, *, nan: str = "error"
     ) -> "Posterior":
         """Draws made elsewhere or kept as a table, for `worlds`, `predictive` and the plots.
 

@@ -6,12 +6,13 @@ from typing import Any, overload
 
 from foerster_async.data.frames import stacked_frames
 from foerster_async.inference.posterior import Posterior
+from foerster_async.parsing.containers import Index
 
 
 class Posteriors(Sequence[Posterior]):
     """One posterior for each observation, in order."""
 
-    def __init__(self, count: int, make: Callable[[int], Posterior], index: Any) -> None:
+    def __init__(self, count: int, make: Callable[[int], Posterior], index: Index) -> None:
         self._index = index
         self._rows = range(count)
         self._make = make

@@ -50,13 +50,13 @@ is_container: Callable[[type], bool] = functools.lru_cache(256)(_is_container)
 """Whether values of this type may hold labels or nulls that `np.asarray` would lose."""
 
 
-def is_gap(value: Any) -> bool:
+def is_gap(value: object) -> bool:
     """Whether this marks a missing value. NaN does not, since it may be a failed computation."""
     pandas = sys.modules.get("pandas")
     return value is None or value is np.ma.masked or (pandas is not None and value is pandas.NA)
 
 
-def is_nan(value: Any) -> bool:
+def is_nan(value: object) -> bool:
     return isinstance(value, float | np.floating) and value != value
 
 
@@ -71,7 +71,7 @@ def length_of(value: Any) -> int | None:
     return len(value) if listed or getattr(value, "ndim", 0) > 0 else None
 
 
-def count_axes(value: Any) -> int:
+def count_axes(value: object) -> int:
     """How deep lists, arrays, series and frames lie in a value, judged by its first items."""
     axes = 0
     while axes < MOST_AXES:
@@ -87,17 +87,17 @@ def count_axes(value: Any) -> int:
     return axes
 
 
-def index_level(index: Index, level: Any) -> Series:
+def index_level(index: Index, level: object) -> Series:
     """One level of an index, as a column beside the others."""
     return Series(opened(index.get_level_values(level).to_series()).values, index)
 
 
-def is_listed(value: Any) -> bool:
+def is_listed(value: object) -> bool:
     """Whether this holds a known number of items, and is no text."""
     return isinstance(value, Sized) and np.iterable(value) and not isinstance(value, str | bytes)
 
 
-def holds_containers(value: Any, depth: int = MOST_AXES) -> bool:
+def holds_containers(value: object, depth: int = MOST_AXES) -> bool:
     """Whether any item of a list is a container, looking `depth` lists deep."""
     if not isinstance(value, list | tuple) and getattr(value, "dtype", None) != np.dtype(object):
         return False
@@ -160,7 +160,7 @@ def _values(series: Any) -> Any:
     return np.ma.masked_array(values, gaps)
 
 
-def columns_of(table: Any) -> Any:
+def columns_of(table: object) -> Any:
     """A frame as a dict of columns, and a series as a dict by label. Anything else is as it was."""
     found = opened(table)
     if isinstance(found, Series) and found.index is not None:
@@ -170,7 +170,7 @@ def columns_of(table: Any) -> Any:
     return table
 
 
-def without_labels(value: Any) -> Any:
+def without_labels(value: object) -> Any:
     """A series or a frame in the order that it has, with NaN or None for each null."""
     found = opened(value)
     if isinstance(found, Frame):

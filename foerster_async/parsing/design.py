@@ -51,7 +51,7 @@ class Examples:
 class Design:
     """What was passed as `design=`: one observation in any form, or a list of several."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: object) -> None:
         self._given = opened(given)
         self._found: dict[tuple[Name, tuple[Name, ...]], Examples] = {}
 
@@ -80,7 +80,7 @@ class Design:
         )
 
 
-def _last_table(data_set: Any) -> Any:
+def _last_table(data_set: object) -> Any:
     values = map(opened, data_set.values()) if isinstance(data_set, Mapping) else ()
     return [{}, *(value for value in values if isinstance(value, Frame))][-1]
 
@@ -101,7 +101,7 @@ def _are_data_sets(items: Any, name: Name, axes: Axes) -> bool:
     return None not in lengths and (len(lengths) > 1 or lists > 1 or lists == len(first))
 
 
-def _instead_of(given: Any) -> str:
+def _instead_of(given: object) -> str:
     if not isinstance(given, Frame | Mapping):
         return ""
     return f". It has {[heading for heading, _ in given.items()][:12]}"
@@ -140,7 +140,7 @@ def _examples(name: Name, axes: Axes, columns: Columns) -> Examples:
     return Examples(values, counts, exists)
 
 
-def _single_if_repeated(cell: Any) -> Any:
+def _single_if_repeated(cell: object) -> Any:
     """A column of a table that never changes is a single value. Any other is a vector."""
     if not isinstance(cell, Series):
         return cell

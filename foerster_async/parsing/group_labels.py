@@ -45,7 +45,7 @@ def ranked(labels: Any) -> tuple[Array, Array]:
     return objects(order), places[firsts]
 
 
-def tidy(item: Any) -> Any:
+def tidy(item: object) -> Any:
     """A label as a plain Python value, or None if it is missing."""
     if isinstance(item, np.datetime64 | np.timedelta64):
         item = item.astype(f"{item.dtype.kind}8[us]")
@@ -59,7 +59,7 @@ def tidy(item: Any) -> Any:
     return int(item) if isinstance(item, float) and item.is_integer() else item
 
 
-def _sort_key(item: Any) -> tuple[int, Any, str]:
+def _sort_key(item: object) -> tuple[int, Any, str]:
     text = str(item)
     if isinstance(item, numbers.Real):
         return 0, item, text

@@ -41,7 +41,7 @@ class Headings:
         self._ignored = ignored
         self._found: dict[Any, Place | None] = dict((aliases or {}).items())
 
-    def find(self, key: Any) -> Place | None:
+    def find(self, key: object) -> Place | None:
         """A site in a plate may go by the end of its name, unless another ends in the same way."""
         if key not in self._found:
             name = as_key(key)
@@ -53,7 +53,10 @@ class Headings:
         return self._found[key]
 
     def resolve(
-        self, key: Any, optional: bool = False, otherwise: str = "If it is not data, leave it out."
+        self,
+        key: object,
+        optional: bool = False,
+        otherwise: str = "If it is not data, leave it out.",
     ) -> Place | None:
         """As `find`, but an unknown key is an error, unless it is to be skipped or `optional`."""
         if (place := self.find(key)) is not None or self._sites.partial:

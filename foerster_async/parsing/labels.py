@@ -21,7 +21,7 @@ _IN_ORDER = "To read the values in the order that they have, give .to_numpy()."
 _NUMBERED = re.compile(r"(.*[\[,] ?|)(-?\d+(?:\.\d+)?)\]?")
 
 
-def by_label(names: NameIndex, stem: Name, value: Any) -> list[tuple[Name, Any]]:
+def by_label(names: NameIndex, stem: Name, value: object) -> list[tuple[Name, Any]]:
     """The sites or shorter stems under `stem`, each with its part of a container or a list."""
     value = opened(value)
     if isinstance(value, Frame):
@@ -46,7 +46,7 @@ def by_label(names: NameIndex, stem: Name, value: Any) -> list[tuple[Name, Any]]
     return list(zip(children, cells(values), strict=True))
 
 
-def by_site(names: NameIndex, name: Name, value: Any) -> dict[Name, Any]:
+def by_site(names: NameIndex, name: Name, value: object) -> dict[Name, Any]:
     """The sites that `name` stands for, each with its part of `value`."""
     if not names.is_stem(name):
         return {name: value}
@@ -91,7 +91,7 @@ def is_default(index: Index) -> bool:
     return index is None or (index.name is None and counts_up(index))
 
 
-def counts_up(labels: Any) -> bool:
+def counts_up(labels: object) -> bool:
     """Whether these are 0, 1, 2 and so on."""
     array = np.asarray(labels, None if hasattr(labels, "dtype") else object)
     return array.ndim == 1 and bool((array == np.arange(len(array))).all())
@@ -115,7 +115,7 @@ class Orders:
     def __init__(self) -> None:
         self._seen: dict[frozenset[Any], tuple[Name, list[Any]]] = {}
 
-    def values(self, name: Name, value: Any) -> Any:
+    def values(self, name: Name, value: object) -> Any:
         """What is left of `value` without its outermost labels."""
         if isinstance(value, Row):
             return self._sorted(name, list(value), list(value.values()))
@@ -140,7 +140,7 @@ class Orders:
             return Series(stack(columns, 1), frame.index)
         return Series(list(map(list, zip(*map(cells, columns), strict=True))), frame.index)
 
-    def _sorted(self, name: Name, labels: list[Any], values: Any) -> Any:
+    def _sorted(self, name: Name, labels: list[Any], values: object) -> Any:
         texts = [label(each) if isinstance(each, tuple) else str(each) for each in labels]
         numbered = [match for text in texts if (match := _NUMBERED.fullmatch(text))]
         if len(numbered) == len(texts) and len({match[1] for match in numbered}) == 1:

@@ -136,12 +136,12 @@ class Grouper:
             raise not_a_site(self._sites, plate)
         return table
 
-    def _plate_named(self, heading: Any) -> Name | None:
+    def _plate_named(self, heading: object) -> Name | None:
         named = (p for p in self._sites.plates if heading in (p, label(p), parts(p)[-1]))
         return next(named, None)
 
     def _labels_in_index(
-        self, place: Place, value: Any, depth: int, labelled: Collection[Name]
+        self, place: Place, value: object, depth: int, labelled: Collection[Name]
     ) -> dict[Name, Any]:
         """The labels in the index of a series, beside a table that labels some plates."""
         index: Index = value.index if isinstance(value, Series) else None
@@ -195,7 +195,7 @@ class _Rows:
         self._count = len(next(iter(ranks.values()))[1])
         self._groups: dict[Axes, tuple[tuple[Level, ...], Array]] = {}
 
-    def grouped(self, place: Place, column: Any, axes: Axes) -> Ragged:
+    def grouped(self, place: Place, column: object, axes: Axes) -> Ragged:
         """A column of a site that lies in the plates `axes`."""
         labelled = next((n for n, a in enumerate(axes) if a.name not in self._ranks), len(axes))
         inside = min(self._plates_in_cells(place, column, axes[:labelled]), len(axes) - labelled)
@@ -285,7 +285,7 @@ def _without_blank_rows(
     )
 
 
-def _only_label(plate: Name, column: Any) -> Any:
+def _only_label(plate: Name, column: object) -> Any:
     """The label of the member whose own table this column is from."""
     distinct, _ = ranked(_bare(column))
     if len(distinct) > 1:
@@ -302,11 +302,11 @@ def _aligned(columns: Values, axis: str) -> tuple[Values, Index]:
     return dict(zip(columns, values.values(), strict=True)), index
 
 
-def _bare(value: Any) -> Any:
+def _bare(value: object) -> Any:
     return value.values if isinstance(value, Series) else value
 
 
-def _index_names(column: Any) -> set[Any]:
+def _index_names(column: object) -> set[Any]:
     index = column.index if isinstance(column, Series) else None
     return set() if index is None else set(index.names) - {None}
 

@@ -64,12 +64,12 @@ class Flattener:
         self._places: dict[tuple[Any, ...], list[Place]] = {}
         self._alike: dict[Name, bool] = {}
 
-    def one(self, observation: Any) -> Columns:
+    def one(self, observation: object) -> Columns:
         """One data set."""
         row = self._data_set(observation, "must map names to values, such as {'x': 1.0}")
         return Columns({place: [cell] for place, cell in row.items()}, 1)
 
-    def many(self, table: Any) -> Columns:
+    def many(self, table: object) -> Columns:
         """A list of data sets, or columns with a row for each."""
         table = opened(table)
         if isinstance(table, Series) and holds_containers(table.values, 1):
@@ -91,7 +91,7 @@ class Flattener:
         found = dict(zip(found, columns.values(), strict=True))
         return Columns(self._grouper.row_by_row(found, 0), count, index)
 
-    def has_rows(self, given: Any, prefix: tuple[Any, ...] = ()) -> bool:
+    def has_rows(self, given: object, prefix: tuple[Any, ...] = ()) -> bool:
         """Whether any value in a mapping has one axis more than its site."""
         for key, value in self._items(opened(given)) or ():
             path, value = (*prefix, *parts(as_key(key))), opened(value)
@@ -108,7 +108,7 @@ class Flattener:
         wanted = "must be a list of mappings, a mapping of columns or a DataFrame"
         return pivoted((self._data_set(row, wanted) for row in rows), len(rows))
 
-    def _data_set(self, row: Any, wanted: str) -> Values:
+    def _data_set(self, row: object, wanted: str) -> Values:
         if type(row) is dict and _PLAIN.issuperset(map(type, row.values())):
             places = self._places.get(keys := tuple(row)) or self._plain_sites(keys)
             if len(places) == len(row):  # the usual row, which needs no taking apart
@@ -218,7 +218,7 @@ class Flattener:
             found[labels[0], None] = labels[1]
         return self._grouper.grouped(found, depth, True)
 
-    def _member(self, path: tuple[Any, ...], member: Any, depth: int) -> Values:
+    def _member(self, path: tuple[Any, ...], member: object, depth: int) -> Values:
         if (items := self._items(member, path)) is not None:
             return self._record(items, depth, isinstance(member, Frame))
         if isinstance(member, list | tuple) and holds_containers(member):
@@ -231,13 +231,13 @@ class Flattener:
             f"{self._headings.where} is a list of records, and has a {type(member).__name__} in it."
         )
 
-    def _is_plain(self, key: Any, column: list[Any]) -> bool:
+    def _is_plain(self, key: object, column: list[Any]) -> bool:
         """Whether a column of records holds no records or tables itself."""
         kinds, place = set(map(type, column)), self._headings.find(key)
         of_stem = place is not None and self._names.is_stem(place[0])
         return not any(is_container(k) or (of_stem and issubclass(k, _LISTS)) for k in kinds)
 
-    def _value(self, key: Any, value: Any, depth: int) -> Entries:
+    def _value(self, key: object, value: Any, depth: int) -> Entries:
         """The places and cells in one value."""
         if is_container(type(value)) and not self._is_raw(key):
             value = opened(value)
@@ -283,7 +283,7 @@ class Flattener:
         records = all(is_container(type(v)) or _has_mappings(v) for _, v in items)
         return bool(items) and records and not any(self._headings.find(key) for key, _ in items)
 
-    def _plate(self, plate: Name, value: Any, depth: int) -> Entries:
+    def _plate(self, plate: Name, value: object, depth: int) -> Entries:
         """What is given for a plate: a table, a record for each member, or a column of labels."""
         values = value.values if isinstance(value, Series) else value
         if isinstance(value, Frame) or getattr(getattr(value, "dtype", None), "names", None):
@@ -301,12 +301,12 @@ class Flattener:
         else:
             raise not_a_site(self._sites, plate)
 
-    def _for_each_site(self, stem: Name, value: Any) -> Entries:
+    def _for_each_site(self, stem: Name, value: object) -> Entries:
         for site in self._names.members(stem, ""):
             if self._sites.partial or self._sites.support_of(site):
                 yield (site, None), value
 
-    def _column(self, key: Any, column: Any, depth: int) -> Entries:
+    def _column(self, key: object, column: object, depth: int) -> Entries:
         """The columns in a value whose first axis is one of data sets, or of a plate's members."""
         column = opened(column)
         if isinstance(column, Mapping):
@@ -359,18 +359,18 @@ class Flattener:
             )
         return self._alike[stem]
 
-    def _is_raw(self, key: Any) -> bool:
+    def _is_raw(self, key: object) -> bool:
         """An encoder takes its value as it is, be that a mapping or a frame."""
         place = self._headings.find(key)
         support = self._sites.support_of(place[0]) if place else None
         return isinstance(support, Embedding) and support.encoder is not None
 
 
-def _under(path: tuple[Any, ...], key: Any) -> Any:
+def _under(path: tuple[Any, ...], key: object) -> Any:
     return (*path, *parts(as_key(key))) if path else key
 
 
-def _nested(key: Any, mapping: Mapping[Any, Any]) -> Items:
+def _nested(key: object, mapping: Mapping[Any, Any]) -> Items:
     """`{"left": {"x": 1}}` stands for the scoped name `("left", "x")`."""
     path = parts(as_key(key))
     if len(path) > MOST_AXES:
@@ -388,10 +388,10 @@ def _once(entries: Iterable[tuple[Place, Any]]) -> Values:
     return found
 
 
-def _has_mappings(rows: Any) -> bool:
+def _has_mappings(rows: object) -> bool:
     return isinstance(rows, list | tuple) and any(isinstance(row, Mapping) for row in rows)
 
 
-def _are_labels(column: Any) -> bool:
+def _are_labels(column: object) -> bool:
     filled = (cell for cell in cells(column) if not (is_gap(cell) or is_nan(cell)))
     return isinstance(next(filled, None), str | int | float | np.generic)

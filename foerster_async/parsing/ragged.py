@@ -57,7 +57,7 @@ class Ragged:
     """For each cell, its member's place in the last level."""
 
     @classmethod
-    def of(cls, value: Any, depth: int) -> "Ragged":
+    def of(cls, value: object, depth: int) -> "Ragged":
         """From lists, arrays and series that lie `depth` deep."""
         if isinstance(value, Ragged):
             if len(value.levels) != depth:
@@ -119,7 +119,7 @@ class Ragged:
         return Ragged(self.cells, (*levels, below, *others), self.members)
 
 
-def _listed(value: Any) -> Array | list[Any]:
+def _listed(value: object) -> Array | list[Any]:
     value = opened(value)
     if isinstance(value, Frame):  # a row for each group, and a column for each of its members
         return list(zip(*(cells(column.values) for column in value.columns), strict=True))

@@ -28,7 +28,7 @@ def band(
     name: Name,
     *,
     x: Any = None,
-    observed: Any = None,
+    observed: object = None,
     groups: Sequence[Any] | None = None,
     levels: Sequence[float] = LEVELS,
     figure: "Figure | None" = None,
@@ -81,7 +81,7 @@ def _curves(draws: object, name: Name, x: Any, observed: Any, groups: Any) -> li
     return [_single_curve(draws, name, x, observed)]
 
 
-def _single_curve(draws: object, name: Name, x: Any, observed: Any) -> Curve:
+def _single_curve(draws: object, name: Name, x: object, observed: object) -> Curve:
     found = columns.chosen(columns.elements(draws), [name])
     _require_numbers(name, list(found.values()) if len(found) > 1 else [])
     series = np.stack([columns.numbers(column) for column in found.values()], 1)

@@ -99,7 +99,7 @@ def angles(draws: object) -> list[str]:
     return [label(n) for n, v in schema.items() if isinstance(v.support, supports.Circular)]
 
 
-def _shared_out(names: NameIndex, name: Name, value: Any, single: bool) -> dict[Name, Any]:
+def _shared_out(names: NameIndex, name: Name, value: object, single: bool) -> dict[Name, Any]:
     if not names.is_stem(name):
         return {name: value}
     if single:
@@ -113,7 +113,7 @@ def _shared_out(names: NameIndex, name: Name, value: Any, single: bool) -> dict[
     return dict(zip(members, array.reshape(len(array), -1).T, strict=True))
 
 
-def in_order(found: Mapping[str, Array], name: Name, value: Any) -> list[Any]:
+def in_order(found: Mapping[str, Array], name: Name, value: object) -> list[Any]:
     """One value for each element of a series, from a list or by the labels of a pandas series."""
     sites = [from_heading(heading) for heading in found]
     names, stem = NameIndex(sites), from_heading(label(name))
@@ -146,7 +146,7 @@ def chosen(found: Mapping[str, Array], names: Names) -> dict[str, Array]:
     return picked
 
 
-def unknowns(draws: Any) -> dict[str, Array]:
+def unknowns(draws: object) -> dict[str, Array]:
     """What is shown when nothing is named: a posterior's targets, or all that varies."""
     found = elements(draws)
     if isinstance(draws, Posterior) and (targets := draws.targets or draws.problem.targets):

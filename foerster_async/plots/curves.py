@@ -59,7 +59,7 @@ class Curves:
     def single(self) -> bool:
         return len(self._shape) == 1
 
-    def each(self, x: Any, observed: Any, groups: Sequence[Any] | None) -> Iterator[Curve]:
+    def each(self, x: object, observed: object, groups: Sequence[Any] | None) -> Iterator[Curve]:
         """The curves of the outermost members with the labels `groups`, or of all."""
         xs, points = self._positions(x), self._observed(observed)
         others = None
@@ -101,7 +101,7 @@ class Curves:
             )
         return {known.index(str(each)) for each in listed}
 
-    def _positions(self, x: Any) -> Array:
+    def _positions(self, x: object) -> Array:
         if x is None and self._axis < len(self._plates):
             return _widened(self._members.label_array(self._plates[self._axis]), self._shape)
         if x is None:
@@ -119,7 +119,7 @@ class Curves:
             raise InvalidValueError(f"{site!r} varies between draws, so it cannot be x.")
         return self._of_site(np.ma.getdata(column)[0], site, "x")
 
-    def _observed(self, observed: Any) -> Array:
+    def _observed(self, observed: object) -> Array:
         if observed is not None and not is_name(observed) and not has_members(observed):
             return numbers(self._of_array(observed, "observed"))
         site = site_named(self._members, observed) if is_name(observed) else self._name
@@ -139,7 +139,7 @@ class Curves:
             f"{site!r} has no value for each point of {self._name!r}, so it cannot be {what}."
         )
 
-    def _of_array(self, given: Any, what: str) -> Array:
+    def _of_array(self, given: object, what: str) -> Array:
         """One value for each point, the same in all groups, or an array of the site's shape."""
         length = self._shape[self._axis]
         values = np.asanyarray(without_labels(given))
