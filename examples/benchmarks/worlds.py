@@ -1,6 +1,7 @@
-"""Counterfactuals: the time for ten worlds of the 64-variable chain, and the Gaussian's mean."""
+"""Counterfactuals: the time for ten worlds of a chain and for long series, and a Gaussian mean."""
 
 import argparse
+import functools
 import time
 
 import anyio
@@ -49,6 +50,27 @@ async def speed():
     print(f"  predicting 8 more steps: {ahead:.3f} s")
 
 
+async def day(level, keep):
+    level = yield sample("level", dist.Normal(keep * level, 1))
+    yield fa.result(level)
+
+
+async def series():
+    keep = yield sample("keep", dist.Uniform(0, 1))
+    yield fa.scan("day", day, 0.0, keep, count=range(1, 2001))
+
+
+async def long_series():
+    task = await fa.compile(series, targets=["keep"], causal=True)
+    for days in 200, 2000:
+        levels = (await fa.simulate(task.resized({"day": days}), 1, seed=0))["day", "level"][0]
+        posterior = await fa.infer(task, {"day": {"level": levels}}, seed=0)
+        later = {"raised": {"level": fa.shift(1.0, at={"day": slice(days // 2, None)})}}
+        world = await seconds(functools.partial(fa.worlds, task, posterior, later), 3)
+        forecast = await seconds(functools.partial(fa.predictive, posterior, ahead=30), 3)
+        print(f"1,000 draws of {days:,} days: a world {world:.3f} s, a forecast {forecast:.3f} s")
+
+
 async def accuracy(updates):
     task = await fa.compile(counterfactual.simulator, targets=["z"], causal=True)
     for backend in fa.backends.GSDM(), fa.backends.Flow():
@@ -63,6 +85,7 @@ async def accuracy(updates):
 
 async def main(updates):
     await speed()
+    await long_series()
     await accuracy(updates)
 
 

@@ -30,7 +30,7 @@ _finalizing = threading.Event()
 
 
 def exiting() -> bool:
-    """Whether the main thread has ended. `is_alive` denies it while pools wait for their work."""
+    """Whether the main thread has ended. Its `is_alive` stays True while pools are joined."""
     return getattr(threading, "_SHUTTING_DOWN", False)
 
 
@@ -49,7 +49,7 @@ class Caller:
         """Whether the job was stopped without being cancelled."""
         self._thread = threading.current_thread()
         self._late = exiting()
-        """Exit handlers may make calls too, and wait for them."""
+        """Whether the call came from an exit handler, which will wait for it."""
         # Trio's loop cannot stop before its tasks have.
         self._closed: Callable[[], bool] = getattr(loop, "is_closed", lambda: False)
         self._running: Callable[[], bool] = getattr(loop, "is_running", lambda: True)
@@ -112,7 +112,7 @@ def _drop_when_gone(callers: set[Caller]) -> None:
 
 
 def _drop_all() -> None:
-    """Only daemon threads are left."""
+    """Stop every job and join its thread. By now only daemon threads can be awaiting them."""
     threads = [thread for thread in threading.enumerate() if isinstance(thread, JobThread)]
     while threads := [thread for thread in threads if thread.is_alive()]:
         for caller in _waiting.copy():

@@ -120,7 +120,7 @@ class Job:
         always: bool = False,
         holdout_loss: float | None = None,
     ) -> None:
-        """Check for cancellation, and tell `on_progress`: `always`, or unless it just heard."""
+        """Check for cancellation, and report progress: ten times a second, unless `always`."""
         self.check()
         self._last = Progress(phase, done, total, self.seconds, loss, holdout_loss=holdout_loss)
         if always or self._last.seconds - self._reported >= REPORT_INTERVAL:
@@ -135,7 +135,7 @@ class Job:
         return self._interrupter.region()
 
     def _wait(self, event: threading.Event, seconds: float = math.inf) -> bool:
-        """Whether the wait is over before `seconds`. A loop that is gone would never end it."""
+        """Wait for the event, or for the job to be stopped. False if `seconds` pass first."""
         deadline = time.monotonic() + seconds
         while not (event.wait(min(deadline - time.monotonic(), REPORT_INTERVAL)) or self.stopping):
             if time.monotonic() >= deadline:

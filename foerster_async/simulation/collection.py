@@ -124,7 +124,7 @@ class Collection:
         return np.flatnonzero(self._state == KEPT) + self.indices.start
 
     def _with_unfinished(self, dropped: Dropped) -> Dropped:
-        """Rows that later ones overtook are the slow ones, so their absence biases the bank too."""
+        """Count as dropped the rows that later ones overtook: leaving out slow rows is a bias."""
         if self.done == len(self.indices):
             return dropped
         gaps = [span for span in self.missing() if span.stop < self.indices.stop]

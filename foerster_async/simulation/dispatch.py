@@ -155,8 +155,8 @@ class _Dispatch:
         sent = future.result()
         reply = pickle.loads(sent) if isinstance(sent, bytes) else sent
         self._workers.release(future, reply.stuck)
-        if reply.wants:
-            new = set(reply.wants) - self._values.keys()
+        if reply.needed_globals:
+            new = set(reply.needed_globals) - self._values.keys()
             self._values |= module_values.packed(new, self._spec.task.simulator)
             self._retries.append((chunk.rows, False))
             return []
@@ -189,7 +189,7 @@ class _Dispatch:
         if not self._workers.died(error):
             if not isinstance(error, FoersterError):
                 error.add_note(f"From the executor, while it ran {_rows(chunk)}.")
-            return [Piece(error=self._payload.refusal or error)]
+            return [Piece(error=self._payload.pickling_error or error)]
         rows, failures = chunk.rows, self._spec.failures
         if rows == self._spec.first_call(rows):
             self._crashes[rows.start] += 1

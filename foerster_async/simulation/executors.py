@@ -39,7 +39,7 @@ class Workers:
     """The user's executor, which is never shut down."""
 
     queued = 2
-    """Chunks for each worker, so that it never waits for its next."""
+    """How many chunks each worker is given at once, so that it never waits for the next."""
     killable = False
 
     def __init__(self, executor: Executor, payload: Payload) -> None:
@@ -57,10 +57,10 @@ class Workers:
         return False
 
     def release(self, future: ReplyFuture, broken: bool) -> None:
-        """Its chunk has ended. A `broken` worker is dead, or has a thread that is stuck."""
+        """Called when a chunk has ended. A `broken` worker is dead, or has a stuck thread."""
 
     def withdraw(self, future: ReplyFuture) -> None:
-        """Keep its chunk from starting."""
+        """Cancel a chunk if it has not started."""
         future.cancel()
 
     def interrupt(self) -> None:

@@ -145,7 +145,7 @@ def _awaits_setup(namespace: dict[str, object], name: str) -> bool:
 
 
 def _imported_afresh(name: str) -> bool:
-    """The functions of any other module are sent with their globals."""
+    """Whether a worker imports this module itself. Others are pickled with their globals."""
     return name != "__main__" and name in sys.modules and shipping.is_importable(name)
 
 
@@ -168,7 +168,7 @@ def _at(place: Place) -> Any:
 
 
 def _parts(value: object) -> list[tuple[str | int, object]]:
-    """What a dictionary or an object shows. The private parts of a client differ by process."""
+    """A dictionary's items, or the attributes of an object of the user's own class."""
     if isinstance(value, dict):
         return [(key, part) for key, part in value.items() if type(key) in (str, int)]
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
@@ -177,7 +177,8 @@ def _parts(value: object) -> list[tuple[str | int, object]]:
 
 
 def _digest(value: object) -> str | None:
-    """None for what cannot be sent. Generators and scratch files rightly differ by process."""
+    """A hash of a value, or None if it cannot be pickled. Generators and temporary paths, which
+    rightly differ by process, are left out."""
     digest = hashlib.sha256()
     temporary = re.escape(os.path.join(tempfile.gettempdir(), ""))
     scratch = re.compile(rf"^{temporary}[^/\\]+|(?<=\D){os.getpid()}(?!\d)")

@@ -1,4 +1,4 @@
-"""Finished rows on their way to a bank: checked against the schema, and sorted by the policy."""
+"""Finished rows on their way to a bank: checked against the schema, and then kept or dropped."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -131,7 +131,7 @@ class RowSpec:
         return span[: BOUNDARY_BATCH - span.start % BOUNDARY_BATCH if self.batched else 1]
 
     def is_fatal(self, error: Exception) -> bool:
-        """A broken rule of the library is never dropped: it is no accident of one row."""
+        """Whether an error ends the call. Misuse of the library does, even with `drop=True`."""
         return not self.failures.drop or isinstance(error, SimulatorError | UnsupportedError)
 
     def valid(self, row: Row | Batch) -> bool:
@@ -172,7 +172,7 @@ class RowSpec:
                     "failures=fa.Failures(drop=True)."
                 )
                 failed.append((int(indices[place]), error, _values_at(columns, place)))
-            # Were part of a failed batch stored, a rerun would quietly draw the rest afresh.
+            # Store none of a batch that failed: a rerun of only its missing rows would draw others.
             if not (invalid and self.batched and not self.failures.drop):
                 good = np.delete(np.arange(len(indices)), list(invalid)) if invalid else slice(None)
                 piece = Piece(indices[good], {name: c[good] for name, c in columns.items()})

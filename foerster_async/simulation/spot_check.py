@@ -1,4 +1,4 @@
-"""Holds a batched program to the plain generator while it makes rows."""
+"""Checks a few rows of each batch against the plain generator."""
 
 import time
 import weakref
@@ -20,12 +20,12 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.rows import Row
 from foerster_async.simulation.seeding import Seeding
 
-SHARE = 0.02
-"""Of the program's time, what checks may take."""
+TIME_FRACTION = 0.02
+"""The fraction of the program's running time that checks may add."""
 QUICK_ROW_SECONDS = 0.02
-"""If a plain run takes less, each call has one, whatever its share."""
-COMPANIONS = 8
-"""Rows that are run beside one that differs, to tell rounding from a fault."""
+"""If a plain run is quicker than this, every call checks at least one row."""
+EXTRA_ROWS = 8
+"""How many more rows are run when one differs, to tell rounding from a fault."""
 
 _by_job: weakref.WeakKeyDictionary[Job, dict[Task, "SpotCheck"]] = weakref.WeakKeyDictionary()
 
@@ -54,7 +54,7 @@ class SpotCheck:
         self._task = task
         self._program = program = task.program
         self._origin = origin = task.program.origin
-        self._owes_a_row = origin.row_seconds < QUICK_ROW_SECONDS
+        self._must_check_one = origin.row_seconds < QUICK_ROW_SECONDS
         self._checked = np.zeros(len(program.branches) + 1, np.int64)
         """How many rows were run from each branch, and from anywhere."""
         program.require_runnable()
@@ -67,8 +67,8 @@ class SpotCheck:
     def check(self, block: Block, seconds: float, job: Job) -> None:
         """Run a few of its rows, from the branches least checked. The block took `seconds`."""
         origin, left = self._origin, block.sure.copy()
-        origin.spare_seconds += SHARE * seconds
-        while (self._owes_a_row or origin.spare_seconds > origin.row_seconds) and left.any():
+        origin.spare_seconds += TIME_FRACTION * seconds
+        while (self._must_check_one or origin.spare_seconds > origin.row_seconds) and left.any():
             began = time.thread_time()
             sides = [block.interpreter.watched[b.taken].any(1) for b in self._program.branches]
             taken = np.array([*sides, left]) & left
@@ -76,9 +76,11 @@ class SpotCheck:
             left[row] = False
             self._checked += taken[:, row]
             if not self._agrees(block, row, job):
-                self._judge(block, [row, *np.flatnonzero(left)[:COMPANIONS].tolist()], job)
-            origin.spare_seconds -= 0 if self._owes_a_row else time.thread_time() - began
-            self._owes_a_row = False
+                self._refuse_unless_rounding(
+                    block, [row, *np.flatnonzero(left)[:EXTRA_ROWS].tolist()], job
+                )
+            origin.spare_seconds -= 0 if self._must_check_one else time.thread_time() - began
+            self._must_check_one = False
 
     def _agrees(self, block: Block, place: int, job: Job) -> bool:
         row = Row(self._task, Seeding(0), place, block.noise[place])
@@ -99,7 +101,7 @@ class SpotCheck:
                 return False
         return True
 
-    def _judge(self, block: Block, places: list[int], job: Job) -> None:
+    def _refuse_unless_rounding(self, block: Block, places: list[int], job: Job) -> None:
         """Refuse the first of these rows, unless rounding explains it as it would in `compile`."""
         origin, sites = self._origin, self._task.sites
         given = {sites[name].index: column for name, column in block.interpreter.given.items()}
@@ -112,7 +114,7 @@ class SpotCheck:
                 require_same_sites(origin.probe, probes[-1])
         comparison = Verifier(self._program, origin.sites, given)
         site = comparison.first_mismatch(probes)
-        # Where rounding can tip a row, one proves nothing: both halves of the rest must differ too.
+        # Rounding alone can change one row of such a program, so two more groups must differ.
         if site and (origin.magnifies_rounding or self._program.expressions.rounds_coarsely):
             halves = probes[1::2], probes[2::2]
             site = site if all(map(comparison.first_mismatch, halves)) else None

@@ -1,4 +1,4 @@
-"""A store of format 1 says little about its simulator, but its own rows can be made again."""
+"""Checks a store of format 1, which hardly identifies its simulator, by rerunning some rows."""
 
 import contextlib
 

@@ -27,8 +27,10 @@ from foerster_async.simulation.pieces import Piece, RowSpec
 from foerster_async.simulation.producer import RowProducer
 from foerster_async.simulation.user_generators import Generators, require_same, reseed
 
-CHUNK_SECONDS, LAST_START = 0.2, 0.3
-"""A chunk is sized to take the first, and starts no row after the second."""
+CHUNK_SECONDS = 0.2
+"""How long a chunk is meant to take."""
+LAST_START = 0.3
+"""After this many seconds, a worker hands back the rows that it has not started."""
 WATCH_SECONDS = 0.05
 AUDITS = 20
 HANG_SECONDS = 5.0
@@ -57,7 +59,7 @@ class Reply:
     stuck: bool
     moved_generators: tuple[str, list[bytes]] = ("", [])
     """Which copy of the simulator this is, and the prior states of the generators that it moved."""
-    wants: Sequence[Place] = ()
+    needed_globals: Sequence[Place] = ()
     """The globals that it needs before it can run any row."""
 
 
@@ -79,7 +81,7 @@ class _Environment:
 
 
 class Payload:
-    """A spec for workers. Threads share it, and it is pickled only if an executor does that."""
+    """What workers need to make rows. Threads share one, and each other process gets a copy."""
 
     def __init__(self, spec: RowSpec, backend: str, settings: UserSettings, reseed: bool) -> None:
         self.key = secrets.token_hex(8)
@@ -90,16 +92,16 @@ class Payload:
         self.reseed = reseed
         """Whether a copy must move the user's generators off the streams that they start on."""
         self.context = contextvars.copy_context()
-        self.wants: Sequence[Place] = ()
+        self.needed_globals: Sequence[Place] = ()
         self.shipped: list[object] = []
         self.interrupter = Interrupter()
         self.running: dict[RowProducer, bool] = {}
         """Each producer in a thread of this process, and whether it has ended."""
         self.generators: Generators | None = None
-        """Set in a copy only."""
+        """The user's generators in a worker's process. None in the collector's own payload."""
         self.packed_states: list[bytes] = []
-        self.refusal: Exception | None = None
-        """Why it could not be pickled. Executors wrap or swallow that."""
+        self.pickling_error: Exception | None = None
+        """The error from pickling it, kept here because executors wrap or swallow it."""
         self._packed: tuple[str, bytes] | None = None
 
     def packed(self) -> tuple[str, bytes]:
@@ -122,7 +124,7 @@ class Payload:
                 )
                 data, shipped = shipping.pack(sent, task.simulator)
             except Exception as error:
-                self.refusal = error
+                self.pickling_error = error
                 raise
             self.packed_states = Generators(task, shipped).states()
             self._packed = self.key, data
@@ -133,7 +135,7 @@ class Payload:
 
 
 def _for_workers(spec: RowSpec) -> RowSpec:
-    """Without what only the collector needs. Encoders run there, and may hold whole models."""
+    """Leave out what only the collector needs, such as encoders, which may hold whole models."""
     task, schema = spec.task, dict(spec.task.schema)
     for name, variable in schema.items():
         if isinstance(variable.support, Embedding):
@@ -150,23 +152,26 @@ _is_own_worker = threading.Event()
 
 
 def _copy_of(key: str, data: bytes, values: Mapping[Place, bytes]) -> Payload:
-    """Unpickled once a process, so that what the simulator caches or compiles is kept."""
+    """This process's payload. It is unpickled once, so that the simulator keeps its caches."""
     with _copies_lock:
         if key not in _copies:
             (*arguments, environment), shipped = shipping.unpack(data)
             payload = Payload(*arguments)
             payload.context.run(environment.enter)
             if environment.process != (_PROCESS, os.getpid()):  # Dask's workers may be threads
-                payload.wants = environment.modules.differing()
+                payload.needed_globals = environment.modules.differing()
             payload.shipped, payload.generators = shipped, Generators(payload.spec.task, shipped)
             _copies[key] = payload
         _copies.move_to_end(key)
         if len(_copies) > KEPT_PAYLOADS:
             _copies.popitem(last=False)
         payload = _copies[key]
-        if payload.wants and values.keys() >= set(payload.wants):
-            payload.shipped += adopt({place: values[place] for place in payload.wants})
-            payload.wants, payload.generators = (), Generators(payload.spec.task, payload.shipped)
+        if payload.needed_globals and values.keys() >= set(payload.needed_globals):
+            payload.shipped += adopt({place: values[place] for place in payload.needed_globals})
+            payload.needed_globals, payload.generators = (
+                (),
+                Generators(payload.spec.task, payload.shipped),
+            )
         return payload
 
 
@@ -178,7 +183,7 @@ def forget(key: str) -> None:
 
 
 def start_own_worker(parent: int) -> None:
-    """Start one of the library's own processes, which must never outlive its collector."""
+    """Set up a process of `executor="processes"`, which must never outlive the collector."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -201,8 +206,8 @@ def run_chunk(sent: Payload | tuple[str, bytes], chunk: Chunk) -> Reply | bytes:
     if sent[0] in _forgotten:
         return Reply([], chunk.rows, 0.0, False, False)
     payload = _copy_of(*sent, chunk.values)
-    if payload.wants:
-        return Reply([], chunk.rows, 0.0, False, False, wants=payload.wants)
+    if payload.needed_globals:
+        return Reply([], chunk.rows, 0.0, False, False, needed_globals=payload.needed_globals)
     assert payload.generators is not None
     if payload.reseed:
         reseed(payload.spec.task, secrets.token_bytes(16))
@@ -238,7 +243,7 @@ def _run_rows(payload: Payload, chunk: Chunk) -> Reply:
     producer.last_start = began + LAST_START
     guarded = _is_own_worker.is_set() and spec.failures.timeout is not None
     if guarded:
-        # Native code that holds the interpreter lock, or blocks the loop, has no other cure.
+        # Only exiting can stop native code that holds the interpreter lock or blocks the loop.
         limit = (spec.failures.retries + 1) * (spec.failures.timeout or 0) + HANG_SECONDS
         faulthandler.dump_traceback_later(limit, exit=True)
     if shared:

@@ -90,6 +90,13 @@ async def test_readings_are_set_group_by_group(mode):
     assert_close(averaged[Y], np.array([[2], [2], [7 / 3]]))
 
 
+async def test_a_task_with_no_design_takes_that_of_the_observation():
+    task = await fa.compile(study, targets=["mu", LEVEL], causal=True)
+    posterior = await fa.infer(task, TABLE, draws=100, seed=0)
+    worlds = await fa.worlds(task, posterior, {"none": {"dose": fa.do(0)}})
+    assert_close(worlds["none"][Y], posterior[Y] - posterior[DOSE][..., None] * posterior[TIME])
+
+
 async def test_worlds_and_noise_carry_the_labels():
     facts = await facts_of(study)
     abduction = await fa.abduct(facts.model, facts)
