@@ -107,13 +107,15 @@ async def test_columns_keep_their_kinds_and_relations():
         "flag": rng.random(200) < 0.3,
         "age": rng.integers(18, 90, 200),
         "levels": rng.choice([0.5, 1, 2], 200),
+        "later": a + rng.exponential(0.3, 200),
         "often zero": np.maximum(rng.normal(size=200), 0),
     }
     task = await regression_on(np.column_stack(list(columns.values())))
     x = dict(zip(columns, (await fa.simulate(task, 50, seed=0))["row", "x"].T, strict=True))
     assert (x["constant"] == 0.3).all()
     np.testing.assert_allclose(x["sum"], x["a"] + x["b"], atol=1e-9)
-    assert not np.isin(x["a"], a).any()
+    assert np.isin(x["a"], a).mean() < 0.2
+    assert (x["later"] > x["a"]).all()
     assert x["positive"].min() > 0
     assert 0 < x["share"].min() < x["share"].max() < 1
     assert set(x["flag"].ravel()) == {0, 1}

@@ -13,6 +13,8 @@ JITTER, STRETCH, SHIFT = 0.2, 0.15, 0.2
 """Of each member; and of each group. All are in standard deviations along a principal axis."""
 MOST_LEVELS, FEWEST_REPEATS = 12, 3
 """A column with so few values, each so often on average, holds levels, which are only copied."""
+MOST_COMPARED = 64
+"""Of more columns than this, no inequalities are looked for."""
 
 
 class Variation:
@@ -45,6 +47,7 @@ class Variation:
         self._range = numbers.min(0), numbers.max(0)
         self._low, self._high = _natural_bounds(*self._range, limits)
         self._free = (numbers != 0) & (numbers != self._low) & (numbers != self._high)
+        self._below, self._above, self._strictly = _inequalities(numbers, self._moves)
         means = np.add.reduceat(numbers, self._firsts) / counts[:, None]
         deviations = np.where(self._range[0] < self._range[1], numbers - means[group], 0)
         self._scores, self._axes = _principal_axes(deviations * self._moves)
@@ -118,6 +121,10 @@ class Variation:
         moved = values + step
         if self._whole.any():  # it may be an index, so it stays in its range
             moved = np.where(self._whole, np.round(moved).clip(*self._range), moved)
+        if len(self._below):
+            below, above = moved[..., self._below], moved[..., self._above]
+            crossed = (below > above) | (self._strictly & (below == above))
+            moved = np.where(crossed.any(-1, keepdims=True), values, moved)
         return moved
 
 
@@ -139,6 +146,21 @@ def _natural_bounds(least: Array, most: Array, limits: Array) -> tuple[Array, Ar
     low = np.where(least >= 0, 0, np.where(unit, -1, -np.inf))
     high = np.where(most <= 0, 0, np.where(unit, 1, np.inf))
     return np.maximum(low, limits[0]), np.minimum(high, limits[1])
+
+
+def _inequalities(numbers: Array, moves: Array) -> tuple[Array, Array, Array]:
+    """Pairs of columns where the first never exceeds the second, though a move could make it.
+
+    A simulator may rely on that, as with a start and an end. The third array marks strict ones.
+    """
+    reach = numbers.std(0) * moves
+    found = []
+    for column in range(len(moves)) if len(moves) <= MOST_COMPARED else ():
+        least = (numbers - numbers[:, [column]]).min(0)
+        near = (least >= 0) & (least < 2 * (reach + reach[column]))
+        found += [(column, i, least[i] > 0) for i in np.flatnonzero(near) if i != column]
+    below, above, strictly = np.array(found, int).reshape(-1, 3).T
+    return below, above, strictly.astype(bool)
 
 
 def _principal_axes(deviations: Array) -> tuple[Array, Array]:
