@@ -1,5 +1,6 @@
 """Nested repeats and scans, against a run that takes one member after another."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -17,7 +18,7 @@ from foerster_async.compiler.stored import Unstorable, restored, stored
 from foerster_async.compiler.verify import Verifier
 from foerster_async.runtime import jobs, records
 from foerster_async.simulation.seeding import Seeding
-from tests.compiler.plain import assert_batched_like_plain
+from tests.compiler.plain import assert_batched_like_plain, define
 
 
 async def one_by_one(generator, task, noise, values, scope=(), at=()):
@@ -74,7 +75,7 @@ def assert_stored_alike(task):
         noise = np.random.default_rng(0).standard_normal((4, one.noise_width))
         expected, found = run_program(one, noise), run_program(two, noise)
         for index, column in expected.items():
-            assert column.tolist() == found[index].tolist()
+            np.testing.assert_array_equal(column, found[index])
 
 
 async def pupil(level, sigma):
@@ -228,6 +229,61 @@ async def test_every_way_of_running_gives_the_same_rows(model):
         await assert_batched_like_plain(each, rows=4)
         await assert_rows_are_sequential(each, rows=3)
     assert_stored_alike(task)
+
+
+def generated(seed):
+    """A simulator of randomly nested repeats and scans, with branches and steps that may raise."""
+    rng, numbers, functions = np.random.default_rng(seed), itertools.count(), []
+    forms = ["{} + {} / 2", "math.sin({}) * {}", "max({}, {})", "np.tanh([{}, {}]).sum()", "{1}"]
+    risky = ["{0} if {1} > 0.3 else -{1}", "math.sqrt({} + 4.0) - {}"]
+
+    def value(known):
+        pool = risky if rng.random() < 0.15 else forms
+        return rng.choice(pool).format(*rng.choice(known, 2))
+
+    def function(parameters, depth, is_step=False):
+        name, known, lines = f"f{next(numbers)}", [*parameters, "0.7"], []
+        known += ["s[0]", "s[1]"] * 2 * is_step
+        for line in range(rng.integers(2, 5)):
+            site, kind = (
+                f"v{next(numbers)}",
+                int(rng.integers(4 if line and depth < 3 else 1 + bool(line))),
+            )
+            if kind < 2:
+                made = "deterministic({!r}, {})" if kind else "sample({!r}, dist.Normal({}, 1))"
+                lines.append(f"{site} = yield " + made.format(site, value(known)))
+                known.append(site)
+            else:
+                inner = function(["p", "q"], depth + 1, kind == 3)
+                start = f"({value(known)}, 0), " * (kind == 3)
+                effect, count = ("repeat", "scan")[kind - 2], rng.integers(1, 5)
+                arguments = f"{start}{value(known)}, {value(known)}, count={count}"
+                lines.append(f"yield {effect}({site!r}, {inner}, {arguments})")
+        lines += [f"yield result(({value(known)}, {value(known)}))"] * is_step
+        header = f"async def {name}({', '.join(['s'] * is_step + parameters)}):"
+        functions.append("\n    ".join([header, *lines]))
+        return name
+
+    name = function([], 0)
+    return define("from foerster_async import repeat, scan\n" + "\n".join(functions), name)
+
+
+@pytest.mark.parametrize("seed", range(7))
+async def test_generated_nestings_make_the_generators_rows(seed):
+    task = await fa.compile(generated(seed))
+    assert task.compilation.vectorized or "64 paths" in str(task.compilation)
+    bank = await fa.simulate(task, 6, seed=3, failures=fa.Failures(drop=True))
+    kept = 0
+    for noise in Seeding(3).noise(task.noise_width, 0, 6):
+        values = {}
+        with contextlib.suppress(ValueError):
+            await one_by_one(task.simulator(), task, noise, values)
+            kept += 1
+            for name, members in values.items():
+                np.testing.assert_allclose(bank[name][kept - 1].ravel(), members, 1e-7, 1e-7)
+    assert kept == len(bank)
+    if task.compilation.vectorized:
+        assert_stored_alike(task)
 
 
 async def test_plates_describe_the_nesting():
