@@ -92,7 +92,7 @@ class Transform:
 
     def mask(self, present: Array) -> Array:
         """Which slots are observed, given which elements are."""
-        whole = present.all(tuple(range(-self.support.event_axes, 0)))
+        whole = np.asarray(present.all(tuple(range(-self.support.event_axes, 0))))
         return np.broadcast_to(whole[(..., *[None] * len(self._slots))], whole.shape + self._slots)
 
     def slots_of(self, elements: Array) -> Array:

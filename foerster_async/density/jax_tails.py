@@ -15,6 +15,7 @@ from jax.scipy import special
 from jax.typing import ArrayLike
 
 Tails = tuple[Array, Array]
+State = tuple[Array, ...]
 _MOST_TERMS = 20_000
 """A continued fraction needs about as many as the square root of the largest shape."""
 _STEP = 1e-4
@@ -67,7 +68,7 @@ def _log_fraction(numerators: Callable[[Array], tuple[Array, Array]], like: Arra
     def nonzero(x: Array) -> Array:
         return jnp.where(x == 0, 1e-300, x)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: State) -> State:
         m, value, forward, backward, _ = state
         change = jnp.zeros_like(value)
         for numerator in numerators(m):
@@ -80,7 +81,7 @@ def _log_fraction(numerators: Callable[[Array], tuple[Array, Array]], like: Arra
         return m + 1, value, forward, backward, (change > 1e-14).any()
 
     ones = jnp.ones_like(like)
-    start = jnp.zeros(()), ones, ones, jnp.zeros_like(like), jnp.array(True)
+    start: State = jnp.zeros(()), ones, ones, jnp.zeros_like(like), jnp.array(True)
     return jnp.log(jax.lax.while_loop(lambda s: s[4] & (s[0] < _MOST_TERMS), step, start)[1])
 
 
@@ -123,14 +124,15 @@ def _beta_tails(a: Array, b: Array, log_odds: Array) -> Tails:
 
 
 def _beta_binomial_tails(count: Array, n: Array, a: Array, b: Array) -> Tails:
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: State) -> State:
         k, mass, lower, upper = state
         lower = jnp.where(k <= count, jnp.logaddexp(lower, mass), lower)
         upper = jnp.where((k > count) & (k <= n), jnp.logaddexp(upper, mass), upper)
         return k + 1, mass + jnp.log((n - k) * (k + a) / ((k + 1) * (n - k - 1 + b))), lower, upper
 
     nothing, last = jnp.full_like(count, -jnp.inf), jnp.where(jnp.isfinite(n), n, 0).max()
-    start = jnp.zeros(()), special.betaln(a, n + b) - special.betaln(a, b), nothing, nothing
+    at_zero = special.betaln(a, n + b) - special.betaln(a, b)
+    start: State = jnp.zeros(()), at_zero, nothing, nothing
     _, _, lower, upper = jax.lax.while_loop(lambda state: state[0] <= last, step, start)
     return lower, upper
 

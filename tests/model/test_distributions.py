@@ -332,6 +332,23 @@ def test_parameters_broadcast_against_leading_axes_of_the_noise(case):
         dist.Categorical([1, 1], ["a", "a"]),
         dist.Categorical([1, 1], [["a"], ["b"]]),
         dist.Dirichlet([1]),
+        dist.Geometric(0),
+        dist.DiscreteUniform(0.5, 3),
+        dist.DiscreteUniform(3, 2),
+        dist.Categorical(logits=[-np.inf, -np.inf]),
+        dist.Multinomial(3, [1.0]),
+        dist.Wishart(1.9, COV),
+        dist.Wishart(4, [1, 1]),
+        dist.Mixture([1, 1, 1], dist.Normal([0, 1], 1)),
+        dist.Mixture([1], [dist.Normal(), dist.Normal()]),
+        dist.Mixture([1, 1], [dist.Normal(), dist.Poisson(1)]),
+        dist.Mixture([1, 1], [dist.Normal(), dist.Dirichlet([1, 1])]),
+        dist.ZeroInflated(dist.Dirichlet([1, 1]), 0.5),
+        dist.Truncated(dist.Gamma(2, rate=1), high=0),
+        dist.Truncated(dist.Poisson(2), 0.2, 0.8),
+        dist.Truncated(dist.BetaBinomial(1e15, 1, 1), 1),
+        dist.Ordered(dist.Normal([0, 1], 1), 3),
+        dist.Ordered(dist.Normal(np.arange(11), 1)),
         dist.MultivariateNormal([0, 0], [[1, 0.5], [0.4, 1]]),
         dist.MultivariateNormal([0, 0], [[1, 2], [2, 1]]),
         dist.MultivariateNormal([0, 0], np.eye(3)),
@@ -365,6 +382,16 @@ def test_invalid_parameters(ours):
         (dist.Categorical([1, 0]), 1),
         (dist.Categorical([1, 1], "ab"), "c"),
         (dist.Dirichlet([1, 2]), [0.5, 0.6]),
+        (dist.VonMises(0, 1), 3.2),
+        (dist.LKJ(2), [[2, 0], [0, 1]]),
+        (dist.Wishart(3, np.eye(2)), [[1, 2], [2, 1]]),
+        (dist.Multinomial(3, [1, 1]), [1, 1]),
+        (dist.Multinomial(3, [1, 0]), [2, 1]),
+        (dist.BetaBinomial(3, 1, 1), 4),
+        (dist.Ordered(dist.Normal(), 2), [1, 0]),
+        (dist.Truncated(dist.Poisson(2), 1), 0),
+        (dist.ZeroInflated(dist.LogNormal(), 0), 0),
+        (dist.Mixture([1, 1], dist.Uniform([0, 2], [1, 3])), 1.5),
         (as_distribution(stats.geom(0.5)), 0),
     ],
     ids=label,
@@ -443,3 +470,34 @@ def test_dirichlet_is_scipys():
     assert ours.support((4, 3)).shape == (4, 3)
     corners = VECTORS[2].push(noise_for(ours, 5000))
     np.testing.assert_allclose(corners.mean(0), [0.25, 0.5, 0.25], atol=0.025)
+
+
+def test_matrices_have_the_laws_of_their_references():
+    def assert_same_law(ours, theirs):
+        for row, column in zip(*np.tril_indices(ours.shape[-1]), strict=True):
+            pair = ours[:, row, column], theirs[:, row, column]
+            assert stats.ks_2samp(*pair, method="asymp").pvalue > 1e-3
+
+    for ours, family in (dist.Wishart, stats.wishart), (dist.InverseWishart, stats.invwishart):
+        draws = ours(4.5, COV).push(noise_for(ours(4.5, COV), 3000))
+        assert_same_law(draws, family(4.5, COV).rvs(3000, random_state=1))
+    # The correlations of a standard Wishart matrix are LKJ, with df = 2 * concentration + size - 1.
+    theirs = stats.wishart(2 * 1.5 + 3, np.eye(4)).rvs(3000, random_state=1)
+    sd = np.sqrt(np.diagonal(theirs, 0, 1, 2))
+    theirs, ours = theirs / (sd[:, None] * sd[..., None]), dist.LKJ(4, 1.5)
+    draws = ours.push(noise_for(ours, 3000))
+    assert_same_law(draws.round(9), theirs.round(9))
+    assert stats.ks_2samp(np.linalg.det(draws), np.linalg.det(theirs)).pvalue > 1e-3
+
+
+def test_a_correlation_that_rounds_to_one_leaves_its_matrix_usable():
+    ours = dist.LKJ(3, 1e-3)
+    assert dist.MultivariateNormal(np.zeros(3), ours.push(noise_for(ours, 500))).valid().all()
+
+
+@over([VECTORS[7], VECTORS[11], dist.Ordered(dist.Binomial(3, 0.4), 3)])
+def test_vectors_of_counts_occur_as_often_as_their_masses_say(case):
+    values, counts = np.unique(case.push(noise_for(case, 20_000)), return_counts=True, axis=0)
+    expected = 20_000 * np.exp(case.log_prob(values))
+    assert expected.sum() == pytest.approx(20_000, 0.01)
+    assert (np.abs(counts - expected) < 5 * np.sqrt(expected) + 2).all()

@@ -67,17 +67,17 @@ class Uniform(_Between, low=FINITE, high=FINITE):
         self.low = low
         self.high = high
 
-    def _push(self, xp: Namespace, noise: Numeric, low: Numeric, high: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, low: Array, high: Array) -> Array:
         inset = (high - low) * xp.ndtr(-abs(noise))
         return xp.where(noise > 0, high - inset, low + inset)
 
-    def _score(self, value: Numeric, low: Numeric, high: Numeric) -> Numeric:
+    def _score(self, value: Array, low: Array, high: Array) -> Array:
         return score_of_tails((value - low) / (high - low), (high - value) / (high - low))
 
-    def _log_prob(self, xp: Namespace, value: Numeric, low: Numeric, high: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, low: Array, high: Array) -> Array:
         return -xp.log(high - low)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, low: Numeric, high: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, low: Array, high: Array) -> Tails:
         return xp.log((value - low) / (high - low)), xp.log((high - value) / (high - low))
 
 
@@ -110,20 +110,18 @@ class TruncatedNormal(_Between, mean=FINITE, sd=POSITIVE):
         self.high = math.inf if high is None else high
 
     def _push(
-        self, xp: Namespace, noise: Numeric, mean: Numeric, sd: Numeric, low: Numeric, high: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, noise: Array, mean: Array, sd: Array, low: Array, high: Array
+    ) -> Array:
         value = mean + sd * truncate(xp, noise, (low - mean) / sd, (high - mean) / sd)
         margin = 1e-6 * sd
         inside = (value - low > margin) & (high - value > margin)
         return xp.unless(inside, value, _from_bound, value, noise, mean, sd, low, high)
 
-    def _score(
-        self, value: Numeric, mean: Numeric, sd: Numeric, low: Numeric, high: Numeric
-    ) -> Numeric:
+    def _score(self, value: Array, mean: Array, sd: Array, low: Array, high: Array) -> Array:
         return score_of_log_tails(*self._log_tails(arrays, value, mean, sd, low, high))
 
     def _log_tails(
-        self, xp: Namespace, value: Numeric, mean: Numeric, sd: Numeric, low: Numeric, high: Numeric
+        self, xp: Namespace, value: Array, mean: Array, sd: Array, low: Array, high: Array
     ) -> Tails:
         total = log_normal_mass(xp, low, high, mean, sd)
         lower, upper = (
@@ -132,8 +130,8 @@ class TruncatedNormal(_Between, mean=FINITE, sd=POSITIVE):
         return lower - total, upper - total
 
     def _log_prob(
-        self, xp: Namespace, value: Numeric, mean: Numeric, sd: Numeric, low: Numeric, high: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, value: Array, mean: Array, sd: Array, low: Array, high: Array
+    ) -> Array:
         constant = xp.log(sd) + LOG_ROOT_2PI + log_normal_mass(xp, low, high, mean, sd)
         return -0.5 * ((value - mean) / sd) ** 2 - constant
 
@@ -167,16 +165,16 @@ class Beta(Continuous, a=POSITIVE, b=POSITIVE):
         self.a = a
         self.b = b
 
-    def _push(self, xp: Namespace, noise: Numeric, a: Numeric, b: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, a: Array, b: Array) -> Array:
         x = xp.either(noise > 0, xp.betainccinv, xp.betaincinv, a, b, xp.ndtr(-abs(noise)))
         return xp.unless((x > 1e-100) & (abs(noise) < 7), x, self._far, xp, noise, a, b)
 
-    def _far(self, xp: Namespace, noise: Numeric, a: Numeric, b: Numeric) -> Numeric:
+    def _far(self, xp: Namespace, noise: Array, a: Array, b: Array) -> Array:
         log_x = (xp.log_ndtr(noise) + xp.log(a) + xp.betaln(a, b)) / a
         near_zero = log_x + xp.log1p(b) < LOG_NEGLIGIBLE
         return xp.unless(near_zero, xp.exp(log_x), invert, self._score, 1.0, noise, a, b)
 
-    def _score(self, value: Numeric, a: Numeric, b: Numeric) -> Numeric:
+    def _score(self, value: Array, a: Array, b: Array) -> Array:
         log_cdf = a * np.log(value) - np.log(a) - arrays.betaln(a, b)
         near_zero = np.log(value) + np.log1p(b) < LOG_NEGLIGIBLE
         return arrays.unless(
@@ -184,7 +182,7 @@ class Beta(Continuous, a=POSITIVE, b=POSITIVE):
         )
 
     def _noise(self, value: Array, rng: np.random.Generator, *parameters: Array) -> Array:
-        def within_step(value: Numeric, a: Numeric, b: Numeric) -> Numeric:
+        def within_step(value: Array, a: Array, b: Array) -> Array:
             # Floats are so sparse near one that each stands for a range of noise.
             low = beta_score(a, b, value, 1 - value + _HALF_STEP)
             high = beta_score(a, b, value, np.maximum(1 - value - _HALF_STEP, 0))
@@ -193,13 +191,13 @@ class Beta(Continuous, a=POSITIVE, b=POSITIVE):
         score = self._score(value, *parameters)
         return arrays.unless(value < 1 - 1e-10, score, within_step, value, *parameters)
 
-    def _log_prob(self, xp: Namespace, value: Numeric, a: Numeric, b: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, a: Array, b: Array) -> Array:
         return self._log_prob_of_logs(xp, xp.log(value), xp.log1p(-value), a, b)
 
     def _log_prob_of_logs(
-        self, xp: Namespace, above: Numeric, below: Numeric, a: Numeric, b: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, above: Array, below: Array, a: Array, b: Array
+    ) -> Array:
         return log_power(xp, above, a - 1) + log_power(xp, below, b - 1) - xp.betaln(a, b)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, a: Numeric, b: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, a: Array, b: Array) -> Tails:
         return beta_tails(xp, a, b, xp.log(value) - xp.log1p(-value))

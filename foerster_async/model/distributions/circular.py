@@ -102,12 +102,10 @@ class VonMises(Continuous, mean=FINITE, concentration=Range(UNDER_ZERO, math.inf
         log_tail = _log_tail(arrays, np.abs(offset), concentration)
         return np.copysign(arrays.ndtri_exp(log_tail), offset)
 
-    def _log_prob(
-        self, xp: Namespace, value: Numeric, mean: Numeric, concentration: Numeric
-    ) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, mean: Array, concentration: Array) -> Array:
         return _log_density(xp, value - mean, concentration)
 
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Array:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         return xp.abs(value) <= LARGEST_ANGLE
 
 
@@ -115,7 +113,7 @@ def _wrapped(xp: Namespace, angle: Numeric) -> Array:
     return xp.clip(angle - math.tau * xp.rint(angle / math.tau), -math.pi, math.pi)
 
 
-def _log_density(xp: Namespace, offset: Numeric, concentration: Numeric) -> Array:
+def _log_density(xp: Namespace, offset: Array, concentration: Array) -> Array:
     return -2 * concentration * xp.sin(offset / 2) ** 2 - xp.log(math.tau * xp.i0e(concentration))
 
 

@@ -37,7 +37,7 @@ from foerster_async.model.distributions.univariate import (
     is_whole,
     keywords_only,
 )
-from foerster_async.model.supports import Count, Shape, Support
+from foerster_async.model.supports import Array, Count, Shape, Support
 
 SIZE = Range(UNDER_ZERO, math.nextafter(1e18, math.inf), "from 0 to 1e18")
 _ROUNDING = 1e-11
@@ -60,16 +60,16 @@ class _Counts(Discrete):
         return 1.0
 
     def _quantile(
-        self, xp: Namespace, noise: Numeric, mean: Numeric, spread: Numeric, given: State
-    ) -> Numeric:
+        self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
+    ) -> Array:
         small = (mean < xp.few_steps) & (mean < 7 * spread)
         if type(small) is bool:  # `either` would cost a single draw a tenth of its time
             return (self._count_up if small else self._expand)(xp, noise, mean, spread, given)
         return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, given)
 
     def _count_up(
-        self, xp: Namespace, noise: Numeric, mean: Numeric, spread: Numeric, given: State
-    ) -> Numeric:
+        self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
+    ) -> Array:
         """By adding up the masses from zero."""
         extra = spread - 1.0 + 1e-300
         mass = xp.exp(-mean * (xp.log1p(extra) / extra))
@@ -84,11 +84,12 @@ class _Counts(Discrete):
         return xp.unless(sure, found, self._expand, xp, noise, mean, spread, given)
 
     def _expand(
-        self, xp: Namespace, noise: Numeric, mean: Numeric, spread: Numeric, given: State
-    ) -> Numeric:
+        self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
+    ) -> Array:
         """By a Cornish-Fisher expansion, where its error cannot reach the next whole number."""
         variance = mean * spread + 1e-300
-        sd, lean, square = xp.sqrt(variance), 2.0 * spread - 1.0, noise * noise
+        sd, square = xp.sqrt(variance), noise * noise
+        lean: Any = 2.0 * spread - 1.0
         lean2 = lean * lean
         bend = noise * (square * (lean2 - 3.0) + 3.0 - 7.0 * lean2) / (144.0 * sd)
         smooth = mean + sd * noise + lean * (square - 1.0) / 6.0 + bend + 0.5
@@ -102,12 +103,12 @@ class _Counts(Discrete):
     def _walk(
         self,
         xp: Namespace,
-        noise: Numeric,
-        mean: Numeric,
+        noise: Array,
+        mean: Array,
         spread: Numeric,
-        sd: Numeric,
+        sd: Array,
         given: State,
-    ) -> Numeric:
+    ) -> Array:
         """From Wilson and Hilferty's guess, by Newton's jumps and then by single steps."""
         skew = (2.0 * spread - 1.0) / (6.0 * sd)
         shifted = noise - skew
@@ -126,22 +127,22 @@ class _Counts(Discrete):
 
     def _jump(
         self,
-        count: Numeric,
-        surplus: Numeric,
-        mass: Numeric,
+        count: Array,
+        surplus: Array,
+        mass: Array,
         xp: Namespace,
-        goal: Numeric,
-        top: Numeric,
+        goal: Array,
+        top: Array,
         given: State,
-    ) -> Numeric:
+    ) -> State:
         target = xp.clip(count - surplus / mass + 0.5, count / 4.0, 4.0 * count + 16.0)
         count = xp.floor(xp.clip(target, 0.0, top))
         cdf, mass = self._cdf_and_mass(xp, count, *given)
         return count, cdf - goal, mass
 
     @np.errstate(all="ignore")
-    def _search(self, noise: Numeric, guess: Numeric, given: State) -> Numeric:
-        def score(count: Numeric, *rest: Numeric) -> Numeric:
+    def _search(self, noise: Array, guess: Array, given: State) -> Array:
+        def score(count: Array, *rest: Array) -> Array:
             return self._score(count.astype(float), *rest)
 
         parameters = tuple(map(np.asarray, given))
@@ -150,28 +151,24 @@ class _Counts(Discrete):
         return search(score, noise, whole_guess, 1, whole_top, *parameters)
 
 
-def _is_far(count: Numeric, surplus: Numeric, mass: Numeric) -> Numeric:
+def _is_far(count: Array, surplus: Array, mass: Array) -> Array:
     return abs(surplus) > 6.0 * mass
 
 
-def _is_short(count: Numeric, surplus: Numeric, mass: Numeric) -> Numeric:
+def _is_short(count: Array, surplus: Array, mass: Array) -> Array:
     return surplus < 0.0
 
 
-def _is_over(count: Numeric, surplus: Numeric, mass: Numeric) -> Numeric:
+def _is_over(count: Array, surplus: Array, mass: Array) -> Array:
     return surplus > mass
 
 
-def _step_up(
-    count: Numeric, surplus: Numeric, mass: Numeric, mean: Numeric, spread: Numeric
-) -> Numeric:
+def _step_up(count: Array, surplus: Array, mass: Array, mean: Array, spread: Array) -> State:
     mass = mass * (mean + (spread - 1) * count) / (spread * (count + 1))
     return count + 1, surplus + mass, mass
 
 
-def _step_down(
-    count: Numeric, surplus: Numeric, mass: Numeric, mean: Numeric, spread: Numeric
-) -> Numeric:
+def _step_down(count: Array, surplus: Array, mass: Array, mean: Array, spread: Array) -> State:
     lower = count - 1
     return lower, surplus - mass, mass * spread * count / (mean + (spread - 1) * lower)
 
@@ -186,20 +183,20 @@ class Poisson(_Counts, rate=SIZE):
     def __init__(self, rate: ArrayLike) -> None:
         self.rate = rate
 
-    def _push(self, xp: Namespace, noise: Numeric, rate: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, rate: Array) -> Array:
         return self._quantile(xp, noise, rate, 1.0, (rate,))
 
-    def _cdf_and_mass(self, xp: Namespace, count: Numeric, rate: Numeric) -> Numeric:
+    def _cdf_and_mass(self, xp: Namespace, count: Array, rate: Array) -> tuple[Array, Array]:
         log_mass = xp.xlogy(count, rate) - rate - xp.gammaln(count + 1)
         return xp.gammaincc(count + 1, rate), xp.exp(log_mass)
 
-    def _score(self, count: Numeric, rate: Numeric) -> Numeric:
+    def _score(self, count: Array, rate: Array) -> Array:
         return -gamma_score(count + 1, rate)
 
-    def _log_prob(self, xp: Namespace, count: Numeric, rate: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, count: Array, rate: Array) -> Array:
         return -deviance(xp, count, rate, rate - count) - stirling_rest(xp, count)
 
-    def _log_tails(self, xp: Namespace, count: Numeric, rate: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, count: Array, rate: Array) -> Tails:
         return gamma_tails(xp, count + 1, xp.log(rate))[::-1]
 
 
@@ -235,7 +232,7 @@ class Binomial(_Counts, ByChance, n=SIZE, p=PROBABILITY):
     def _size(self, parameters: State) -> Numeric:
         return parameters[0]
 
-    def _push(self, xp: Namespace, noise: Numeric, n: Numeric, chance: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, n: Array, chance: Array) -> Array:
         if self.logits is None:
             return self._quantile(xp, noise, n * chance, 1.0 - chance, (n, chance))
         # The rarer outcome is counted, since only its probability keeps all its digits.
@@ -243,19 +240,19 @@ class Binomial(_Counts, ByChance, n=SIZE, p=PROBABILITY):
         rarer = Binomial(n, p)._push(xp, xp.where(chance > 0, -noise, noise), n, p)
         return xp.where(chance > 0, n - rarer, rarer)
 
-    def _cdf_and_mass(self, xp: Namespace, count: Numeric, n: Numeric, p: Numeric) -> Numeric:
+    def _cdf_and_mass(self, xp: Namespace, count: Array, n: Array, p: Array) -> tuple[Array, Array]:
         rest = n - count
         log_mass = xp.xlogy(count, p) + xp.xlog1py(rest, -p) - xp.betaln(count + 1, rest + 1)
         cdf = xp.where(rest > 0, 1 - xp.betainc(count + 1, rest, p), 1.0)
         return cdf, xp.exp(log_mass) / (n + 1)
 
-    def _score(self, count: Numeric, n: Numeric, chance: Numeric) -> Numeric:
+    def _score(self, count: Array, n: Array, chance: Array) -> Array:
         p, q = chance, 1 - chance
         if self.logits is not None:
             p, q = arrays.expit(chance), arrays.expit(-chance)
         return np.where(count == n, np.inf, -beta_score(count + 1, n - count, p, q))
 
-    def _log_prob(self, xp: Namespace, count: Numeric, n: Numeric, chance: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, count: Array, n: Array, chance: Array) -> Array:
         rest = n - count
         if self.logits is None:
             misfit = binomial_deviance(xp, count, rest, chance, 1 - chance)
@@ -265,7 +262,7 @@ class Binomial(_Counts, ByChance, n=SIZE, p=PROBABILITY):
         rarer = xp.where(logits > 0, -rest, count)  # signed, the count of the rarer outcome
         return log_ways + rarer * logits + n * xp.log_expit(xp.where(logits > 0, logits, -logits))
 
-    def _log_tails(self, xp: Namespace, count: Numeric, n: Numeric, chance: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, count: Array, n: Array, chance: Array) -> Tails:
         return beta_tails(xp, count + 1, n - count, self._log_odds(xp, chance))[::-1]
 
 
@@ -289,22 +286,24 @@ class NegativeBinomial(_Counts, mean=SIZE, dispersion=POSITIVE):
     def _size(self, parameters: State) -> Numeric:
         return parameters[1]
 
-    def _push(self, xp: Namespace, noise: Numeric, mean: Numeric, r: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, mean: Array, r: Array) -> Array:
         return self._quantile(xp, noise, mean, 1.0 + mean / r, (mean, r))
 
-    def _cdf_and_mass(self, xp: Namespace, count: Numeric, mean: Numeric, r: Numeric) -> Numeric:
+    def _cdf_and_mass(
+        self, xp: Namespace, count: Array, mean: Array, r: Array
+    ) -> tuple[Array, Array]:
         total = mean + r
         log_mass = xp.xlogy(count, mean / total) - r * xp.log1p(mean / r) - xp.betaln(r, count + 1)
         return xp.betainc(r, count + 1, r / total), xp.exp(log_mass) / (count + r)
 
-    def _score(self, count: Numeric, mean: Numeric, r: Numeric) -> Numeric:
+    def _score(self, count: Array, mean: Array, r: Array) -> Array:
         r = np.minimum(r, 1e30)  # a Poisson to every digit; SciPy fails on far larger shapes
         return beta_score(r, count + 1, r / (mean + r), mean / (mean + r))
 
-    def _log_prob(self, xp: Namespace, count: Numeric, mean: Numeric, r: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, count: Array, mean: Array, r: Array) -> Array:
         misfit = binomial_deviance(xp, r, count, r / (mean + r), mean / (mean + r))
         return -misfit - binomial_rest(xp, r, count) - xp.log1p(count / r)
 
-    def _log_tails(self, xp: Namespace, count: Numeric, mean: Numeric, r: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, count: Array, mean: Array, r: Array) -> Tails:
         r = xp.minimum(r, 1e30)
         return beta_tails(xp, r, count + 1, xp.log(r) - xp.log(mean))

@@ -38,19 +38,19 @@ class _Binary(ByChance, p=PROBABILITY):
         low, high = np.where(value, edge, -np.inf), np.where(value, np.inf, edge)
         return np.where(self._possible(arrays, value), noise_between(low, high, rng), np.nan)[()]
 
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         return (value == 0) | (value == 1)
 
-    def _edge(self, xp: Namespace, chance: Numeric) -> Numeric:
+    def _edge(self, xp: Namespace, chance: Array) -> Array:
         """The noise above which a trial succeeds."""
         if self.logits is None:
             return -xp.ndtri(chance)
         return xp.copysign(xp.ndtri_exp(xp.log_expit(-abs(chance))), -chance)
 
-    def _exceeds(self, noise: Numeric, xp: Namespace, chance: Numeric) -> Numeric:
+    def _exceeds(self, noise: Array, xp: Namespace, chance: Array) -> Array:
         return noise > self._edge(xp, chance)
 
-    def _push(self, xp: Namespace, noise: Numeric, chance: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, chance: Array) -> Array:
         if xp is scalars:
             return noise > self._edge(xp, chance)
         p = chance if self.logits is None else xp.expit(chance)
@@ -58,12 +58,12 @@ class _Binary(ByChance, p=PROBABILITY):
         gap = p - 0.5 + 0.5 * np.tanh(0.851 * noise)
         return xp.unless(np.abs(gap) > 0.01, gap > 0, self._exceeds, noise, xp, chance)
 
-    def _log_prob(self, xp: Namespace, value: Numeric, chance: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, chance: Array) -> Array:
         if self.logits is None:
             return xp.log(xp.where(value, chance, 1 - chance))
         return xp.log_expit((2 * value - 1) * chance)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, chance: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, chance: Array) -> Tails:
         return self._log_chances(xp, chance)[::-1]
 
 
@@ -145,7 +145,7 @@ class Categorical(Differentiable):
         self.values: Any = values
 
     @property
-    def options(self) -> Mapping[str, Numeric]:
+    def options(self) -> Mapping[str, Any]:
         return {} if self.values is None else {"values": self.finite().values}
 
     def support(self, shape: Shape) -> Support:
@@ -270,7 +270,7 @@ class Categorical(Differentiable):
         return finite.codes(np.asarray(value, object if mixed else None))
 
 
-def _choose(xp: Namespace, noise: Array, weights: Array, count: int) -> Array:
+def _choose(xp: Namespace, noise: Any, weights: Any, count: int) -> Any:
     """The position that `noise` picks, counted from the nearer end so that both tails are exact."""
     tail = xp.ndtr(-abs(noise))
     rising = noise > 0

@@ -14,7 +14,7 @@ from foerster_async.model.distributions.circular import VonMises
 from foerster_async.model.distributions.counts import Binomial, Poisson
 from foerster_async.model.distributions.finite import Bernoulli, Categorical
 from foerster_async.model.distributions.multivariate import Dirichlet, MultivariateNormal
-from foerster_async.model.distributions.namespaces import Function
+from foerster_async.model.distributions.namespaces import Function, Namespace
 from foerster_async.model.distributions.positive import (
     ChiSquared,
     Exponential,
@@ -40,6 +40,7 @@ from foerster_async.model.distributions.scipy_univariate import (
 )
 from foerster_async.model.distributions.scipy_variables import from_variable, is_variable_class
 from foerster_async.model.distributions.unbounded import Cauchy, Laplace, Logistic, Normal, StudentT
+from foerster_async.model.supports import Array
 
 _BUILT_IN: dict[str, tuple[set[str], Function]] = {
     "norm": ({"loc", "scale"}, lambda loc=0.0, scale=1.0: Normal(loc, scale)),
@@ -178,8 +179,8 @@ class _ScipyNormal(MultivariateNormal):
     def __init__(self, mean: Any, cov: Any) -> None:
         vars(self).update(mean=mean, cov=cov, parameters={"mean": 1, "cov": axes_of(cov)})
 
-    def _moments(self) -> tuple[Any, Any]:
-        mean, cov = super()._moments()
+    def _moments(self, xp: Namespace) -> tuple[Array, Array]:
+        mean, cov = super()._moments(xp)
         missing = 2 - self.parameters["cov"]
         if missing:
             cov = cov.reshape(cov.shape + (1,) * missing) * np.eye(mean.shape[-1])

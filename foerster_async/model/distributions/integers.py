@@ -43,15 +43,15 @@ class Geometric(ByChance, p=Range(0.0, PROBABILITY.below, "above 0 and at most 1
     def __init__(self, p: ArrayLike | None = None, *, logits: ArrayLike | None = None) -> None:
         self._keep_chance(p, logits)
 
-    def _push(self, xp: Namespace, noise: Numeric, chance: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, chance: Array) -> Array:
         trials = xp.log_ndtr(-noise) / self._log_chances(xp, chance)[1]
         return -xp.floor(-xp.clip(trials, 1.0, LARGEST_COUNT)) - 1
 
-    def _log_prob(self, xp: Namespace, count: Numeric, chance: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, count: Array, chance: Array) -> Array:
         failure = self._log_chances(xp, xp.where(count > 0, chance, 0.5))[1]
         return self._log_chances(xp, chance)[0] + count * failure
 
-    def _log_tails(self, xp: Namespace, count: Numeric, chance: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, count: Array, chance: Array) -> Tails:
         upper = (count + 1) * self._log_chances(xp, chance)[1]
         return log_complement(xp, upper), upper
 
@@ -81,14 +81,14 @@ class DiscreteUniform(Discrete, low=_EXACT, high=_EXACT):
     def _limits(self, *parameters: Numeric) -> tuple[Numeric, Numeric]:
         return parameters[0], parameters[1]
 
-    def _push(self, xp: Namespace, noise: Numeric, low: Numeric, high: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, low: Array, high: Array) -> Array:
         inset = xp.floor((high - low + 1) * xp.ndtr(-abs(noise)))
         return xp.where(noise > 0, high - inset, low + inset)
 
-    def _log_prob(self, xp: Namespace, value: Numeric, low: Numeric, high: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, low: Array, high: Array) -> Array:
         return -xp.log(high - low + 1)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, low: Numeric, high: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, low: Array, high: Array) -> Tails:
         total = xp.log(high - low + 1)
         return xp.log(value - low + 1) - total, xp.log(high - value) - total
 
@@ -112,11 +112,11 @@ class _BetaBinomialByQuantile(Discrete, n=SIZE, a=POSITIVE, b=POSITIVE):
     def _limits(self, *parameters: Numeric) -> tuple[Numeric, Numeric]:
         return 0.0, parameters[0]
 
-    def _push(self, xp: Namespace, noise: Numeric, n: Numeric, a: Numeric, b: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, n: Array, a: Array, b: Array) -> Array:
         top = np.where(self.valid(), n, 0).astype(np.int64)
         return search(self._score, noise, top // 2, 2**62, top, top, np.asarray(a), np.asarray(b))
 
-    def _log_prob(self, xp: Namespace, count: Numeric, *parameters: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, count: Array, *parameters: Array) -> Array:
         return log_beta_binomial(xp, count, *parameters)
 
     def _log_tails(self, xp: Namespace, count: Array, *parameters: Array) -> Tails:

@@ -12,7 +12,7 @@ from foerster_async.model.cholesky import cholesky
 from foerster_async.model.distributions import correlations
 from foerster_async.model.distributions.base import Differentiable, whole_or_nan
 from foerster_async.model.distributions.bounded import Beta
-from foerster_async.model.distributions.multivariate import solve_lower
+from foerster_async.model.distributions.multivariate import cholesky_in, solve_lower
 from foerster_async.model.distributions.namespaces import Namespace, arrays
 from foerster_async.model.distributions.positive import ChiSquared
 from foerster_async.model.distributions.scores import LOG_2
@@ -28,7 +28,7 @@ class PositiveDefinite(Differentiable):
         """The log density of `factor @ factor.T`, over the matrix's distinct free elements."""
 
     def log_density(self, xp: Namespace, value: Array) -> tuple[Array, Array]:
-        factor = _factor(xp, value)
+        factor = cholesky_in(xp, value)
         possible = xp.isfinite(factor).all((-2, -1))
         if xp is arrays:  # JAX sees only data that were checked
             possible = possible & self.support(value.shape[-2:]).contains(value).all((-2, -1))
@@ -152,7 +152,7 @@ class _Bartlett(PositiveDefinite):
         return whole_or_nan(np.concatenate([first, rest], -1), 1)
 
     def _root(self, xp: Namespace) -> Array:
-        return _factor(xp, xp.asarray(self.scale, float))
+        return cholesky_in(xp, xp.asarray(self.scale, float))
 
     def _squares(self) -> ChiSquared:
         return ChiSquared(np.asarray(self.df, float)[..., None] - self._lost_df())
@@ -213,10 +213,6 @@ class InverseWishart(_Bartlett):
 
     def _to_triangle(self, xp: Namespace, factor: Array) -> Array:
         return _solve(xp, factor, self._root(xp))
-
-
-def _factor(xp: Namespace, matrix: Array) -> Array:
-    return cholesky(matrix) if xp is arrays else xp.cholesky(matrix)
 
 
 def _solve(xp: Namespace, lower: Array, matrix: Array) -> Array:

@@ -47,17 +47,15 @@ class MultivariateNormal(Differentiable):
         return np.shape(self.mean)[-1:]
 
     def valid(self, xp: Namespace = arrays) -> Any:
-        mean, cov = self._moments() if xp is arrays else (self.mean, self.cov)
+        mean, cov = self._moments(xp)
         if not mean.ndim or not mean.shape[-1] or cov.shape[-2:] != 2 * mean.shape[-1:]:
             return False
         return xp.isfinite(mean).all(-1) & (self.factored(xp)[1][..., -1, -1] > 0)
 
     def factored(self, xp: Namespace) -> tuple[Array, Array]:
         """The mean, and the covariance's Cholesky factor, which is NaN if it has none."""
-        if xp is not arrays:
-            return self.mean, xp.cholesky(self.cov)
-        mean, cov = self._moments()
-        return mean, cholesky(cov)
+        mean, cov = self._moments(xp)
+        return mean, cholesky_in(xp, cov)
 
     def push(self, noise: Any) -> Any:
         mean, factor = self.factored(arrays)
@@ -72,8 +70,13 @@ class MultivariateNormal(Differentiable):
         mean, factor = self.factored(arrays)
         return whole_or_nan(solve_lower(arrays, factor, np.asarray(value, float) - mean), 1)
 
-    def _moments(self) -> tuple[Array, Array]:
-        return np.asarray(self.mean, float), np.asarray(self.cov, float)
+    def _moments(self, xp: Namespace) -> tuple[Array, Array]:
+        return xp.asarray(self.mean, float), xp.asarray(self.cov, float)
+
+
+def cholesky_in(xp: Namespace, matrices: Array) -> Array:
+    """The lower factor of each matrix, or NaN where it has none."""
+    return cholesky(matrices) if xp is arrays else xp.cholesky(matrices)
 
 
 def log_normal(xp: Namespace, factor: Array, residual: Array) -> Array:
@@ -133,7 +136,8 @@ class Dirichlet(Differentiable):
         return sizes / sizes.sum(-1, keepdims=True)
 
     def log_density(self, xp: Namespace, value: Array) -> tuple[Array, Array]:
-        shares = xp is not arrays or _is_shares(value)  # JAX sees only data that were checked
+        # JAX sees only data that were checked.
+        shares = _is_shares(value) if xp is arrays else np.array(True)
         return self.log_density_of_logs(xp, xp.log(value)), shares
 
     def log_density_of_logs(self, xp: Namespace, logs: Array) -> Array:
@@ -154,4 +158,4 @@ class Dirichlet(Differentiable):
 
 
 def _is_shares(value: Array) -> Array:
-    return Simplex(value.shape[-1]).contains(value).all(-1)
+    return np.asarray(Simplex(value.shape[-1]).contains(value).all(-1))

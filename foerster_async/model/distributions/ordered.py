@@ -146,7 +146,7 @@ class Ordered(Composite):
 @functools.cache
 def _subsets(size: int) -> list[tuple[Array, Array]]:
     """For the subsets with each count of members: those, and the number of each subset less one."""
-    levels, numbers = [], {(): 0}
+    levels, numbers = [], dict[tuple[int, ...], int]({(): 0})
     for count in range(1, size + 1):
         subsets = list(itertools.combinations(range(size), count))
         smaller = [[numbers[s[:k] + s[k + 1 :]] for k in range(count)] for s in subsets]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from foerster_async.model.distributions.intervals import Tails
-from foerster_async.model.distributions.namespaces import Namespace, Numeric, arrays
+from foerster_async.model.distributions.namespaces import Function, Namespace, Numeric, arrays
 from foerster_async.model.distributions.scores import (
     LARGE_SHAPE,
     LOG_2,
@@ -38,15 +38,17 @@ _SMALLEST = sys.float_info.min
 class _Positive(Continuous):
     _low = 0.0
 
-    def _log_prob(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
+    def _log_prob_from_log(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         assert self._log_prob_of_logs
         return self._log_prob_of_logs(xp, xp.log(value), None, *parameters)
+
+    _log_prob: Function = _log_prob_from_log
 
     def _noise(self, value: Array, rng: np.random.Generator, *parameters: Array) -> Array:
         return np.where(value == _SMALLEST, -np.inf, self._score(value, *parameters))
 
 
-def _exp(xp: Namespace, log: Numeric) -> Numeric:
+def _exp(xp: Namespace, log: Array) -> Array:
     """Never zero, so that a simulator can divide by it: half of Gamma(0.001) lies below 1e-308."""
     return xp.clip(xp.exp(log), _SMALLEST, math.inf)
 
@@ -63,21 +65,21 @@ class LogNormal(_Positive, mu=FINITE, sigma=POSITIVE):
         self.mu = mu
         self.sigma = sigma
 
-    def _push(self, xp: Namespace, noise: Numeric, mu: Numeric, sigma: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, mu: Array, sigma: Array) -> Array:
         return _exp(xp, mu + sigma * noise)
 
-    def _score(self, value: Numeric, mu: Numeric, sigma: Numeric) -> Numeric:
+    def _score(self, value: Array, mu: Array, sigma: Array) -> Array:
         return (np.log(value) - mu) / sigma
 
     def _log_prob_of_logs(
-        self, xp: Namespace, log: Numeric, _: Numeric, mu: Numeric, sigma: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, log: Array, _: Array, mu: Array, sigma: Array
+    ) -> Array:
         return -0.5 * ((log - mu) / sigma) ** 2 - log - (xp.log(sigma) + LOG_ROOT_2PI)
 
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         return (value > 0) & (value < np.inf)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, mu: Numeric, sigma: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, mu: Array, sigma: Array) -> Tails:
         return normal_tails(xp, (xp.log(value) - mu) / sigma)
 
 
@@ -91,18 +93,18 @@ class HalfNormal(_Positive, sd=POSITIVE):
     def __init__(self, sd: ArrayLike = 1.0) -> None:
         self.sd = sd
 
-    def _push(self, xp: Namespace, noise: Numeric, sd: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, sd: Array) -> Array:
         high = -xp.ndtri_exp(xp.log_ndtr(-noise) - LOG_2)
         return sd * xp.where(noise > 0, high, _ROOT_2 * xp.erfinv(xp.ndtr(noise)))
 
-    def _score(self, value: Numeric, sd: Numeric) -> Numeric:
+    def _score(self, value: Array, sd: Array) -> Array:
         high = -arrays.ndtri_exp(arrays.log_ndtr(-value / sd) + LOG_2)
         return np.where(value > sd, high, arrays.ndtri(arrays.erf(value / sd / _ROOT_2)))
 
-    def _log_prob(self, xp: Namespace, value: Numeric, sd: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, sd: Array) -> Array:
         return -0.5 * (value / sd) ** 2 - (xp.log(sd / 2) + LOG_ROOT_2PI)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, sd: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, sd: Array) -> Tails:
         return xp.log(xp.erf(value / sd / _ROOT_2)), xp.log_ndtr(-value / sd) + LOG_2
 
 
@@ -116,18 +118,18 @@ class HalfCauchy(_Positive, scale=POSITIVE):
     def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = scale
 
-    def _push(self, xp: Namespace, noise: Numeric, scale: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, scale: Array) -> Array:
         slope = xp.tan(math.pi / 2 * xp.ndtr(-abs(noise)))
         return scale * xp.where(noise > 0, 1 / slope, slope)
 
-    def _score(self, value: Numeric, scale: Numeric) -> Numeric:
+    def _score(self, value: Array, scale: Array) -> Array:
         lower, upper = np.arctan2(value, scale), np.arctan2(scale, value)
         return score_of_tails(lower * (2 / math.pi), upper * (2 / math.pi))
 
-    def _log_prob(self, xp: Namespace, value: Numeric, scale: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, scale: Array) -> Array:
         return xp.log(2 * scale / math.pi) - 2 * xp.log(xp.hypot(scale, value))
 
-    def _log_tails(self, xp: Namespace, value: Numeric, scale: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, scale: Array) -> Tails:
         lower, upper = xp.arctan2(value, scale), xp.arctan2(scale, value)
         return xp.log(lower * (2 / math.pi)), xp.log(upper * (2 / math.pi))
 
@@ -138,7 +140,7 @@ class _RateOrScale(_Positive):
     rate: Any = None
     scale: Any = None
 
-    def _scale(self, size: Numeric) -> Numeric:
+    def _scale(self, size: Array) -> Array:
         return size if self.rate is None else 1 / size
 
 
@@ -164,16 +166,16 @@ class Exponential(_RateOrScale, rate=POSITIVE):
         else:
             vars(self).update(self._by_scale, scale=scale)
 
-    def _push(self, xp: Namespace, noise: Numeric, size: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, size: Array) -> Array:
         return -xp.log_ndtr(-noise) * self._scale(size)
 
-    def _score(self, value: Numeric, size: Numeric) -> Numeric:
+    def _score(self, value: Array, size: Array) -> Array:
         return -arrays.ndtri_exp(-value / self._scale(size))
 
-    def _log_prob(self, xp: Namespace, value: Numeric, size: Numeric) -> Numeric:
+    def _log_prob(self, xp: Namespace, value: Array, size: Array) -> Array:
         return -value / self._scale(size) - xp.log(self._scale(size))
 
-    def _log_tails(self, xp: Namespace, value: Numeric, size: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, size: Array) -> Tails:
         upper = -value / self._scale(size)
         return log_complement(xp, upper), upper
 
@@ -204,18 +206,18 @@ class Gamma(_RateOrScale, shape=POSITIVE, rate=POSITIVE):
         else:
             vars(self).update(self._by_scale, scale=scale)
 
-    def _push(self, xp: Namespace, noise: Numeric, shape: Numeric, size: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, shape: Array, size: Array) -> Array:
         return _exp(xp, log_gamma_quantile(xp, noise, shape) + xp.log(self._scale(size)))
 
-    def _score(self, value: Numeric, shape: Numeric, size: Numeric) -> Numeric:
+    def _score(self, value: Array, shape: Array, size: Array) -> Array:
         return log_gamma_score(np.log(value) - np.log(self._scale(size)), shape)
 
     def _log_prob_of_logs(
-        self, xp: Namespace, log: Numeric, _: Numeric, shape: Numeric, size: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, log: Array, _: Array, shape: Array, size: Array
+    ) -> Array:
         return _gamma_density(xp, log, shape, self._scale(size))
 
-    def _log_tails(self, xp: Namespace, value: Numeric, shape: Numeric, size: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, shape: Array, size: Array) -> Tails:
         return gamma_tails(xp, shape, xp.log(value) - xp.log(self._scale(size)))
 
 
@@ -231,21 +233,21 @@ class InverseGamma(_Positive, shape=POSITIVE, scale=POSITIVE):
         self.shape = shape
         self.scale = scale
 
-    def _push(self, xp: Namespace, noise: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, shape: Array, scale: Array) -> Array:
         return _exp(xp, xp.log(scale) - log_gamma_quantile(xp, -noise, shape))
 
-    def _score(self, value: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
+    def _score(self, value: Array, shape: Array, scale: Array) -> Array:
         return -log_gamma_score(np.log(scale) - np.log(value), shape)
 
     def _log_prob_of_logs(
-        self, xp: Namespace, log: Numeric, _: Numeric, shape: Numeric, scale: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, log: Array, _: Array, shape: Array, scale: Array
+    ) -> Array:
         return _gamma_density(xp, -log, shape, 1 / scale) - 2 * log
 
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Numeric:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         return (value > 0) & (value < np.inf)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, shape: Numeric, scale: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, shape: Array, scale: Array) -> Tails:
         return gamma_tails(xp, shape, xp.log(scale) - xp.log(value))[::-1]
 
 
@@ -259,16 +261,16 @@ class ChiSquared(_Positive, df=POSITIVE):
     def __init__(self, df: ArrayLike) -> None:
         self.df = df
 
-    def _push(self, xp: Namespace, noise: Numeric, df: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, df: Array) -> Array:
         return _exp(xp, log_gamma_quantile(xp, noise, df / 2) + LOG_2)
 
-    def _score(self, value: Numeric, df: Numeric) -> Numeric:
+    def _score(self, value: Array, df: Array) -> Array:
         return log_gamma_score(np.log(value) - LOG_2, df / 2)
 
-    def _log_prob_of_logs(self, xp: Namespace, log: Numeric, _: Numeric, df: Numeric) -> Numeric:
+    def _log_prob_of_logs(self, xp: Namespace, log: Array, _: Array, df: Array) -> Array:
         return _gamma_density(xp, log, df / 2, 2.0)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, df: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, df: Array) -> Tails:
         return gamma_tails(xp, df / 2, xp.log(value) - LOG_2)
 
 
@@ -284,43 +286,43 @@ class Weibull(_Positive, shape=POSITIVE, scale=POSITIVE):
         self.shape = shape
         self.scale = scale
 
-    def _push(self, xp: Namespace, noise: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
+    def _push(self, xp: Namespace, noise: Array, shape: Array, scale: Array) -> Array:
         log_hazard = xp.unless(noise > -9, xp.log(-xp.log_ndtr(-noise)), xp.log_ndtr, noise)
         return _exp(xp, log_hazard / shape + xp.log(scale))
 
-    def _score(self, value: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
+    def _score(self, value: Array, shape: Array, scale: Array) -> Array:
         log_hazard = shape * (np.log(value) - np.log(scale))
         score = -arrays.ndtri_exp(-np.exp(log_hazard))
         return arrays.unless(log_hazard > LOG_NEGLIGIBLE, score, arrays.ndtri_exp, log_hazard)
 
     def _log_prob_of_logs(
-        self, xp: Namespace, log: Numeric, _: Numeric, shape: Numeric, scale: Numeric
-    ) -> Numeric:
+        self, xp: Namespace, log: Array, _: Array, shape: Array, scale: Array
+    ) -> Array:
         ratio = log - xp.log(scale)
         return log_power(xp, ratio, shape - 1) - xp.exp(shape * ratio) + xp.log(shape / scale)
 
-    def _log_tails(self, xp: Namespace, value: Numeric, shape: Numeric, scale: Numeric) -> Tails:
+    def _log_tails(self, xp: Namespace, value: Array, shape: Array, scale: Array) -> Tails:
         log_hazard = shape * (xp.log(value) - xp.log(scale))
         upper = -xp.exp(xp.minimum(log_hazard, 700.0))
         return xp.where(log_hazard > LOG_NEGLIGIBLE, log_complement(xp, upper), log_hazard), upper
 
 
-def log_gamma_quantile(xp: Namespace, noise: Numeric, shape: Numeric) -> Numeric:
+def log_gamma_quantile(xp: Namespace, noise: Array, shape: Array) -> Array:
     """The log of a gamma quantile of scale one, which for a small shape would underflow."""
     near_zero = (xp.log_ndtr(noise) + xp.gammaln(shape + 1)) / shape
     return xp.unless(near_zero < LOG_NEGLIGIBLE, near_zero, _log_inverse, xp, noise, shape)
 
 
-def _log_inverse(xp: Namespace, noise: Numeric, shape: Numeric) -> Numeric:
+def _log_inverse(xp: Namespace, noise: Array, shape: Array) -> Array:
     x = xp.either(noise > 0, xp.gammainccinv, xp.gammaincinv, shape, xp.ndtr(-abs(noise)))
     reliable = (abs(noise) < 29) & ((shape < LARGE_SHAPE) | (noise > -4))
     return xp.log(xp.unless(reliable, x, invert, _score_at, math.inf, noise, shape))
 
 
-def _score_at(x: Numeric, shape: Numeric) -> Numeric:
+def _score_at(x: Array, shape: Array) -> Array:
     return gamma_score(shape, x)
 
 
-def _gamma_density(xp: Namespace, log: Numeric, shape: Numeric, scale: Numeric) -> Numeric:
+def _gamma_density(xp: Namespace, log: Array, shape: Array, scale: Numeric) -> Array:
     constant = xp.gammaln(shape) + shape * xp.log(scale)
     return log_power(xp, log, shape - 1) - xp.exp(log) / scale - constant

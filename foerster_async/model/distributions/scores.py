@@ -4,7 +4,13 @@ import math
 
 import numpy as np
 
-from foerster_async.model.distributions.namespaces import Function, Namespace, Numeric, arrays
+from foerster_async.model.distributions.namespaces import (
+    Function,
+    Namespace,
+    Numeric,
+    State,
+    arrays,
+)
 from foerster_async.model.supports import Array
 
 LOG_2 = math.log(2)
@@ -25,16 +31,16 @@ _FLOOR = -1e300
 """Stands for the log of zero in a sum, whose gradient would otherwise be NaN."""
 
 
-def score_of_tails(lower: Numeric, upper: Numeric) -> Numeric:
+def score_of_tails(lower: Numeric, upper: Numeric) -> Array:
     """The score, from whichever of the two tail probabilities is the smaller and so exact."""
     return np.copysign(arrays.ndtri(np.minimum(lower, upper)), lower - upper)
 
 
-def score_of_log_tails(lower: Numeric, upper: Numeric) -> Numeric:
+def score_of_log_tails(lower: Numeric, upper: Numeric) -> Array:
     return np.copysign(arrays.ndtri_exp(np.minimum(lower, upper)), lower - upper)
 
 
-def truncate(xp: Namespace, noise: Numeric, low: Numeric, high: Numeric) -> Numeric:
+def truncate(xp: Namespace, noise: Numeric, low: Numeric, high: Numeric) -> Array:
     """The quantile at `noise` of a standard normal that is held between `low` and `high`."""
     # Either tail of the answer is a mix of the bounds' tails, in which nothing cancels.
     below, above = xp.log_ndtr(noise), xp.log_ndtr(-noise)
@@ -44,22 +50,22 @@ def truncate(xp: Namespace, noise: Numeric, low: Numeric, high: Numeric) -> Nume
 
 def _from_above(
     xp: Namespace, below: Numeric, above: Numeric, low: Numeric, high: Numeric
-) -> Numeric:
+) -> Array:
     return -xp.ndtri_exp(xp.logaddexp(xp.log_ndtr(-low) + above, xp.log_ndtr(-high) + below))
 
 
-def noise_between(low: Numeric, high: Numeric, rng: np.random.Generator) -> Numeric:
+def noise_between(low: Numeric, high: Numeric, rng: np.random.Generator) -> Array:
     """Standard normal noise, drawn given that it is above `low` and at most `high`."""
     noise = truncate(arrays, rng.standard_normal(np.broadcast(low, high).shape), low, high)
     return np.where(low < high, arrays.clip(noise, np.nextafter(low, np.inf), high), np.nan)
 
 
-def log_power(xp: Namespace, log: Numeric, power: Numeric) -> Numeric:
+def log_power(xp: Namespace, log: Numeric, power: Numeric) -> Array:
     """The log of a number to this `power`, from its own `log`. Zero to the power zero is one."""
     return power * xp.where(power == 0, 0.0, log)
 
 
-def log_complement(xp: Namespace, log: Numeric) -> Numeric:
+def log_complement(xp: Namespace, log: Numeric) -> Array:
     """`log(1 - exp(log))`. It stays finite at zero, for the sake of gradients."""
     return xp.log(-xp.expm1(xp.minimum(log, -1e-300)))
 
@@ -72,18 +78,18 @@ def log_sum(xp: Namespace, terms: Array) -> Array:
     return xp.where(xp.abs(total) < -_FLOOR, total, xp.where(total > 0, np.inf, -np.inf))
 
 
-def deviance(xp: Namespace, count: Numeric, mean: Numeric, excess: Numeric) -> Numeric:
+def deviance(xp: Namespace, count: Numeric, mean: Numeric, excess: Numeric) -> Array:
     """`count * log(count / mean) + excess` without cancelling; `excess` is `mean - count`."""
     ratio = excess / (count + mean)
     square = ratio * ratio
-    series = 1 / 13
+    series: Numeric = 1 / 13
     for power in (11, 9, 7, 5, 3):
         series = series * square + 1 / power
     near = ratio * (excess - 2 * count * square * series)
     return xp.where(square < 0.0025, near, xp.rel_entr(count, mean) + excess)
 
 
-def stirling_rest(xp: Namespace, n: Numeric) -> Numeric:
+def stirling_rest(xp: Namespace, n: Numeric) -> Array:
     """`log(n!) - n log(n) + n`."""
     square = 1 / (n * n)
     series = (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square / 1680))) / n
@@ -91,40 +97,40 @@ def stirling_rest(xp: Namespace, n: Numeric) -> Numeric:
     return xp.where(n < 20, direct, LOG_ROOT_2PI + xp.log(n) / 2 + series)
 
 
-def binomial_deviance(xp: Namespace, a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
+def binomial_deviance(xp: Namespace, a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Array:
     """The deviance of `a` successes and `b` failures from their chances `x` and `y`."""
     excess = b * x - a * y
     return deviance(xp, a, (a + b) * x, excess) + deviance(xp, b, (a + b) * y, -excess)
 
 
-def binomial_rest(xp: Namespace, a: Numeric, b: Numeric) -> Numeric:
+def binomial_rest(xp: Namespace, a: Numeric, b: Numeric) -> Array:
     return stirling_rest(xp, a) + stirling_rest(xp, b) - stirling_rest(xp, a + b)
 
 
-def gamma_score(shape: Numeric, x: Numeric) -> Numeric:
+def gamma_score(shape: Numeric, x: Numeric) -> Array:
     """The score of `x` under a gamma distribution of scale one."""
     score = arrays.unless(shape >= LARGE_SHAPE, np.nan, _gamma_direct, shape, x)
     return arrays.unless(np.abs(score) < _UNDERFLOW, score, _gamma_saddlepoint, shape, x)
 
 
-def log_gamma_score(log_x: Numeric, shape: Numeric) -> Numeric:
+def log_gamma_score(log_x: Numeric, shape: Numeric) -> Array:
     """The same from the log of `x`, which may itself underflow."""
     near_zero = arrays.ndtri_exp(shape * log_x - arrays.gammaln(shape + 1))
     return arrays.unless(log_x < LOG_NEGLIGIBLE, near_zero, gamma_score, shape, np.exp(log_x))
 
 
-def beta_score(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
+def beta_score(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Array:
     """The score of `x` under a beta distribution. `y` is `1 - x`, which may be the more exact."""
     score = arrays.unless(np.minimum(a, b) >= LARGE_SHAPE, np.nan, _beta_direct, a, b, x, y)
     return arrays.unless(np.abs(score) < _UNDERFLOW, score, _beta_saddlepoint, a, b, x, y)
 
 
-def _gamma_direct(shape: Numeric, x: Numeric) -> Numeric:
+def _gamma_direct(shape: Numeric, x: Numeric) -> Array:
     lower = arrays.gammainc(shape, x)
     return score_of_tails(lower, arrays.unless(lower < 0.99, 1 - lower, arrays.gammaincc, shape, x))
 
 
-def _beta_direct(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
+def _beta_direct(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Array:
     swap = y < x
     a, b, x = np.where(swap, b, a), np.where(swap, a, b), np.minimum(x, y)
     lower = arrays.betainc(a, b, x)
@@ -132,14 +138,14 @@ def _beta_direct(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
     return np.where(swap, -score, score)
 
 
-def _gamma_saddlepoint(shape: Numeric, x: Numeric) -> Numeric:
+def _gamma_saddlepoint(shape: Numeric, x: Numeric) -> Array:
     excess = x - shape
     return _saddlepoint(
         deviance(arrays, shape, x, excess), excess, shape, 1.0, stirling_rest(arrays, shape)
     )
 
 
-def _beta_saddlepoint(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric:
+def _beta_saddlepoint(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Array:
     half_square, variance = binomial_deviance(arrays, a, b, x, y), a * (b / (a + b))
     return _saddlepoint(
         half_square, b * x - a * y, variance, (b - a) / (a + b), binomial_rest(arrays, a, b)
@@ -148,7 +154,7 @@ def _beta_saddlepoint(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Numeric
 
 def _saddlepoint(
     half_square: Numeric, excess: Numeric, variance: Numeric, lean: Numeric, rest: Numeric
-) -> Numeric:
+) -> Array:
     """Barndorff-Nielsen's modified root for large shapes; the tail's leading term for any shape."""
     root, sd = np.sqrt(2 * half_square), np.sqrt(variance)
     modified = np.log(np.abs(excess) / (sd * root)) / root * np.sign(excess)
@@ -162,18 +168,18 @@ def _saddlepoint(
 
 
 def search(
-    score: Function, noise: Numeric, guess: Numeric, stride: int, top: Numeric, *parameters: Numeric
-) -> Numeric:
+    score: Function, noise: Array, guess: Numeric, stride: int, top: Numeric, *parameters: Array
+) -> Array:
     """The least whole number up to `top` whose score reaches `noise`: strides, then halves."""
 
     def narrow(
-        below: Numeric,
-        above: Numeric,
-        probe: Numeric,
-        stride: Numeric,
-        noise: Numeric,
-        *rest: Numeric,
-    ) -> Numeric:
+        below: Array,
+        above: Array,
+        probe: Array,
+        stride: Array,
+        noise: Array,
+        *rest: Array,
+    ) -> State:
         short = score(probe, *rest) < noise
         below, above = np.where(short, probe, below), np.where(short, above, probe)
         move = np.minimum(stride, (above - below) // 2)
@@ -185,14 +191,14 @@ def search(
 
 
 @np.errstate(all="ignore")
-def invert(score: Function, top: float, noise: Numeric, *parameters: Numeric) -> Numeric:
+def invert(score: Function, top: float, noise: Array, *parameters: Array) -> Array:
     """The number from 0 to `top` with the score `noise`. Slow, for where SciPy's inverses fail."""
 
-    def score_of_bits(bits: Numeric, *rest: Numeric) -> Numeric:
+    def score_of_bits(bits: Array, *rest: Array) -> Array:
         return score(bits.view(np.float64), *rest)
 
-    def run(noise: Numeric, *rest: Numeric) -> Numeric:
-        bits = np.float64(top).view(np.int64)  # positive floats are ordered as their bits are
+    def run(noise: Array, *rest: Array) -> Array:
+        bits = np.array(top).view(np.int64)  # positive floats are ordered as their bits are
         return search(score_of_bits, noise, bits // 2, 2**62, bits, *rest).view(np.float64)
 
     invalid = ~np.isfinite(noise + sum(np.log(parameter) for parameter in parameters))

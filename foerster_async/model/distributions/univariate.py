@@ -154,7 +154,7 @@ class Univariate(Differentiable):
         """One at which the formulas are finite. Masking a NaN afterwards would spoil a gradient."""
 
     @abstractmethod
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Array:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         """Whether each value lies within the support."""
 
     def _limits(self, *parameters: Numeric) -> tuple[Numeric, Numeric]:
@@ -234,7 +234,7 @@ class Continuous(Univariate):
     def _inner_value(self, xp: Namespace) -> Numeric:
         return 0.5
 
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Array:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         low, high = self._limits(*parameters)
         return xp.isfinite(value) & (value >= low) & (value <= high)
 
@@ -273,7 +273,7 @@ class Discrete(Univariate):
     def _inner_value(self, xp: Namespace) -> Numeric:
         return self.limits(xp)[0]
 
-    def _possible(self, xp: Namespace, value: Numeric, *parameters: Numeric) -> Array:
+    def _possible(self, xp: Namespace, value: Array, *parameters: Array) -> Array:
         low, high = self._limits(*parameters)
         return (value >= low) & (value <= high) & (value == xp.floor(value))
 
@@ -298,7 +298,7 @@ class ByChance(Discrete):
             return xp.log(chance), xp.log1p(-chance)
         return xp.log_expit(chance), xp.log_expit(-chance)
 
-    def _log_odds(self, xp: Namespace, chance: Numeric) -> Numeric:
+    def _log_odds(self, xp: Namespace, chance: Array) -> Array:
         return xp.log(chance) - xp.log1p(-chance) if self.logits is None else chance
 
 
