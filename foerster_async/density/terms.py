@@ -48,7 +48,8 @@ def value_and_term(
 
     The log density is None if the distribution turns out to have none.
     """
-    value, term, possible = given.known, 0.0, True
+    term: Any = 0.0
+    value, possible = given.known, True
     if form.scored and xp is arrays:
         term = distribution.log_prob(value)
     elif form.scored:

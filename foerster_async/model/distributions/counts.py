@@ -62,7 +62,7 @@ class _Counts(Discrete):
     def _quantile(
         self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
     ) -> Array:
-        small = (mean < xp.few_steps) & (mean < 7 * spread)
+        small: Any = (mean < xp.few_steps) & (mean < 7 * spread)
         if type(small) is bool:  # `either` would cost a single draw a tenth of its time
             return (self._count_up if small else self._expand)(xp, noise, mean, spread, given)
         return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, given)
