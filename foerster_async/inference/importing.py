@@ -1,6 +1,5 @@
 """Reads a table of draws that were made elsewhere."""
 
-
 import numpy as np
 
 from foerster_async.compiler.task import Task

@@ -174,6 +174,8 @@ def without_labels(value: object) -> Any:
     """A series or a frame in the order that it has, with NaN or None for each null."""
     found = opened(value)
     if isinstance(found, Frame):
+        if not found.columns:
+            return np.zeros((found.rows, 0))
         return np.stack([without_labels(column) for column in found.columns], 1)
     values = found.values if isinstance(found, Series) else found
     if not np.ma.isMaskedArray(values):

@@ -155,7 +155,10 @@ def _typed(name: Name, column: Any) -> tuple[Array, Array]:
         return values, ~np.ma.getmaskarray(column) & (values == values)
     rows = column.tolist() if isinstance(column, np.ndarray) else list(column)
     if any(hasattr(kind, "__len__") and kind is not str for kind in set(map(type, rows))):
-        rows = [r if isinstance(r, str) else np.asarray(without_labels(r)).tolist() for r in rows]
+        rows = [
+            r if isinstance(r, str) else np.asarray(without_labels(r), object).tolist()
+            for r in rows
+        ]
     table = np.array(rows, object)
     items = [None if tidy(i) is None else i.strip() if type(i) is str else i for i in table.flat]
     known = [item for item in items if item is not None]

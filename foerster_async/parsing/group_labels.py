@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.errors import InvalidValueError
+from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import Name, label
 from foerster_async.model.supports import Array
 from foerster_async.parsing.containers import is_gap, objects
@@ -36,7 +36,12 @@ def ranked(labels: Any) -> tuple[Array, Array]:
         return objects(plain if distinct.dtype.kind in "biu" else list(map(tidy, plain))), places
     seen: dict[Any, int] = {}
     items = labels.tolist() if isinstance(labels, np.ndarray) else labels
-    firsts = [seen.setdefault(None if i is np.ma.masked else i, len(seen)) for i in items]
+    try:
+        firsts = [seen.setdefault(None if i is np.ma.masked else i, len(seen)) for i in items]
+    except TypeError as error:
+        raise InvalidTypeError(
+            f"A column of group labels holds an {error}. Give numbers, texts or dates."
+        ) from None
     tidied = list(map(tidy, seen))
     by_text = {str(each): each for each in tidied if each is not None}
     order = sorted(by_text.values(), key=_sort_key)

@@ -193,6 +193,7 @@ def test_a_faulty_design_is_refused_by_name(design, words):
         (FRAME.assign(**{"x[2]": 1}), r"counted from zero, 'x\[0\]' to 'x\[1\]'"),
         (FRAME.assign(x=1), r"'x'.*expected shape \(2,\) for each reading"),
         (FRAME.assign(mu=1), "'mu' is a target"),
+        (FRAME.assign(subject=[1, [2], 1, 2, 1, 2]), "group labels.*'list'"),
         (FRAME[:0], "has 0 trials, and the repeat 'subject'"),
         (COLUMNS | {"conc": [1, 2]}, "different lengths"),
         ({"reading": READINGS, "dose": DOSES}, "'dose'.* has no labels"),
