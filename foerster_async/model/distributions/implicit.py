@@ -7,7 +7,7 @@ import numpy as np
 
 from foerster_async.errors import InvalidTypeError, SimulatorError
 from foerster_async.model.distributions.base import Distribution
-from foerster_async.model.supports import Finite, Real, Shape, Support
+from foerster_async.model.supports import Finite, Real, Sequence, Shape, Support
 
 _REAL = Real()
 
@@ -74,6 +74,8 @@ class Implicit(Distribution):
                 "The draw of an Implicit cannot be async. Await it in the simulator, and name "
                 "its result with `yield deterministic(name, value)`."
             )
+        if isinstance(self._support, Sequence):
+            value = self._support.padded(value, "the draw of an Implicit")
         if isinstance(self._support, Finite) and not self.event_shape:
             return value.item() if isinstance(value, np.generic) else value
         array = np.asarray(value, object if self._support.dtype == object else None)
