@@ -51,6 +51,7 @@ async def test_each_is_batched_like_the_generator_and_a_stored_program_draws_the
         shape = (2, *support.shape) if in_plate else support.shape
         found = task.schema[("trial", name) if in_plate else name].support
         assert found == support.with_shape(shape)
+    assert task.problem.identity.traced.whole
     noise = np.random.default_rng(0).standard_normal((20, task.noise_width))
     own, again = (
         each.plan().run(each.ordered_sites, Interpreter(slice(0, 20)), noise)
@@ -71,3 +72,25 @@ async def test_a_count_that_another_site_bounds_takes_every_branch():
     await assert_batched_like_plain(task, 50)
     with pytest.raises(fa.SimulatorError, match=r"'classes'.*n varies"):
         await fa.compile(simulator, targets=["classes"])
+
+
+async def test_an_implicit_list_is_a_sequence():
+    events = dist.Implicit(lambda rng: rng.random(rng.poisson(2)), s.Sequence(s.Real(), most=30))
+
+    async def simulator():
+        yield sample("rate", dist.HalfNormal())
+        yield sample("times", events)
+
+    bank = await fa.simulate(await fa.compile(simulator), 300, seed=0)
+    assert np.mean([len(times) for times in bank["times"]]) == pytest.approx(2, abs=0.3)
+
+
+async def test_an_observed_mixture_keeps_its_component_in_another_world():
+    async def simulator():
+        shift = yield sample("shift", dist.Normal(0, 0.1))
+        yield sample("y", dist.Mixture([1, 1], [dist.Normal(shift), dist.Normal(50)]), shape=2)
+
+    task = await fa.compile(simulator, causal=True)
+    posterior = await fa.infer(task, {"y": [0.5, 49.0]}, draws=100, seed=0)
+    worlds = await fa.worlds(task, posterior, {"moved": {"shift": fa.shift(3.0)}}, seed=0)
+    np.testing.assert_allclose(worlds["moved"]["y"], np.tile([3.5, 49.0], (100, 1)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foerster_async.errors import InvalidValueError
+from foerster_async.model import distributions
 from foerster_async.model.distributions.base import Differentiable, Distribution, axes_of
 from foerster_async.model.distributions.namespaces import Namespace, Numeric, arrays
 from foerster_async.model.distributions.univariate import Continuous, Discrete
@@ -36,8 +37,9 @@ class Held(NamedTuple):
 
 
 class Composite(Differentiable):
-    _blueprints: tuple[tuple[str, type[Distribution], dict[str, Any]], ...]
-    """For each distribution inside: its prefix, its class, and its other attributes."""
+    _blueprints: tuple[tuple[str, str | type[Distribution], dict[str, Any]], ...]
+    """For each distribution inside: its prefix, its class, and its other attributes. A built-in
+    class goes by its name, so that the task's fingerprint does not take it for the user's code."""
 
     def _hold(self, inner: Mapping[str, Distribution], stacked: bool = False, **own: int) -> None:
         """Take over the parameters of `inner`, beside those of its `own`, given with their axes.
@@ -50,7 +52,9 @@ class Composite(Differentiable):
                 value = vars(self)[f"{prefix}.{name}"] = getattr(part, name)
                 parameters[f"{prefix}.{name}"] = axes + (stacked and axes_of(value) > axes)
             rest = {key: item for key, item in vars(part).items() if key not in part.parameters}
-            blueprints.append((prefix, type(part), rest))
+            kind = type(part)
+            built_in = getattr(distributions, kind.__name__, None) is kind
+            blueprints.append((prefix, kind.__name__ if built_in else kind, rest))
         vars(self).update(parameters=parameters, _blueprints=tuple(blueprints))
 
     @property
@@ -58,7 +62,7 @@ class Composite(Differentiable):
         """The distributions that the constructor was given, with the present parameters."""
         found = []
         for prefix, kind, rest in self._blueprints:
-            part = object.__new__(kind)
+            part = object.__new__(getattr(distributions, kind) if isinstance(kind, str) else kind)
             vars(part).update(rest)
             vars(part).update({name: vars(self)[f"{prefix}.{name}"] for name in part.parameters})
             found.append(Held(prefix, part))

@@ -45,11 +45,11 @@ _ROUNDING = 1e-11
 
 
 class _Counts(Discrete):
-    """A count whose masses obey `P(k + 1) / P(k) = (mean + (spread - 1) k) / (spread (k + 1))`.
+    """A count whose masses obey `P(k + 1) / P(k) = (mean + (fano - 1) k) / (fano (k + 1))`.
 
-    `spread` is the variance over the mean. The inverse CDF tries the cheapest method first, and
-    each passes on the elements that it cannot be sure of: counting up from zero, an expansion
-    about the normal, a short walk from one evaluation of the CDF, and a search on exact scores.
+    `fano` is the Fano factor: the variance over the mean. The inverse CDF tries the cheapest method
+    first, and each passes on the elements that it cannot be sure of: counting up from zero, an
+    expansion about the normal, a few steps from one evaluation of the CDF, and an exact search.
     """
 
     _cdf_and_mass: Function
@@ -60,72 +60,74 @@ class _Counts(Discrete):
         return 1.0
 
     def _quantile(
-        self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
+        self, xp: Namespace, noise: Array, mean: Array, fano: Numeric, given: State
     ) -> Array:
-        small: Any = (mean < xp.few_steps) & (mean < 7 * spread)
+        small: Any = (mean < xp.few_steps) & (mean < 7 * fano)
         if type(small) is bool:  # `either` would cost a single draw a tenth of its time
-            return (self._count_up if small else self._expand)(xp, noise, mean, spread, given)
-        return xp.either(small, self._count_up, self._expand, xp, noise, mean, spread, given)
+            return (self._count_up if small else self._cornish_fisher)(xp, noise, mean, fano, given)
+        return xp.either(small, self._count_up, self._cornish_fisher, xp, noise, mean, fano, given)
 
     def _count_up(
-        self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
+        self, xp: Namespace, noise: Array, mean: Array, fano: Numeric, given: State
     ) -> Array:
         """By adding up the masses from zero."""
-        extra = spread - 1.0 + 1e-300
+        extra = fano - 1.0 + 1e-300
         mass = xp.exp(-mean * (xp.log1p(extra) / extra))
         surplus = mass - xp.ndtr(noise)
         found, close = 0 * (surplus < 0.0), abs(surplus) < _ROUNDING
         count, limit, some = 0.0, 5.0 * xp.few_steps, xp.some
         while some(short := surplus < 0.0) and count < limit:
-            mass = mass * (mean + extra * count) / (spread * (count := count + 1.0))
+            mass = mass * (mean + extra * count) / (fano * (count := count + 1.0))
             found, surplus = found + short, surplus + mass
             close = close | (abs(surplus) < _ROUNDING)
         sure = (surplus > 0.0) > close  # `and not`, for a bool and an array alike
-        return xp.unless(sure, found, self._expand, xp, noise, mean, spread, given)
+        return xp.unless(sure, found, self._cornish_fisher, xp, noise, mean, fano, given)
 
-    def _expand(
-        self, xp: Namespace, noise: Array, mean: Array, spread: Numeric, given: State
+    def _cornish_fisher(
+        self, xp: Namespace, noise: Array, mean: Array, fano: Numeric, given: State
     ) -> Array:
         """By a Cornish-Fisher expansion, where its error cannot reach the next whole number."""
-        variance = mean * spread + 1e-300
+        variance = mean * fano + 1e-300
         sd, square = xp.sqrt(variance), noise * noise
-        lean: Any = 2.0 * spread - 1.0
-        lean2 = lean * lean
-        bend = noise * (square * (lean2 - 3.0) + 3.0 - 7.0 * lean2) / (144.0 * sd)
-        smooth = mean + sd * noise + lean * (square - 1.0) / 6.0 + bend + 0.5
+        skew: Any = 2.0 * fano - 1.0  # the skewness times the sd
+        skew2 = skew * skew
+        bend = noise * (square * (skew2 - 3.0) + 3.0 - 7.0 * skew2) / (144.0 * sd)
+        smooth = mean + sd * noise + skew * (square - 1.0) / 6.0 + bend + 0.5
         count = xp.floor(smooth)
         # About twice the largest error that any of the three families shows.
-        error = (0.01 + lean2 * abs(lean) / 800.0) * (4.0 + square * (2.0 + square)) / variance
-        central = (variance > (1.0 + lean2) * (2.0 + square)) & (square < 800.0)
+        error = (0.01 + skew2 * abs(skew) / 800.0) * (4.0 + square * (2.0 + square)) / variance
+        central = (variance > (1.0 + skew2) * (2.0 + square)) & (square < 800.0)
         sure = central & (abs(smooth - count - 0.5) < 0.499 - error - 1e-15 * mean)
-        return xp.unless(sure, count, self._walk, xp, noise, mean, spread, sd, given)
+        return xp.unless(sure, count, self._step_from_guess, xp, noise, mean, fano, sd, given)
 
-    def _walk(
+    def _step_from_guess(
         self,
         xp: Namespace,
         noise: Array,
         mean: Array,
-        spread: Numeric,
+        fano: Numeric,
         sd: Array,
         given: State,
     ) -> Array:
         """From Wilson and Hilferty's guess, by Newton's jumps and then by single steps."""
-        skew = (2.0 * spread - 1.0) / (6.0 * sd)
+        skew = (2.0 * fano - 1.0) / (6.0 * sd)
         shifted = noise - skew
         bend = skew * shifted
         top, goal = self._limits(*given)[1], xp.ndtr(noise)
         guess = mean + sd * shifted * (1.0 + bend + bend * bend / 3.0) + 0.5
         guess = xp.floor(xp.clip(guess, 0.0, top))
         cdf, mass = self._cdf_and_mass(xp, guess, *given)
-        state = xp.iterate(_is_far, self._jump, 8, (guess, cdf - goal, mass), xp, goal, top, given)
+        state = xp.iterate(
+            _is_far, self._newton_step, 8, (guess, cdf - goal, mass), xp, goal, top, given
+        )
         error = _ROUNDING + 1e-13 * (state[0] + self._size(given)) * (abs(state[1]) + state[2])
-        state = xp.iterate(_is_short, _step_up, 12, state, mean, spread)
-        count, surplus, mass = xp.iterate(_is_over, _step_down, 12, state, mean, spread)
+        state = xp.iterate(_is_short, _step_up, 12, state, mean, fano)
+        count, surplus, mass = xp.iterate(_is_over, _step_down, 12, state, mean, fano)
         trusted = ((mean < LARGE_SHAPE) | (abs(noise) < 4.0)) & (count >= 0.0) & (count <= top)
         sure = trusted & (surplus > error) & (mass - surplus > error)
         return xp.unless(sure, count, self._search, noise, guess, given)
 
-    def _jump(
+    def _newton_step(
         self,
         count: Array,
         surplus: Array,
@@ -163,14 +165,14 @@ def _is_over(count: Array, surplus: Array, mass: Array) -> Array:
     return surplus > mass
 
 
-def _step_up(count: Array, surplus: Array, mass: Array, mean: Array, spread: Array) -> State:
-    mass = mass * (mean + (spread - 1) * count) / (spread * (count + 1))
+def _step_up(count: Array, surplus: Array, mass: Array, mean: Array, fano: Array) -> State:
+    mass = mass * (mean + (fano - 1) * count) / (fano * (count + 1))
     return count + 1, surplus + mass, mass
 
 
-def _step_down(count: Array, surplus: Array, mass: Array, mean: Array, spread: Array) -> State:
+def _step_down(count: Array, surplus: Array, mass: Array, mean: Array, fano: Array) -> State:
     lower = count - 1
-    return lower, surplus - mass, mass * spread * count / (mean + (spread - 1) * lower)
+    return lower, surplus - mass, mass * fano * count / (mean + (fano - 1) * lower)
 
 
 class Poisson(_Counts, rate=SIZE):

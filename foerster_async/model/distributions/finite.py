@@ -274,8 +274,12 @@ def _choose(xp: Namespace, noise: Any, weights: Any, count: int) -> Any:
     """The position that `noise` picks, counted from the nearer end so that both tails are exact."""
     tail = xp.ndtr(-abs(noise))
     rising = noise > 0
-    downward = count - 1 - xp.reach(xp.flip(weights), tail) if xp.some(rising) else 0
-    return downward if rising is True else xp.where(rising, downward, xp.reach(weights, tail))
+    downward = count - 1 - xp.weighted_quantile(xp.flip(weights), tail) if xp.some(rising) else 0
+    return (
+        downward
+        if rising is True
+        else xp.where(rising, downward, xp.weighted_quantile(weights, tail))
+    )
 
 
 def _at(table: Array, codes: Array, xp: Namespace = arrays) -> Array:

@@ -61,7 +61,7 @@ _BUILT_IN: dict[str, tuple[set[str], Function]] = {
     "binom": ({"n", "p"}, Binomial),
     "poisson": ({"mu"}, lambda mu: Poisson(mu)),
 }
-"""For each family with a faster twin here: the arguments that the twin covers, and its maker."""
+"""For each family with a faster built-in equal: the arguments that it covers, and its maker."""
 
 
 def as_distribution(value: Any) -> Distribution:

@@ -56,11 +56,11 @@ def _unless(keep: Any, values: Any, function: Function, *arguments: Any) -> Any:
     if kept == keep.size:
         return values
     shape = np.broadcast(keep, values, *_leaves(arguments)).shape
-    index = np.flatnonzero(~_spread(keep, shape))
-    mended = np.empty(shape)
-    mended[...] = values
-    mended.reshape(-1)[index] = function(*(_pick(part, shape, index) for part in arguments))
-    return mended
+    index = np.flatnonzero(~_broadcast(keep, shape))
+    merged = np.empty(shape)
+    merged[...] = values
+    merged.reshape(-1)[index] = function(*(_pick(part, shape, index) for part in arguments))
+    return merged
 
 
 def _either(condition: Any, if_true: Function, if_false: Function, *arguments: Any) -> Any:
@@ -72,7 +72,7 @@ def _either(condition: Any, if_true: Function, if_false: Function, *arguments: A
 def _iterate(test: Function, step: Function, limit: int, state: State, *fixed: Any) -> State:
     """Applies `step` to each element of `state` while `test` holds, `limit` times at most."""
     shape = np.broadcast(*state, *_leaves(fixed)).shape
-    final = [np.array(_spread(part, shape)).reshape(-1) for part in state]
+    final = [np.array(_broadcast(part, shape)).reshape(-1) for part in state]
     index = chosen = np.flatnonzero(test(*final))
     state, within = tuple(final), shape
     for _ in range(limit):
@@ -99,7 +99,7 @@ def _leaves(parts: State) -> list[Any]:
     return nested + [part for part in parts if isinstance(part, np.ndarray)]
 
 
-def _spread(values: Any, shape: tuple[int, ...]) -> Any:
+def _broadcast(values: Any, shape: tuple[int, ...]) -> Any:
     return values if np.shape(values) == shape else np.broadcast_to(values, shape)
 
 
@@ -107,11 +107,11 @@ def _pick(values: Any, shape: tuple[int, ...], index: Any) -> Any:
     if type(values) is tuple:
         return tuple(_pick(part, shape, index) for part in values)
     if isinstance(values, np.ndarray) and values.ndim:
-        return _spread(values, shape).take(index)
+        return _broadcast(values, shape).take(index)
     return values
 
 
-def _reach(weights: Any, share: Any) -> Any:
+def _weighted_quantile(weights: Any, share: Any) -> Any:
     """The first position at which the running sum of `weights` reaches `share` of their total."""
     sums = np.cumsum(weights, -1)
     goal = np.maximum(share * sums[..., -1], math.ulp(0))
@@ -120,7 +120,7 @@ def _reach(weights: Any, share: Any) -> Any:
     return (sums[..., :-1] < goal[..., None]).sum(-1)
 
 
-def _reach_one(weights: list[float], share: float) -> int:
+def _weighted_quantile_one(weights: list[float], share: float) -> int:
     sums = list(accumulate(weights))
     return bisect_left(sums, share * sums[-1] or math.ulp(0), 0, len(sums) - 1)
 
@@ -141,7 +141,7 @@ arrays = Namespace(
     either=_either,
     flip=lambda weights: weights[..., ::-1],
     iterate=_iterate,
-    reach=_reach,
+    weighted_quantile=_weighted_quantile,
     unless=_unless,
 )
 
@@ -156,7 +156,7 @@ scalars = Namespace(
     floor=lambda x: x // 1.0,
     iterate=_iterate_one,
     logaddexp=_logaddexp_one,
-    reach=_reach_one,
+    weighted_quantile=_weighted_quantile_one,
     unless=lambda keep, value, function, *rest: value if keep else function(*rest),
     where=lambda condition, if_true, if_false: if_true if condition else if_false,
 )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foerster_async.errors import InvalidTypeError
 from foerster_async.model.cholesky import cholesky
@@ -130,7 +131,7 @@ class _MultivariateT(ScipyMultivariate):
         loc, shape, df = self._given()
         return MultivariateNormal(loc, shape).valid() & (df > 0)
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         loc, shape, df = self._given()
         spread = np.sqrt(df / ChiSquared(np.minimum(df, 1e18)).push(noise[..., -1]))
         normal = MultivariateNormal(np.zeros(loc.shape[-1]), shape).push(noise[..., :-1])
@@ -152,7 +153,7 @@ class _MatrixNormal(ScipyMultivariate):
     def valid(self) -> Any:
         return _definite(*self._given()[1:3])
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         mean, rows, columns = self._given()
         return mean + cholesky(rows) @ noise @ cholesky(columns).mT
 
@@ -174,7 +175,7 @@ class _MatrixT(_MatrixNormal):
     def valid(self) -> Any:
         return super().valid() & (self._given()[3] > 0)
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         (mean, rows, columns, df), size = self._given(), self.event_shape[0]
         of_rows = noise[(..., *np.tril_indices(size))]
         root = InverseWishart(df + size - 1, rows).push_factor(of_rows)
@@ -185,7 +186,14 @@ class _NormalInverseGamma(ScipyMultivariate):
     AXES = {"mu": 0, "lmbda": 0, "a": 0, "b": 0}  # noqa: RUF012
     requirement = "lmbda, a and b to be positive"
 
-    def __init__(self, family: Any, mu: Any = 0, lmbda: Any = 1, a: Any = 1, b: Any = 1) -> None:
+    def __init__(
+        self,
+        family: Any,
+        mu: ArrayLike = 0,
+        lmbda: ArrayLike = 1,
+        a: ArrayLike = 1,
+        b: ArrayLike = 1,
+    ) -> None:
         self._keep(family, mu=mu, lmbda=lmbda, a=a, b=b)
 
     @property
@@ -199,7 +207,7 @@ class _NormalInverseGamma(ScipyMultivariate):
         _, precision, a, b = self._given()
         return (precision > 0) & (a > 0) & (b > 0)
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         mu, precision, a, b = self._given()
         variance = 2 * b / ChiSquared(2 * a).push(-noise[..., 1])
         mean = mu + np.sqrt(variance / precision) * noise[..., 0]
@@ -210,7 +218,7 @@ class _Multinomial(ScipyMultivariate):
     AXES = {"p": 1, "n": 0}  # noqa: RUF012
     requirement = "a whole number n, and probabilities whose sum is at most 1"
 
-    def __init__(self, family: Any, n: Any, p: Any) -> None:
+    def __init__(self, family: Any, n: ArrayLike, p: ArrayLike) -> None:
         self._keep(family, p=p, n=n)
 
     @property
@@ -225,7 +233,7 @@ class _Multinomial(ScipyMultivariate):
         fitting = (chances[..., :-1] >= 0).all(-1) & (chances[..., :-1].sum(-1) <= 1 + 1e-12)
         return fitting & Binomial(total, 0.5).valid()
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         return self._built_in().push(noise[..., :-1])
 
     def log_prob(self, value: Any) -> Any:
@@ -242,7 +250,7 @@ class _DirichletMultinomial(_Multinomial):
     AXES = {"alpha": 1, "n": 0}  # noqa: RUF012
     requirement = "a whole number n, and positive alpha"
 
-    def __init__(self, family: Any, alpha: Any, n: Any) -> None:
+    def __init__(self, family: Any, alpha: ArrayLike, n: ArrayLike) -> None:
         self._keep(family, alpha=alpha, n=n)
 
     @property
@@ -253,7 +261,7 @@ class _DirichletMultinomial(_Multinomial):
         alpha, total = self._given()
         return Dirichlet(alpha).valid() & Binomial(total, 0.5).valid()
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         alpha, total = self._given()
         return Multinomial(total, Dirichlet(alpha).push(noise[..., 0, :])).push(noise[..., 1, :-1])
 
@@ -265,7 +273,7 @@ class _Hypergeometric(_DirichletMultinomial):
     AXES = {"m": 1, "n": 0}  # noqa: RUF012
     requirement = "whole numbers m, and a whole number n up to their sum"
 
-    def __init__(self, family: Any, m: Any, n: Any) -> None:
+    def __init__(self, family: Any, m: ArrayLike, n: ArrayLike) -> None:
         self._keep(family, m=m, n=n)
 
     @property
@@ -277,7 +285,7 @@ class _Hypergeometric(_DirichletMultinomial):
         whole = Count().contains(sizes).all(-1) & Count().contains(total)
         return whole & (total <= sizes.sum(-1))
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         family = sys.modules["scipy.stats"].hypergeom
         (sizes, total), counts = self._given(), []
         for place in range(sizes.shape[-1]):
@@ -297,7 +305,7 @@ class _Direction(ScipyMultivariate):
     def event_shape(self) -> Shape:
         return (self.dim,)
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         return _unit(noise)
 
 
@@ -310,7 +318,7 @@ class _Orthogonal(_Direction):
     def event_shape(self) -> Shape:
         return (self.dim, self.dim)
 
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         q, r = np.linalg.qr(noise)
         q = q * np.sign(np.diagonal(r, 0, -2, -1))[..., None, :]
         if name_of(self.family) == "special_ortho_group":
@@ -322,7 +330,7 @@ class _VonMisesFisher(ScipyMultivariate):
     AXES = {"mu": 1, "kappa": 0}  # noqa: RUF012
     requirement = "a vector mu of length one, and a positive kappa"
 
-    def __init__(self, family: Any, mu: Any, kappa: Any = 1.0) -> None:
+    def __init__(self, family: Any, mu: ArrayLike, kappa: ArrayLike = 1.0) -> None:
         self._keep(family, mu=mu, kappa=kappa)
 
     @property
@@ -338,7 +346,7 @@ class _VonMisesFisher(ScipyMultivariate):
         return np.isclose(np.linalg.norm(mu, axis=-1), 1) & (kappa > 0) & (kappa < math.inf)
 
     @np.errstate(all="ignore")
-    def push(self, noise: Any) -> Any:
+    def push(self, noise: Array) -> Array:
         """Wood's rejection sampler for the cosine to `mu`, on proposals that the noise holds."""
         (mu, kappa), others = self._given(), self.event_shape[0] - 1
         shape = np.broadcast_shapes(noise.shape[:-1], self.batch_shape)

@@ -45,7 +45,7 @@ class ScipyFamily(Distribution):
     def __repr__(self) -> str:
         return name_of(self.family) + super().__repr__().removeprefix(type(self).__name__)
 
-    def _arrays(self) -> list[Any]:
+    def _arrays(self) -> list[Array]:
         return [np.asarray(getattr(self, name)) for name in self.parameters]
 
 
@@ -92,7 +92,7 @@ class ScipyUnivariate(ScipyFamily):
         values = getattr(self, "loc", 0) + getattr(self, "scale", 1) * standard
         return arrays.unless(~np.isnan(values), values, self._own_quantile, noise, *parameters)
 
-    def _own_quantile(self, noise: Any, *parameters: Any) -> Any:
+    def _own_quantile(self, noise: Array, *parameters: Array) -> Array:
         def inverse(method: str) -> Function:
             return lambda tail, *rest: self._apply(method, rest, tail)
 
@@ -112,7 +112,7 @@ class ScipyUnivariate(ScipyFamily):
         found[left] = _search_of(family)(family, rest, flat[left]) if left.any() else ()
         return found.reshape(noise.shape)
 
-    def _steady_limits(self, moving: Collection[str]) -> list[Any]:
+    def _fixed_limits(self, moving: Collection[str]) -> list[Array]:
         """The limits of the support, made infinite where the `moving` parameters can move them."""
         by_shapes = defines(self.family, "_get_support")
         shifted = "loc" in moving or (by_shapes and bool(set(moving) - {"loc", "scale"}))
@@ -129,7 +129,7 @@ class ScipyUnivariate(ScipyFamily):
     def _call(self, method: str, *values: Any) -> Any:
         return self._apply(method, self._arrays(), *values)
 
-    def _score(self, value: Any, *parameters: Any) -> Any:
+    def _score(self, value: Numeric, *parameters: Array) -> Array:
         lower, upper = (self._apply(method, parameters, value) for method in ("logcdf", "logsf"))
         return score_of_log_tails(lower, upper)
 
@@ -175,7 +175,7 @@ def _zipf() -> Any:
 
 class ScipyContinuous(ScipyUnivariate):
     def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
-        low, high = self._steady_limits(moving)
+        low, high = self._fixed_limits(moving)
         return continuous_support(low, high, shape)
 
     @np.errstate(all="ignore")
@@ -201,7 +201,7 @@ class ScipyContinuous(ScipyUnivariate):
 
 class ScipyDiscrete(ScipyUnivariate):
     def widest_support(self, shape: Shape, moving: Collection[str]) -> Support:
-        low, high = self._steady_limits(moving)
+        low, high = self._fixed_limits(moving)
         return Count(shape, high=high, signed=bool(np.any(low < 0)))
 
     def valid(self) -> Any:
@@ -299,14 +299,14 @@ class ScipyStable(ScipyContinuous):
         )
         angle = np.pi / 2 * arrays.erf(noise[..., 0] / math.sqrt(2))
         wait, cosine = -arrays.log_ndtr(noise[..., 1]), np.cos(angle)
-        lean = beta * np.tan(np.pi * alpha / 2)
-        turned = alpha * angle + np.arctan(lean)
-        usual = np.sin(turned) * (np.hypot(1, lean) / cosine) ** (1 / alpha)
+        tilt = beta * np.tan(np.pi * alpha / 2)
+        turned = alpha * angle + np.arctan(tilt)
+        usual = np.sin(turned) * (np.hypot(1, tilt) / cosine) ** (1 / alpha)
         usual = usual * (np.abs(np.cos(angle - turned)) / wait) ** (1 / alpha - 1)
         arm = np.pi / 2 + beta * angle
         at_one = (arm * np.tan(angle) - beta * np.log(np.pi / 2 * wait * cosine / arm)) * 2 / np.pi
         if self.family.parameterization == "S0":
-            usual = usual - lean
+            usual = usual - tilt
         else:
             at_one = at_one + 2 / np.pi * beta * np.log(scale)
         return np.asarray(loc + scale * np.where(alpha == 1, at_one, usual))

@@ -22,7 +22,7 @@ from foerster_async.model.distributions.unbounded import Logistic, Normal
 from foerster_async.model.supports import Array, Shape
 
 _METHODS = {"ppf": "icdf", "isf": "iccdf", "logsf": "logccdf"}
-_TWINS: dict[str, Any] = {
+_BUILT_IN: dict[str, Any] = {
     "Normal": lambda mu=0.0, sigma=1.0: Normal(mu, sigma),
     "StandardNormal": lambda: Normal(0.0, 1.0),
     "Logistic": lambda: Logistic(0.0, 1.0),
@@ -53,8 +53,8 @@ def from_variable(variable: Any) -> Distribution:
 
 def from_variable_class(kind: type, given: Mapping[str, Any]) -> Distribution:
     """The equal of `kind(**given)`, made without computing with the arguments."""
-    if kind.__name__ in _TWINS and kind.__module__.startswith("scipy."):
-        return _TWINS[kind.__name__](**given)
+    if kind.__name__ in _BUILT_IN and kind.__module__.startswith("scipy."):
+        return _BUILT_IN[kind.__name__](**given)
     return (_Discrete if _is_a(kind, "DiscreteDistribution") else _Continuous)(kind, given)
 
 
@@ -70,7 +70,7 @@ class _Variable(ScipyUnivariate):
     def _searched(self, noise: Array) -> Array:
         return np.full(noise.shape, np.nan)
 
-    def _steady_limits(self, moving: Collection[str]) -> list[Any]:
+    def _fixed_limits(self, moving: Collection[str]) -> list[Any]:
         """SciPy does not say which parameters set a limit, so each is moved a little."""
         limits = list(self._call("support"))
         for name in moving:

@@ -153,12 +153,12 @@ def _beta_saddlepoint(a: Numeric, b: Numeric, x: Numeric, y: Numeric) -> Array:
 
 
 def _saddlepoint(
-    half_square: Numeric, excess: Numeric, variance: Numeric, lean: Numeric, rest: Numeric
+    half_square: Numeric, excess: Numeric, variance: Numeric, skew: Numeric, rest: Numeric
 ) -> Array:
     """Barndorff-Nielsen's modified root for large shapes; the tail's leading term for any shape."""
     root, sd = np.sqrt(2 * half_square), np.sqrt(variance)
     modified = np.log(np.abs(excess) / (sd * root)) / root * np.sign(excess)
-    central = np.copysign(root, excess) + np.where(root < 0.01, lean / (3 * sd), modified)
+    central = np.copysign(root, excess) + np.where(root < 0.01, skew / (3 * sd), modified)
     square = 2 * (half_square + np.log(np.abs(excess) / variance) + rest - LOG_ROOT_2PI)
     far = np.sqrt(square - np.log(square - np.log(square)))
     # The nudge outweighs the error of `far`, so that scores rise across the change of method.
