@@ -6,6 +6,8 @@ from foerster_async.causal.draws import Draws
 from foerster_async.causal.interventions import Intervention, do, replace, shift
 from foerster_async.causal.predictive import predictive
 from foerster_async.causal.worlds import Worlds, worlds
+from foerster_async.comparison.compare import compare
+from foerster_async.comparison.result import Comparison
 from foerster_async.compiler.boundary import boundary
 from foerster_async.compiler.compile import compile
 from foerster_async.compiler.task import Task
@@ -19,6 +21,7 @@ from foerster_async.errors import (
     StorageError,
     UnsupportedError,
 )
+from foerster_async.export import to_arviz
 from foerster_async.fitted.model import Assessment, Fitted, Receipt
 from foerster_async.inference.density import log_prob
 from foerster_async.inference.infer import infer, infer_many, refine
@@ -53,6 +56,7 @@ __all__ = [
     "Assessment",
     "Bank",
     "Budget",
+    "Comparison",
     "Draws",
     "Effect",
     "Encoder",
@@ -80,6 +84,7 @@ __all__ = [
     "boundary",
     "call",
     "checks",
+    "compare",
     "compile",
     "deterministic",
     "dist",
@@ -109,6 +114,7 @@ __all__ = [
     "soap",
     "support",
     "thaw",
+    "to_arviz",
     "train",
     "validate",
     "worlds",

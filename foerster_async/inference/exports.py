@@ -135,8 +135,8 @@ class Export:
         """Those of a stem have its sites' indices, and those of a plate its name and labels."""
         axes = [_Axis(f"{label(name)}_dim_{i}", np.arange(size)) for i, size in enumerate(shape)]
         indices = _indices(self._names, name)
-        for i, ticks in enumerate(indices):
-            axes[i] = _Axis(axes[i].name, np.array(ticks))
+        for i, along in enumerate(indices):
+            axes[i] = _Axis(axes[i].name, np.array(along))
         if self._members:
             plates = self._members.plates_of(self._names.members(name, "")[0])
             for i, plate in enumerate(plates, len(indices)):

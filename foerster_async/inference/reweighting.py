@@ -4,6 +4,7 @@ The data do not depend on which prior a parameter came from. So the network's dr
 new prior over the old, are draws of the new posterior, with no density for the data.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
@@ -153,14 +154,15 @@ class _PriorRatio:
         values = {name: columns[name] for name in self._priors}
         rows = len(next(iter(values.values())))
         present = {name: one.exists(problem, name).repeat(rows, 0) for name in values}
-        known = (
-            {name: part[name] for name in problem.known_inputs}
-            for part in (one.values, one.present)
+        known = dataclasses.replace(
+            one,
+            values={name: one.values[name] for name in problem.known_inputs},
+            present={name: one.present[name] for name in problem.known_inputs},
         )
+        counts = {name: each.repeat(rows, 0) for name, each in one.counts.items()}
         try:
-            return log_density(
-                self.fitted, Table(rows, values, present), Table(1, *known, one.counts), self.job
-            )
+            asked = Table(rows, values, present, counts, lengths=one.lengths)
+            return log_density(self.fitted, asked, known, self.job)
         except InvalidValueError as error:
             raise UnsupportedError(
                 f"A new prior for {self.names} needs the density of the old one, which this model "

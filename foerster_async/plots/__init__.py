@@ -6,6 +6,7 @@ They need the `plots` extra, and never touch pyplot's state. To use a pyplot win
 
 from foerster_async.plots.bands import band
 from foerster_async.plots.calibration import calibration, recovery
+from foerster_async.plots.comparison import comparison
 from foerster_async.plots.graph import graph
 from foerster_async.plots.pairs import pairs
 from foerster_async.plots.predictive import predictive
@@ -17,6 +18,7 @@ from foerster_async.plots.worlds import worlds
 __all__ = [
     "band",
     "calibration",
+    "comparison",
     "graph",
     "pairs",
     "predictive",

@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
     PREDICTIVE = 10
     CHECKS = 11
     SOURCE = 12
+    COMPARE = 14
     FOCUS = 21
 
 
