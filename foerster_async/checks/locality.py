@@ -122,7 +122,7 @@ class LocalValidator:
             window, bank = None, self._nearest(asker, columns, central, job)
         else:
             # With more parameters the weights vary more, unless the window is wider.
-            window = Window.around(parameters, central, max(1.5, 0.9 * parameters.size**0.5), rng)
+            window = Window.around(parameters, central, 0.75 * parameters.size**0.5, rng)
             count = self.simulations - parameters.probes
             points = sampling.draw(window.log_density, window.proposal, count, rng)
             bank = self._simulated(examinee, parameters.columns(points), count, job)

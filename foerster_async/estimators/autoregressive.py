@@ -13,10 +13,13 @@ import numpy as np
 
 from foerster_async.model.supports import Array
 
-WIDTH, COMPONENTS, LAGS = 48, 4, 3
+WIDTH, COMPONENTS, LAGS = 32, 4, 3
 MOST_NAMED_POSITIONS = 32
-BATCH, RATE, DECAY = 256, 1e-2, 0.05
-CHECK_EVERY, PATIENCE = 50, 5
+BATCH, RATE = 256, 0.015
+SPARSITY = 4.0
+"""The weights' L1 penalty, times the root of the number of elements that they learn from. With few
+rows it matters most: it prunes the positions and lags that make no difference."""
+CHECK_EVERY, LEAST_PATIENCE = 50, 250
 AT_ONCE = 2048
 """Elements evaluated together, few enough to stay in the processor's cache."""
 LEAST_SD = 0.003
@@ -62,7 +65,10 @@ class Autoregressive:
         start = _initial(inputs.shape[1] + history.shape[2] + positions.shape[1], rng)
         flat = np.concatenate([array.ravel() for array in start])
         average, first, second = flat.copy(), np.zeros_like(flat), np.zeros_like(flat)
-        decays = np.concatenate([np.full(a.size, DECAY * (a.shape[1] > 1), "f") for a in start])
+        penalty = SPARSITY / math.sqrt(max(rows.weights.sum() * columns, 3000))
+        penalties = np.concatenate(
+            [np.full(a.size, penalty * (a.shape[1] > 1), "f") for a in start]
+        )
         network, averaged = (cls(_views(each, start), least_sd) for each in (flat, average))
         best, best_step, best_score = flat.copy(), 0, -math.inf
         cumulative = np.cumsum(rows.weights) / rows.weights.sum()
@@ -75,15 +81,20 @@ class Autoregressive:
             first += 0.1 * (gradient - first)
             second += max(0.01, 1 / step) * (gradient**2 - second)
             rate = RATE * min(1, 2 * (1 - step / steps) + 0.02)
-            flat -= rate * (first / (np.sqrt(second) + 1e-7) + decays * flat)
+            flat -= rate * first / (np.sqrt(second) + 1e-7)
+            flat -= np.minimum(np.maximum(flat, -rate * penalties), rate * penalties)
             average += max(0.01, 8 / (step + 8)) * (flat - average)
             if step % CHECK_EVERY:
                 continue
             check()
+            # A pruned weight's average decays into subnormal numbers, which are slow.
+            average[np.abs(average) < 1e-7] = 0
+            first[np.abs(first) < 1e-12] = 0
+            np.maximum(second, 1e-20, out=second)
             score = held_out.weights @ averaged.log_prob(held_out.inputs, held_out.values)
             if score > best_score:
                 best, best_step, best_score = average.copy(), step, score
-            elif step - best_step >= max(PATIENCE * CHECK_EVERY, best_step / 2):
+            elif step - best_step >= max(LEAST_PATIENCE, 2 * best_step):
                 break
         return cls(_views(best, start), least_sd)
 

@@ -170,10 +170,10 @@ class Aim:
     def _effort(self, values: float, final: bool) -> Effort:
         if final:
             members = FOLDS if len(self.data) <= SHORT_DATA else 2
-            return Effort(int(np.clip(values / 2, 1500, 6000)), members)
+            return Effort(int(np.clip(25 * values**0.5, 1000, 16_000)), members)
         due = len(self.rounds) % RETRY_NETWORKS == 0
         residuals, data = (due or bool(self.rounds[-1].exponents[kind]) for kind in (1, 2))
-        return Effort(int(np.clip(values / 4, 400, 1200)), networks=(residuals, data))
+        return Effort(int(np.clip(12 * values**0.5, 400, 1500)), networks=(residuals, data))
 
 
 def nearby(runs: Runs, region: Region, most: int) -> tuple[Runs, Array]:
