@@ -77,4 +77,10 @@ def _ridge(features: Array, outputs: Array, weights: Array) -> tuple[Array, Arra
     freedom = np.maximum(len(features) - 1.4 * kept.sum(1, keepdims=True), 1e-3)
     chosen = kept[(np.maximum(squares, 1e-300) / freedom**2).argmin(0)].T
     slopes = right.T @ (chosen * projected / np.maximum(sizes, 1e-150)[:, None])
-    return slopes, (outputs - features @ slopes) / np.maximum(1 - left**2 @ chosen, 1e-6)
+    errors = (outputs - features @ slopes) / np.maximum(1 - left**2 @ chosen, 1e-6)
+    # Most latents depend on a few of the data, so slopes that chance could give may be left out.
+    by_chance = (right.T**2 / np.maximum(sizes, 1e-150) ** 2) @ chosen**2 * (errors**2).mean(0)
+    clear = slopes**2 > 9 * by_chance
+    fewer = (outputs - features @ (slopes * clear)) * (1 + 9 * clear.sum(0) / len(features)) ** 0.5
+    sparse = weights @ fewer**2 < weights @ errors**2
+    return np.where(sparse, slopes * clear, slopes), np.where(sparse, fewer, errors)

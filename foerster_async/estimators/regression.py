@@ -20,7 +20,7 @@ PENALTIES = np.r_[10.0 ** np.arange(-9, 3.1, 0.5), 1e12]
 """Ratios of the noise's variance to the remainder's. The last leaves only the trend."""
 CURVATURE_COST = 2.0
 """The gain in log evidence that an output must show before it gets a remainder."""
-TREND_PENALTY = 1e-3
+TREND_PENALTY = 1e-6
 
 
 def with_intercept(inputs: Array) -> Array:
@@ -92,8 +92,9 @@ class Regression:
 
         total = (left**2).sum(0)
         unexplained = total - (1 / (sizes + PENALTIES)).T @ projected**2
+        rounding = 1e-12 * total + 1e-14 * (outputs**2).sum(0) + 1e-200
         freedom = max(len(inputs) - trend.shape[1], 1)
-        evidence = -freedom / 2 * np.log(np.maximum(unexplained, 1e-12 * total + 1e-200))
+        evidence = -freedom / 2 * np.log(np.maximum(unexplained, rounding))
         evidence -= np.log1p(sizes / PENALTIES).sum(0)[:, None] / 2
         evidence[:-1] -= CURVATURE_COST
         variances = 1 / (sizes + PENALTIES[evidence.argmax(0)])

@@ -48,20 +48,22 @@ class Whitening:
     spread: Array
     shift: Array
     rotation: Array
+    linear_range: float
 
     @classmethod
-    def fit(cls, values: Array, weights: Array) -> Self:
+    def fit(cls, values: Array, weights: Array, compressed: bool = True) -> Self:
         centre, spread = centre_and_spread(values, weights)
-        standard, shares = compress((values - centre) / spread), weights / weights.sum()
+        reach = LINEAR_RANGE if compressed else LARGEST
+        standard, shares = compress((values - centre) / spread, reach), weights / weights.sum()
         shift = shares @ standard
         variances, axes = np.linalg.eigh((standard - shift).T * shares @ (standard - shift))
         # A direction in which no row varies is left out.
         scales = np.where(variances > 1e-13, np.maximum(variances, 1e-13) ** -0.5, 0)
-        return cls(centre, spread, shift, axes * scales @ axes.T)
+        return cls(centre, spread, shift, axes * scales @ axes.T, reach)
 
     def __call__(self, values: Array) -> Array:
-        standard = compress((values - self.centre) / self.spread)
-        return compress((standard - self.shift) @ self.rotation)
+        standard = compress((values - self.centre) / self.spread, self.linear_range)
+        return compress((standard - self.shift) @ self.rotation, self.linear_range)
 
 
 @dataclass(frozen=True, eq=False)

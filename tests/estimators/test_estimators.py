@@ -113,16 +113,18 @@ def test_failures_are_located_only_if_they_depend_on_the_parameters(rng):
     np.testing.assert_allclose(np.exp(random.log_prob(probes)), 0.8, atol=0.06)
 
 
-def test_the_copy_of_a_prior_matches_it(rng):
+def test_the_copy_of_a_hierarchical_prior_matches_it(rng):
     def push(z):
-        return np.column_stack([stats.gamma.ppf(stats.norm.cdf(z[:, 1] / 2), 2), z[:, 0] * z[:, 1]])
+        scale = stats.halfcauchy.ppf(stats.norm.cdf(z[:, 1]))
+        mean = 5 * z[:, 0]
+        skewed = np.log(stats.gamma.ppf(stats.norm.cdf(z[:, 3]), 3 + np.tanh(z[:, 0])))
+        return np.column_stack([mean, np.log(scale), mean + scale * z[:, 2], skewed])
 
-    tables, points = Tables.of(push, 2, rng), rng.normal(size=(500, 2))
-    assert tables.sources.tolist() == [1, -1]
-    fresh = rng.uniform(-2, 2, (100, 2))
-    np.testing.assert_allclose(
-        PriorMap.fit(tables, points, push(points))(fresh), push(fresh), atol=0.01
-    )
+    tables, fresh = Tables.of(push, 4, rng), rng.uniform(-2, 2, (100, 4))
+    copy = PriorMap.fit(tables, push, rng.normal(size=(500, 4)))
+    assert [each.parents.tolist() for each in copy.conditionals] == [[0], [0, 1]]
+    np.testing.assert_allclose(copy(fresh), push(fresh), atol=0.02)
+    assert copy.error(push, fresh) < 0.01 < copy.error(lambda z: push(z) + [0, 0, 1, 0], fresh)
 
 
 def test_sampling_and_smoothing_keep_two_narrow_modes(rng):

@@ -24,7 +24,7 @@ posterior and evens out its modes."""
 LEAST_WEIGHT, FEWEST_RUNS, MOST_VALUES = 0.02, 8, 2**23
 USUAL_REACH = 4.5
 """No run is further out in the prior, in sds, unless the posterior is."""
-REGION_ROUNDS = 3
+REGION_ROUNDS, REGION_WIDER = 3, 3.0
 SHORT_DATA = 32
 """For longer data, more members would make each draw slow."""
 RETRY_NETWORKS = 3
@@ -145,10 +145,9 @@ class Aim:
         check: Check,
     ) -> tuple[Estimate, tuple[Array, Array, Array]]:
         """The estimate, and the features, numbers and weights of the runs that it learned from."""
-        parameters, recent = self._parameters, self.used[-REGION_ROUNDS:]
-        region = Region.of(Mixture.blend([(2**k, each) for k, each in enumerate(recent)]), rng)
+        parameters, region = self._parameters, self._region(rng)
         around = region.mixture.widened(1.3).draw(600, rng).clip(GRID[0], GRID[-1])
-        prior = PriorMap.fit(self._tables, around, parameters.reals(around))
+        prior = PriorMap.fit(self._tables, parameters.reals, around)
         success = None
         if not runs.succeeded.all():
             weights = region.weights(runs.points)
@@ -161,6 +160,14 @@ class Aim:
         likelihood = Likelihood.fit(features, data, weights, self.data, effort, rng, check)
         parts = prior, parameters.features, likelihood, success, region, self.data
         return Estimate(*parts, self.proposals[-1]), (features, runs.numbers, weights)
+
+    def _region(self, rng: np.random.Generator) -> Region:
+        """That of the last few batches, less any that was far wider than the latest."""
+        recent = self.used[-REGION_ROUNDS:]
+        entropies = [-each.log_prob(each.draw(200, rng)).mean() for each in recent]
+        most = entropies[-1] + self._parameters.size * np.log(REGION_WIDER)
+        parts = [(2.0**k, each) for k, each in enumerate(recent) if entropies[k] <= most]
+        return Region.of(Mixture.blend(parts), rng)
 
     def _features(self, runs: Runs) -> Array:
         parameters = self._parameters

@@ -34,6 +34,7 @@ from foerster_async.training.focusing.window import Window
 FEWEST_SIMULATIONS, MOST_DATA, MOST_NUMBERS = 20, 4096, 2**15
 KEPT_VALUES = 2**21
 """Of the runs that a model holds, from which `resume` goes on."""
+MOST_PRIOR_ERROR = 0.2
 UNSETTLED_SHIFT, UNSETTLED_RATIO = 1.0, 2.0
 MORE = "Add rounds with fa.resume(fitted, simulations=...)."
 
@@ -201,6 +202,12 @@ def _doubts(
     moving = change is None or change.shift > UNSETTLED_SHIFT or change.ratio > UNSETTLED_RATIO
     if moving or fit.outside > MOST_OUTSIDE:
         notes.append(f"The posterior had not settled when the simulations ran out. {MORE}")
+    points = result.estimate.proposal.draw(200, rng).clip(-6, 6)
+    if result.estimate.prior.error(parameters.reals, points) > MOST_PRIOR_ERROR:
+        notes.append(
+            "The parameters' priors depend on each other in a way that the model could copy only "
+            "roughly. Draw independent sites, and compute the dependent ones from them."
+        )
     targets = [n for n in parameters.numbers.names(aim.latent) if n in parameters.task.targets]
     if targets:
         notes.append(
