@@ -73,17 +73,18 @@ class Estimate:
     proposal: Mixture
     """Close to the observation's posterior."""
 
-    def log_density(
-        self, data: Array, check: Check, power: float = 1.0, confined: bool = True
-    ) -> LogDensity:
-        """With the likelihood to a `power`. If `confined`, it fades outside the region."""
+    def log_density(self, data: Array, check: Check, power: float = 1.0) -> LogDensity:
+        """With the likelihood to a `power`.
+
+        The likelihood is made to fade outside the region. An estimate may level off out there, and
+        under a wide prior the least level would outweigh the whole posterior.
+        """
 
         def at(points: Array) -> Array:
             features = self.features(self.prior(points), points)
-            logs = power * self.likelihood.log_prob(features, data, check) - (points**2).sum(1) / 2
-            if self.success is not None:
-                logs += self.success.log_prob(features)
-            return logs + self.region.log_share(points) if confined else logs
+            logs = self.likelihood.log_prob(features, data, check) + self.region.log_share(points)
+            logs = power * logs - (points**2).sum(1) / 2
+            return logs if self.success is None else logs + self.success.log_prob(features)
 
         return at
 

@@ -60,7 +60,10 @@ class Conditional:
         if len(np.unique(values[:, column])) < len(values) / 2 or not np.all(scale > 0):
             location, scale = np.zeros(len(points)), np.ones(len(points))  # as for a count
         outputs = np.column_stack([location, np.log(scale), (values[:, column] - location) / scale])
-        inputs, weights = np.hstack([values[:, parents], points[:, coordinates]]), np.ones(len(points))
+        inputs, weights = (
+            np.hstack([values[:, parents], points[:, coordinates]]),
+            np.ones(len(points)),
+        )
         whitening = Whitening.fit(inputs, weights, compressed=False)
         regression = Regression.fit(whitening(inputs), outputs, weights)
         return cls(column, parents, coordinates, whitening, regression)

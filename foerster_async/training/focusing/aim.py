@@ -90,10 +90,10 @@ class Aim:
         if np.count_nonzero(runs.succeeded) < FEWEST_RUNS:
             return
         estimate, _ = self._estimate(runs, substitute, False, rng, check)
-        tempered = estimate.log_density(self.data, check, POWER, confined=False)
+        tempered = estimate.log_density(self.data, check, POWER)
         start = Mixture.blend([(0.85, estimate.region.mixture), (0.15, self.proposals[0])])
         proposal = sampling.adapt(tempered, start, rng)
-        posterior = estimate.log_density(self.data, check, confined=False)
+        posterior = estimate.log_density(self.data, check)
         points = sampling.resample(posterior, proposal, 1500, rng)
         self.start_from(proposal, points)
         self._record(estimate, points, done)
