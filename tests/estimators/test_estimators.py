@@ -124,7 +124,7 @@ def test_the_copy_of_a_hierarchical_prior_matches_it(rng):
     copy = PriorMap.fit(tables, push, rng.normal(size=(500, 4)))
     assert [each.parents.tolist() for each in copy.conditionals] == [[0], [0, 1]]
     np.testing.assert_allclose(copy(fresh), push(fresh), atol=0.02)
-    assert copy.error(push, fresh) < 0.01 < copy.error(lambda z: push(z) + [0, 0, 1, 0], fresh)
+    assert copy.error(push, fresh) < 0.01 < copy.error(lambda z: push(z) + np.eye(4)[2], fresh)
 
 
 def test_sampling_and_smoothing_keep_two_narrow_modes(rng):

@@ -1,6 +1,7 @@
 """Focused posteriors, against closed forms and quadrature."""
 
 import math
+import struct
 
 import anyio
 import numpy as np
@@ -16,6 +17,10 @@ async def focused(simulator, observed, simulations, **options):
     task = await fa.compile(simulator, **options)
     fitted = await fa.train(task, observed=observed, simulations=simulations)
     return await fa.infer(fitted, observed, draws=4000, exact=False, seed=0)
+
+
+def untraceable(number):
+    return struct.unpack("d", struct.pack("d", number))[0]
 
 
 def assert_matches(draws, grid, log_density, shift=0.25, ratio=0.2):
@@ -71,26 +76,33 @@ async def test_dependent_priors_labels_and_known_inputs_are_kept():
         await fa.infer(posterior.fitted, observed | {"dose": 3.0})
 
 
-async def test_only_a_costly_call_is_approximated(monkeypatch):
+@pytest.mark.parametrize("awaits", [False, True])
+async def test_only_a_costly_call_is_approximated(awaits, monkeypatch):
     monkeypatch.setattr("foerster_async.training.focusing.aim.SUBSTITUTES", 300)
     monkeypatch.setattr("foerster_async.training.focusing.aim.FINAL_SUBSTITUTES", 1500)
-    runs = []
+    runs, starts = [], []
 
-    async def solver(rate):
+    def solver(rate):
+        runs.append(untraceable(rate))
+        return {"start": 40, "decay": np.exp(-runs[-1] * np.arange(1, 3))}
+
+    async def remote(rate):
         await anyio.sleep(0)
-        runs.append(rate)
-        return {"curve": 40 * np.exp(-rate * np.arange(1, 3))}
+        return solver(rate)
 
     async def simulator():
+        starts.append(None)
         rate = yield sample("rate", dist.LogNormal(0, 1))
-        solved = yield call(solver, rate)
-        yield sample("x", dist.Poisson(solved["curve"]))
+        solved = yield call(remote if awaits else solver, rate)
+        yield sample("x", dist.Poisson(solved["start"] * solved["decay"]))
 
     task = await fa.compile(simulator, targets=["rate"])
     runs.clear()
+    starts.clear()
     fitted = await fa.train(task, observed={"x": [25, 13]}, simulations=48)
     posterior = await fa.infer(fitted, {"x": [25, 13]}, draws=4000, seed=0)
     assert len(runs) == 48
+    assert awaits or len(starts) == 48
     assert "Only the call" in repr(fitted.focus)
     grid = np.linspace(0.01, 2, 1000)
     logs = stats.poisson.logpmf([25, 13], 40 * np.exp(-np.outer(grid, [1, 2]))).sum(1)
@@ -99,7 +111,7 @@ async def test_only_a_costly_call_is_approximated(monkeypatch):
 
 async def test_a_random_call_is_not_taken_for_a_function():
     def solver(theta, noise):
-        return math.fsum([theta, noise])
+        return untraceable(theta + noise)
 
     async def simulator():
         theta = yield sample("theta", dist.Normal(0, 3))

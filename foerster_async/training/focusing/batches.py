@@ -19,7 +19,7 @@ from foerster_async.runtime.seeds import Stream
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.simulation.store import Store
-from foerster_async.training.focusing.calls import REPLIES
+from foerster_async.training.focusing.interception import REPLIES
 from foerster_async.training.focusing.parameters import Parameters
 
 KIND = "proposed parameters"

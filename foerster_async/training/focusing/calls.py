@@ -4,153 +4,76 @@ The real runs record what the call gave. If that is a function of the parameters
 stand in for it, and the rest of the simulator then makes as many runs as the estimators can use.
 """
 
+import copy
 import dataclasses
 import functools
-import inspect
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.task import Task
-from foerster_async.errors import StorageError
+from foerster_async.compiler.expressions import Carry, Node, with_nodes
+from foerster_async.compiler.interpreter import Interpreter
+from foerster_async.compiler.operations import Operation
+from foerster_async.compiler.program import Program
+from foerster_async.data.codec import Columns
 from foerster_async.estimators.emulator import Emulator, choose_transform, resolution, whole_numbers
 from foerster_async.estimators.posterior import Check
 from foerster_async.estimators.regression import Regression
 from foerster_async.estimators.sampling import Region
 from foerster_async.estimators.scaling import Whitening
 from foerster_async.fitted.focus import Runs
-from foerster_async.model import effects
 from foerster_async.model.driver import without_loop
-from foerster_async.model.effects import Location
-from foerster_async.model.handlers import NeedsLoop, may_await
-from foerster_async.model.names import Name
+from foerster_async.model.handlers import NeedsLoop
 from foerster_async.model.supports import Array
-from foerster_async.runtime import records
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
 from foerster_async.simulation.pieces import invalid_rows, stack
 from foerster_async.simulation.rows import Row
 from foerster_async.simulation.seeding import Seeding
 from foerster_async.training.focusing.aim import FEWEST_RUNS, nearby
+from foerster_async.training.focusing.interception import (
+    Intercepted,
+    NotEmulable,
+    arrays_in,
+    cast_like,
+    costly_places,
+    filled,
+    flattened,
+    unsealed_replies,
+)
 from foerster_async.training.focusing.parameters import Parameters
 
-REPLIES = "replies of the costly calls"
-"""The name of the site that records them."""
-MOST_NUMBERS, MOST_RUNS, MOST_SCREENED = 4096, 2000, 12
-Effects = AsyncGenerator[Any, Any]
-
-
-class NotEmulable(Exception):
-    """The rest of the simulator does not run on the emulator's replies."""
-
-
-@dataclass(frozen=True)
-class Intercepted:
-    """A simulator whose calls at `places` are recorded, or else answered from `replies`.
-
-    Its generators have no `await`, since one would send every run to the event loop. So they look
-    only into simulators that have none either.
-    """
-
-    func: Callable[..., Any]
-    """The user's simulator, under the name by which executors find its module."""
-    places: frozenset[Location]
-    replies: list[Any] | None = None
-
-    async def __call__(self, *args: Any) -> Effects:
-        recorded: list[tuple[Location, Any]] = []
-        answers = None if self.replies is None else iter(self.replies)
-        yield effects.call(self._pass_on, self.func, recorded, answers, *args)
-        if answers is None:
-            yield effects.deterministic(REPLIES, _sealed(recorded))
-
-    async def _pass_on(
-        self,
-        simulator: Callable[..., Any],
-        recorded: list[tuple[Location, Any]],
-        answers: Iterator[Any] | None,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Effects:
-        generator = simulator(*args, **kwargs)
-        send, value = generator.asend, None
-        try:
-            while True:
-                effect, send = without_loop(send(value)), generator.asend
-                line = Location(generator.ag_code.co_filename, generator.ag_frame.f_lineno)
-                costly = type(effect) is effects.Call and line in self.places
-                if isinstance(effect, effects.Rng) and answers is not None:
-                    raise NotEmulable  # what it draws may be the costly part
-                if isinstance(effect, effects.Call) and _never_awaits(effect.function):
-                    inner, costly = (effect.function, recorded, answers), False
-                    effect.function = functools.partial(self._pass_on, *inner)
-                try:
-                    value = next(answers) if costly and answers is not None else (yield effect)
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    send, value = generator.athrow, error
-                else:
-                    recorded += [(line, _copied(value))] if costly and answers is None else []
-        except StopAsyncIteration:
-            return
-        finally:
-            without_loop(generator.aclose())
-
-
-def _never_awaits(function: Any) -> bool:
-    """Whether it is a simulator that only yields."""
-    code = getattr(function, "__code__", None)
-    return inspect.isasyncgenfunction(function) and code is not None and not may_await(code)
-
-
-def recording(task: Task, observed: list[Name]) -> Task | None:
-    """The task with one more derived site, for the replies. None if no call can be the cost."""
-    places = frozenset(Location(note.file, note.line) for note in task.compilation.notes)
-    noisy = all(task.sites[name].random for name in observed)
-    if task.boundary or not (places and noisy and _never_awaits(task.simulator)):
-        return None
-    assert task.simulator is not None
-    last = task.ordered_sites[-1]
-    site = Site(REPLIES, last.index + 1, (), last.location, None, True, noise_start=last.noise_stop)
-    return dataclasses.replace(
-        task,
-        problem=dataclasses.replace(task.problem, derived=(*task.problem.derived, REPLIES)),
-        simulator=Intercepted(task.simulator, places),
-        sites={**task.sites, REPLIES: site},
-    )
+MOST_RUNS, MOST_SCREENED = 2000, 12
 
 
 @dataclass(frozen=True, eq=False)
 class CallEmulator:
     parameters: Parameters
-    places: frozenset[Location]
     example: Any
     """One run's replies, whose form all others have."""
     job: Job
 
     @classmethod
-    def of(cls, parameters: Parameters, runs: Runs, job: Job) -> "CallEmulator | None":
-        """None unless the first run and its twin, with the same parameters, got the same replies.
+    def of(
+        cls, parameters: Parameters, runs: Runs, proven: bool, job: Job
+    ) -> "CallEmulator | None":
+        """None unless twin runs, with the same parameters, got the same replies.
 
-        The calls must also account for every step that the compiler could not follow.
+        That may have been `proven` by runs that are no longer kept. The calls must also account
+        for every step that the compiler could not follow.
         """
-        task, done = parameters.task, runs.take(runs.succeeded)
-        _, first, twins = np.unique(done.points, True, return_counts=True, axis=0)
-        if not (twins > 1).any() or any(reply is None for reply in done.replies):
+        done = runs.take(runs.succeeded)
+        if not len(done) or any(reply is None for reply in done.replies):
             return None
-        same = (done.points == done.points[first[twins.argmax()]]).all(1)
-        if len(set(done.replies[same])) > 1:
+        points = [point.tobytes() for point in done.points]
+        distinct = len(set(points))
+        if len(set(zip(points, done.replies, strict=True))) > distinct:
             return None
-        lines, example = _unsealed(done.replies[0])
-        places = frozenset(Location(note.file, note.line) for note in task.compilation.notes)
-        if lines != len(places) or not 0 < _flat(example).size <= MOST_NUMBERS:
-            return None
-        return cls(parameters, places, example, job)
+        lines, example = unsealed_replies(done.replies[0])
+        whole = lines == len(costly_places(parameters.task)) and flattened(example).size
+        return cls(parameters, example, job) if whole and (proven or distinct < len(done)) else None
 
     def __call__(
         self, runs: Runs, region: Region, count: int, rng: np.random.Generator, check: Check
@@ -162,43 +85,93 @@ class CallEmulator:
         points = points[np.isfinite(parameters.reals(points)).all(1)]
         known = parameters.features(numbers.reals(runs.numbers, parameters.places), runs.points)
         wanted = parameters.features(parameters.reals(points), points)
-        replies = [_flat(_unsealed(reply)[1]) for reply in runs.replies]
+        replies = [flattened(unsealed_replies(reply)[1]) for reply in runs.replies]
         if len({len(each) for each in replies}) > 1 or not np.isfinite(replies).all():
             raise NotEmulable
         emulated = _emulated(known, np.array(replies), weights, wanted, rng, check)
-        made = self._run(points, emulated, int(rng.integers(2**63)), check)
-        if len(made) < max(len(points) / 2, FEWEST_RUNS):
-            raise NotEmulable
-        return made
-
-    def _run(self, points: Array, replies: Array, seed: int, check: Check) -> Runs:
-        task = self.parameters.task
-        assert task.simulator is not None
-        seeding = Seeding(seed, Stream.FOCUS, given=self.parameters.columns(points))
-        answers: list[Any] = []
-        cheap = dataclasses.replace(
-            task, simulator=Intercepted(task.simulator, self.places, answers)
-        )
-        rows: dict[int, Mapping[Name, Any]] = {}
+        seeding = Seeding(int(rng.integers(2**63)), Stream.FOCUS, given=parameters.columns(points))
+        run = self._in_batches if self._reply_nodes else self._row_by_row
         with self.job.settings.applied(), np.errstate(all="ignore"):
-            for index, noise in enumerate(seeding.noise(task.noise_width, 0, len(points))):
-                check()
-                answers[:] = _filled(self.example, iter(replies[index].tolist()))
-                row = Row(cheap, seeding, index, noise)
-                try:
-                    without_loop(row.run(False))
-                except (NeedsLoop, NotEmulable):
-                    raise NotEmulable from None
-                except Exception:  # an emulated reply may be one that the call never gives
-                    continue
-                rows[index] = row.values
+            rows, columns = run(seeding, emulated, check)
+        valid = np.delete(np.arange(len(rows)), list(invalid_rows(parameters.task, columns)))
+        if len(valid) < max(len(points) / 2, FEWEST_RUNS):
+            raise NotEmulable
+        made = numbers.of({name: column[valid] for name, column in columns.items()}, len(valid))
+        return Runs(points[rows[valid]], made, np.ones(len(valid), bool), np.full(len(valid), None))
+
+    @functools.cached_property
+    def _reply_nodes(self) -> list[Node]:
+        """The program's nodes for the replies. There are none if it stops at a call that awaits."""
+        task = self.parameters.task
+        if task.program is None or len(task.program.rules) < len(task.sites):
+            return []
+        opaque = {n for n in task.program.expressions.nodes if n.inputs and not n.operation.apply}
+        nodes = sorted((n for n in opaque if n.inputs[0] in opaque), key=lambda node: node.index)
+        calls = opaque.difference(nodes)
+        nodes = [node for node in nodes if node.inputs[0] in calls]
+        shapes = [(array.shape, ()) for array in arrays_in(self.example)]
+        return nodes if [(node.shape, node.plates) for node in nodes] == shapes else []
+
+    def _in_batches(self, seeding: Seeding, replies: Array, check: Check) -> tuple[Array, Columns]:
+        """The rows that succeed and their columns, from the program with the replies put in."""
+        task, current = self.parameters.task, {}
+        assert task.program is not None
+        operations = {
+            node: Operation(object(), lambda *_, node=node: current[node])
+            for node in self._reply_nodes
+        }
+        program = _with_operations(task.program, operations)
+        plan = program.plan_with(range(len(task.sites)), frozenset(), program.guards)
+        if plan is None:
+            return self._row_by_row(seeding, replies, check)
+        kept, parts, size = [], [], plan.rows(task.noise_width)
+        for start in range(0, len(replies), size):
+            check()
+            rows, first = slice(start, min(start + size, len(replies))), 0
+            for node, like in zip(operations, arrays_in(self.example), strict=True):
+                own, first = replies[rows, first : first + like.size], first + like.size
+                current[node] = cast_like(own.T.reshape(*like.shape, -1), like)
+            interpreter = Interpreter(rows, seeding.given)
+            noise = seeding.noise(task.noise_width, start, rows.stop)
+            drawn = plan.run(task.ordered_sites, interpreter, noise)
+            sure = np.flatnonzero(~np.broadcast_to(interpreter.doubtful, len(noise)))
+            kept.append(start + sure)
+            parts.append({name: drawn[task.sites[name].index][sure] for name in task.schema})
+        return np.concatenate(kept), {n: np.concatenate([p[n] for p in parts]) for n in task.schema}
+
+    def _row_by_row(self, seeding: Seeding, replies: Array, check: Check) -> tuple[Array, Columns]:
+        """The same from the plain simulator, with its calls answered."""
+        task, answers = self.parameters.task, list[Any]()
+        assert task.simulator is not None
+        simulator = Intercepted(task.simulator, costly_places(task), answers)
+        cheap, rows = dataclasses.replace(task, simulator=simulator), {}
+        for index, noise in enumerate(seeding.noise(task.noise_width, 0, len(replies))):
+            check()
+            answers[:] = filled(self.example, iter(replies[index].tolist()))
+            row = Row(cheap, seeding, index, noise)
+            try:
+                without_loop(row.run(False))
+            except (NeedsLoop, NotEmulable):
+                raise NotEmulable from None
+            except Exception:  # an emulated reply may be one that the call never gives
+                continue
+            rows[index] = row.values
         if not rows:
             raise NotEmulable
-        columns = stack(task, list(rows.values()), list(task.schema))
-        valid = np.delete(np.arange(len(rows)), list(invalid_rows(task, columns)))
-        numbers = self.parameters.numbers.of({n: c[valid] for n, c in columns.items()}, len(valid))
-        made = points[np.array(list(rows))[valid]]
-        return Runs(made, numbers, np.ones(len(valid), bool), np.full(len(valid), None))
+        return np.array(list(rows)), stack(task, list(rows.values()), list(task.schema))
+
+
+def _with_operations(program: Program, operations: Mapping[Node, Operation]) -> Program:
+    """A copy in which these nodes have these operations, and no inputs but a constant."""
+    expressions = copy.copy(program.expressions)
+    expressions.nodes = nodes = [copy.copy(node) for node in expressions.nodes]
+    for node in nodes:
+        node.inputs = tuple(nodes[source.index] for source in node.inputs)
+        node.carry = node.carry and Carry(*(nodes[source.index] for source in node.carry))
+    for node, operation in operations.items():
+        nodes[node.index].operation, nodes[node.index].inputs = operation, (nodes[0],)
+    rules = [with_nodes(rule, nodes) for rule in program.rules]
+    return Program(expressions, rules, [nodes[guard.index] for guard in program.guards])
 
 
 def _emulated(
@@ -233,58 +206,3 @@ def _emulated(
     low, high = replies.min(0), replies.max(0)
     # Replies that never left [0, 1], or were never negative, are likely bound to be so.
     return drawn.clip(np.where(low >= 0, 0, -np.inf), np.where((low >= 0) & (high <= 1), 1, np.inf))
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `function` to each leaf of plain containers."""
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(function, item) for item in value)
-    if type(value) is dict:
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return function(value)
-
-
-def _copied(reply: Any) -> Any:
-    """As plain data, with None for what is not numbers. The simulator may write into its own."""
-
-    def copy(leaf: Any) -> Any:
-        if type(leaf) in (bool, int, float):
-            return leaf
-        array = np.array(leaf) if hasattr(leaf, "__array__") else None
-        return array if array is not None and array.dtype.kind in "biuf" else None
-
-    return _mapped(copy, reply)
-
-
-def _flat(replies: Any) -> Array:
-    leaves: list[Any] = [()]
-    _mapped(lambda leaf: leaves.append(() if leaf is None else np.ravel(leaf)), replies)
-    return np.concatenate(leaves, dtype=float)
-
-
-def _filled(example: Any, numbers: Iterator[float]) -> Any:
-    def fill(leaf: Any) -> Any:
-        if leaf is None:
-            return None
-        like = np.asarray(leaf)
-        values = np.fromiter(numbers, float, like.size).reshape(like.shape)
-        values = (values if like.dtype.kind == "f" else np.rint(values)).astype(like.dtype)
-        return values[()] if isinstance(leaf, np.ndarray) else values.item()
-
-    return _mapped(fill, example)
-
-
-def _sealed(recorded: list[tuple[Location, Any]]) -> bytes | None:
-    """The replies, and the number of lines that they came from. None if they cannot be kept."""
-    lines, replies = len({line for line, _ in recorded}), [reply for _, reply in recorded]
-    try:
-        small = _flat(replies).size <= MOST_NUMBERS
-        return records.seal("replies", 1, (lines, replies)) if recorded and small else None
-    except StorageError:
-        return None
-
-
-def _unsealed(data: bytes) -> tuple[int, list[Any]]:
-    source = "A recorded reply"
-    unsealed = records.unseal(data, "replies", 1, source)
-    return records.read(unsealed, tuple[int, list[Any]], source)

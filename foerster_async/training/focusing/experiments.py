@@ -26,7 +26,7 @@ from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options
 from foerster_async.training.focusing.aim import Aim
 from foerster_async.training.focusing.batches import open_batches
-from foerster_async.training.focusing.calls import recording
+from foerster_async.training.focusing.interception import recording
 from foerster_async.training.focusing.parameters import PROBES, Parameters, find_parameters
 from foerster_async.training.focusing.rounds import Allowance, Rounds
 from foerster_async.training.focusing.window import Window

@@ -18,7 +18,8 @@ from foerster_async.runtime.jobs import Job, Stopped
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.training.focusing.aim import Aim
 from foerster_async.training.focusing.batches import Batches
-from foerster_async.training.focusing.calls import CallEmulator, NotEmulable
+from foerster_async.training.focusing.calls import CallEmulator
+from foerster_async.training.focusing.interception import NotEmulable
 from foerster_async.training.focusing.parameters import Parameters
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class Rounds:
         self.runs, self.done = runs, done
         self.settled = False
         self.may_emulate = may_emulate
+        self._resumed = runs is not None
         self._parameters = parameters
         self._aims = aims
         self._batches = batches
@@ -117,7 +119,8 @@ class Rounds:
         results = []
         for position, aim in enumerate(self._aims):
             rng = generator(self._batches.seed, Stream.FOCUS, path, done, position)
-            if emulator := self.may_emulate and CallEmulator.of(self._parameters, runs, self._job):
+            known = self._parameters, runs, self._resumed, self._job
+            if emulator := self.may_emulate and CallEmulator.of(*known):
                 with contextlib.suppress(NotEmulable):
                     results.append(step(aim, runs, done, emulator, rng, check))
                     continue
