@@ -208,8 +208,10 @@ def typed(values: Array, support: Support) -> Array:
 
 def outside(name: Name, values: Array, support: Support, bad: Array, member: str = "") -> str:
     """Words for the first element of one value where `bad` is set. `member` says whose it is."""
-    position = tuple(np.argwhere(bad)[0].tolist())
+    whole = 0 if isinstance(support, Sequence) else support.event_axes  # show all of a simplex
+    position = tuple(np.argwhere(bad)[0].tolist())[: max(bad.ndim - whole, 0)]
     value = values[position]
     where = f" at index {position[0] if len(position) == 1 else position}" if position else ""
-    shown = value.item() if isinstance(value, np.generic) else value
-    return f"{name!r}{member}{where}: expected {support.describe()}, got {shown!r}."
+    shown = repr(value.tolist() if isinstance(value, np.generic | np.ndarray) else value)
+    shown = shown if len(shown) <= 120 else f"{shown[:117]}..."
+    return f"{name!r}{member}{where}: expected {support.describe()}, got {shown}."

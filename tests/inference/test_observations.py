@@ -52,7 +52,7 @@ async def draws_of_t(fitted, observed, **options):
         ({"k": 2.5}, ["'k'", "whole number", "2.5"]),
         ({"k": -1}, ["'k'", "from 0", "-1"]),
         ({"colour": "green"}, ["'colour'", "'red'", "'green'"]),
-        ({"shares": [0.5, 0.5, 0.5]}, ["'shares'", "sum to 1"]),
+        ({"shares": [0.5, 0.5, 0.5]}, ["'shares':", "sum to 1", "got [0.5, 0.5, 0.5]"]),
         ({"shares": [0.5, 0.5, None]}, ["'shares'", "whole"]),
         ({"grid": [1, 2, 3, 4, 5]}, ["'grid'", "(2, 2)", "(5,)"]),
         ({"x": [1, 2, 3], "x[0]": 1}, ["x", "twice"]),
