@@ -32,13 +32,6 @@ class Censoring(enum.Enum):
     """The same for whole numbers. Each is the floor of a real unknown, which has no gradient."""
 
 
-def has_mass(distribution: Distribution) -> bool:
-    return False
-
-
-has_mass_formula = has_mass
-
-
 def confined(xp: Namespace, point: Any, low: Any, high: Any) -> tuple[Any, Any]:
     """The value between the bounds at each coordinate, and the log of its derivative."""
     has_low, has_high = xp.isfinite(low), xp.isfinite(high)

@@ -79,12 +79,22 @@ def value_and_log_density(
         value = mean + times(xp, factor, solve_lower(xp, system, away))
         return value, log_normal(xp, system, away)
     location, scale = (getattr(distribution, n) for n in LOCATION_AND_SCALE[type(distribution)])
-    variance = scale**2 + centring.sd**2
-    per_spread = 1 / xp.sqrt(variance)
+    per_spread = _per_spread(xp, scale, centring)
     residual = (point + scale * per_spread * centring.beyond(location)) * per_spread
     value = location + scale * residual
-    log_density = _log_standard(xp, distribution, residual) - xp.log(variance) / 2
+    log_density = _log_standard(xp, distribution, residual) + xp.log(per_spread)
     return xp.exp(value) if isinstance(distribution, dist.LogNormal) else value, log_density
+
+
+def line(xp: Namespace, scale: Any, point: Any, centring: Centring) -> tuple[Any, Any]:
+    """The slope and the intercept of the same value, as a function of its location."""
+    pull = scale * _per_spread(xp, scale, centring)
+    return 1 + pull**2 * (centring.tracking - 1), pull * (point + pull * centring.offset)
+
+
+def _per_spread(xp: Namespace, scale: Any, centring: Centring) -> Any:
+    variance = scale**2 + centring.sd**2
+    return 1 / np.sqrt(variance) if xp is arrays else xp.rsqrt(variance)
 
 
 def _log_standard(xp: Namespace, distribution: Any, residual: Any) -> Any:

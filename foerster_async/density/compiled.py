@@ -18,6 +18,7 @@ from foerster_async.density.observed import Observed
 from foerster_async.density.packing import Data, Packing
 from foerster_async.density.padding import pad
 from foerster_async.density.roles import Unknowns
+from foerster_async.density.steps import Kind
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jax_settings import double_jax, jit_for_densities
@@ -32,6 +33,7 @@ CACHED_VALUES, FEWEST_ROWS, MOST_ROWS = 2**16, 16, 256
 AHEAD = 8
 """So many batches are queued before any is waited for."""
 FEW_TERMS = 4
+SMALLEST_BLOCK, MOST_BLOCKS = 8, 8
 
 
 class CompiledDensity:
@@ -44,15 +46,17 @@ class CompiledDensity:
         order: Sequence[Node | int],
         chain: Chain | None,
     ) -> None:
-        self._terms, self._chain = terms, chain
+        self._terms, self._unknowns, self._chain = terms, unknowns, chain
         self._packing = Packing(terms, unknowns)
         self._lowered = low = lowering.Lowering(terms, unknowns, self._packing, order, chain)
         self._schedule = rolling.schedule(low.steps, low.results)
         self.length = rolling.length(self._schedule)
+        self._block_starts = _block_starts(unknowns)
         self._rows = self._rows_in_a_batch()
         self.traceable = Traceable(self._log_density, self._rows)
         self._values: Any = jit_for_densities(self._log_density)
         self._draw = jit_for_densities(self._labels_at)
+        self._locate = jit_for_densities(self._recentred_at)
 
     def _rows_in_a_batch(self) -> int:
         widest = max(math.prod(kind.shape) for kind in self._lowered.kinds)
@@ -86,6 +90,11 @@ class CompiledDensity:
 
     def log_density(self, data: Data, points: Array, check: Callable[[], None]) -> Array:
         return self._in_batches(self._values, data, check, points)
+
+    def recentred(self, data: Data, points: Array, check: Callable[[], None]) -> Array:
+        """(3, points, coordinates): each recentred number's value, location and scale."""
+        found = self._in_batches(self._locate, data, check, points)
+        return np.moveaxis(found[..., : points.shape[1]], 1, 0)
 
     def draw_labels(
         self, data: Data, points: Array, rng: np.random.Generator, check: Callable[[], None]
@@ -132,25 +141,32 @@ class CompiledDensity:
         tables = self._run(data, points)[1]
         return elimination.draw(self._chain, tables, bits.T * 2.0**-32).T
 
+    def _recentred_at(self, data: Data, points: jax.Array) -> jax.Array:
+        run = self._executed(data, points, np.zeros(self._chain.colours if self._chain else 1, int))
+        cells = np.full((3, self._unknowns.size), run.hold(np.zeros(1), ()))
+        for index, values in self._lowered.recentred.items():
+            role = self._unknowns.roles[index]
+            assert role.columns is not None
+            for row, value in zip(cells, values, strict=True):
+                own, depth = run.cells[value], self._lowered.kinds[value].depth
+                own = np.expand_dims(own, tuple(range(depth, depth + role.free.ndim - own.ndim)))
+                row[role.columns[role.free]] = np.broadcast_to(own, role.free.shape)[role.free]
+        found = run.full(cells, Kind(cells.shape, float))
+        found = found if data.places is None else found.at[:, data.places].get(mode="clip")
+        return jnp.moveaxis(found, -1, 0)
+
     def _log_density(self, data: Data, points: Any) -> Any:
         total, tables = self._run(data, points)
         if self._chain:
             total = total + elimination.log_sum(self._chain, tables) + data.constant
-        return jnp.where(jnp.isnan(total), -jnp.inf, total)
+        return _without_nan(total)
 
     def _run(self, data: Data, points: Any) -> tuple[Any, Any]:
         """The sum of the terms that read no labels, and the tables of those that do."""
         low, chain, rows = self._lowered, self._chain, points.shape[-1]
 
-        if data.columns is not None:
-            points = _padded(points, data.columns, data.places)
-
         def under(setting: Any) -> tuple[Any, Any]:
-            run = Execution(low.kinds, rows)
-            first = [points, *(part[:, None] for part in (*data[:3], setting))]
-            for value, array in (*enumerate(first), *low.constants.items()):
-                run.cells[value] = run.hold(array, low.kinds[value].shape)
-            run.run(self._schedule)
+            run = self._executed(data, points, setting)
             total = jnp.zeros(rows)
             if low.totals:
                 cells = np.stack([run.cells[value] for value in low.totals])
@@ -164,6 +180,19 @@ class CompiledDensity:
             return jax.vmap(under, out_axes=(None, 0))(settings)
         totals, tables = zip(*map(under, settings), strict=True)
         return totals[0], list(tables)
+
+    def _executed(self, data: Data, points: jax.Array, setting: Any) -> Execution:
+        """All the steps, under one setting of the labels."""
+        low, run = self._lowered, Execution(self._lowered.kinds, points.shape[-1])
+        if data.columns is not None:
+            points = _padded(points, data.columns, data.places)
+        blocks = jnp.split(points, self._block_starts)
+        run.cells[lowering.POINTS] = np.concatenate([run.hold(b, b.shape[:1]) for b in blocks])
+        others = (part[:, None] for part in (data.centring, data.numbers, data.masks, setting))
+        for value, array in (*enumerate(others, lowering.CENTRING), *low.constants.items()):
+            run.cells[value] = run.hold(array, low.kinds[value].shape)
+        run.run(self._schedule)
+        return run
 
     def _by_place(self, run: Execution, rows: int) -> Any:
         """(places, rows): the sum of the terms whose later label lies at each place."""
@@ -184,6 +213,27 @@ class CompiledDensity:
             padded[ranks, places[order]] = cells[order]
             summed = sum(run.read(layer, float, narrow=True) for layer in padded)
         return jnp.broadcast_to(summed, (count, rows))
+
+
+def _block_starts(unknowns: Unknowns) -> list[int]:
+    """Where to split the coordinates, so that each of the largest sites has an array of its own.
+
+    The gradient of a split is quick. That of a slice is padded to the whole length, which is slow.
+    """
+    own = [r.columns[r.placed] for r in unknowns.roles.values() if r.columns is not None]
+    large = sorted((each for each in own if len(each) >= SMALLEST_BLOCK), key=len)[-MOST_BLOCKS:]
+    return sorted(
+        {int(end) for each in large for end in (each[0], each[-1] + 1)} - {0, unknowns.size}
+    )
+
+
+@jax.custom_jvp
+def _without_nan(total: jax.Array) -> jax.Array:
+    """Its derivative ignores the test, so that a gradient can be had without the total."""
+    return jnp.where(jnp.isnan(total), -jnp.inf, total)
+
+
+_without_nan.defjvps(lambda tangent, *_: tangent)
 
 
 @jax.custom_vjp

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from foerster_async.compiler.expressions import Node, outline
 from foerster_async.compiler.task import Task
-from foerster_async.density.censoring import Censoring, has_mass_formula
+from foerster_async.density.censoring import Censoring
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.labels import Chain, find_chain
 from foerster_async.density.packing import form_of_priors
 from foerster_async.density.padding import padded_length, padded_unknowns
 from foerster_async.density.roles import Role, Unknowns
 from foerster_async.density.transforms import Transform
-from foerster_async.model.distributions.base import has_formula
+from foerster_async.model.distributions import LogNormal, Normal
+from foerster_async.model.distributions.base import has_formula, has_mass_formula
 from foerster_async.model.supports import Finite
 from foerster_async.runtime.forks import jax_is_usable
 
@@ -32,6 +33,8 @@ ROW_BY_ROW = 1e-3
 USUAL_BATCHES, USUAL_ROWS = 20, 5000
 WORTH_COMPILING = 0.01
 """The seconds of a usual answer in NumPy, beyond which JAX takes over."""
+LONG_SERIES = 32
+"""NumPy follows a series one step at a time, which beyond this length is worth avoiding."""
 MANY_OBSERVATIONS = 200
 """For so many, compiling pays whatever the program."""
 
@@ -70,6 +73,10 @@ class Evaluation:
         self.cost = NUMBER * numbers + SCORED_NUMBER * scored if self.batched else ROW_BY_ROW
         steps = max((node.lengths[-1] for node in self._nodes if node.carry), default=1)
         overhead = (STEP * len(nodes) + SITE * len(self.wanted)) * steps
+        recentred = [i for i, r in unknowns.roles.items() if r.transform is Transform.RECENTRED]
+        normal = all(type(terms.examples[index]) in (Normal, LogNormal) for index in recentred)
+        self.recentres_in_jax = normal and steps * len(recentred) > LONG_SERIES
+        """Whether the compiled code should also give the values of the recentred sites."""
         self._slow = USUAL_BATCHES * overhead + USUAL_ROWS * self.cost > WORTH_COMPILING
 
     def prefers_jax(self, observations: int) -> bool:

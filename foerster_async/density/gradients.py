@@ -4,6 +4,7 @@ That happens on the side of a branch that is not taken, in a gap, under a label 
 and at a structural zero such as `(0 / ec50) ** hill`. In each the true contribution is nothing.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ import numpy as np
 
 from foerster_async.compiler.expressions import Node
 
+FEW_MEMBERS = 32
+"""XLA does not fuse a sum over more than these."""
 _LINEAR = frozenset("add assemble cast negative positive select subtract take where".split())  # noqa: SIM905
 _REGULAR = _LINEAR | frozenset("""
     absolute arcsinh arctan cos cumsum einsum erf exp expit expm1 log_expit logaddexp maximum mean
@@ -58,6 +61,22 @@ def with_finite_gradient(function: Callable[..., Any], operands: Sequence[Any]) 
     guarded = jax.custom_vjp(of_traced)
     guarded.defvjp(lambda *values: jax.vjp(of_traced, *values), backward)
     return guarded(*(operands[i] for i in traced))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def repeated(operand: jax.Array, count: int) -> jax.Array:
+    """`operand`, so many times along a new first axis.
+
+    XLA would fuse the gradient's sum over a short axis with all the work before it, into a loop
+    that it then fails to vectorise. A barrier keeps the two apart.
+    """
+    return jnp.broadcast_to(operand, (count, *operand.shape))
+
+
+repeated.defvjp(
+    lambda operand, count: (repeated(operand, count), None),
+    lambda _count, _, slopes: (jax.lax.optimization_barrier(slopes).sum(0),),
+)
 
 
 def widened(operand: Any, shape: Sequence[int]) -> Any:

@@ -197,9 +197,7 @@ class Completer(_Conditioned):
         if role.censoring is not Censoring.INTEGRATED or not role.censored.any():
             return drawn
         inside = draw_between(distribution, noise, *self._bounds(role.site))
-        found = inside == inside  # it is NaN where the interval has no mass
-        self._require(found | ~role.censored, role.site.shape)
-        return np.where(role.censored & found, inside, drawn).astype(np.asarray(drawn).dtype)
+        return np.where(role.censored, inside, drawn)
 
     def _unknown(self, role: Role, distribution: Distribution, noise: Any) -> Any:
         column = self._run.values.get(role.site.name)

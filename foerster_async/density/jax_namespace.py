@@ -13,6 +13,12 @@ from foerster_async.model.distributions.scores import LOG_ROOT_2PI
 
 _ROOT_HALF = 0x3FE6A09E667F3BCD
 """The bits of the square root of a half."""
+_ROUGH_RSQRT = 0x5FE6EB50C7B537A9
+"""Less half of a number's bits, these are the bits of one over its root, to within 4%."""
+_ROUNDER = 1.5 * 2.0**52
+"""Added to a number, it leaves the nearest integer in the lowest bits."""
+_LOG_2_HEAD, _LOG_2_TAIL = 0.693147180369123816490, 1.90821492927058770002e-10
+"""They sum to log 2. The first has so few bits that its multiples are exact."""
 
 
 def _logarithm(offset: float) -> Any:
@@ -40,11 +46,45 @@ def _logarithm(offset: float) -> Any:
 
 
 @jax.custom_jvp
+@jax.jit
+def _exp(x: jax.Array) -> jax.Array:
+    """By a Pade approximant. On rows as short as HMC's, XLA's own takes doubles one at a time."""
+    x = jnp.clip(x, -750.0, 710.0)
+    power = jax.lax.bitcast_convert_type(x / math.log(2) + _ROUNDER, jnp.int64).astype(jnp.int32)
+    rest = x - power * _LOG_2_HEAD - power * _LOG_2_TAIL
+    square = rest * rest
+    even = 1 + square * (5 / 44 + square * (1 / 792 + square / 665280))
+    odd = rest * (1 / 2 + square * (1 / 66 + square / 15840))
+
+    def two_to(exponent: jax.Array) -> jax.Array:
+        return jax.lax.bitcast_convert_type((exponent.astype(jnp.int64) + 1023) << 52, jnp.float64)
+
+    return (even + odd) * two_to(power >> 1) / ((even - odd) * two_to((power >> 1) - power))
+
+
+_exp.defjvps(lambda tangent, found, _: tangent * found)
+
+
+@jax.custom_jvp
+@jax.jit
+def _rsqrt(x: jax.Array) -> jax.Array:
+    """One over the root of a positive number, by Newton's method, for the same reason."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    found = jax.lax.bitcast_convert_type(_ROUGH_RSQRT - (bits >> 1), jnp.float64)
+    for _ in range(3):
+        found = found * (1.5 - 0.5 * x * found * found)
+    return 2 * found / jnp.where(x > 0, 1 + x * found * found, jnp.nan)
+
+
+_rsqrt.defjvps(lambda tangent, found, _: tangent * (-0.5 * found * found * found))
+
+
+@jax.custom_jvp
 def _log_expit(x: Any) -> Any:
-    return jnp.minimum(x, 0.0) - tracers.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.minimum(x, 0.0) - tracers.log1p(tracers.exp(-jnp.abs(x)))
 
 
-_log_expit.defjvps(lambda tangent, _, x: tangent / (1 + jnp.exp(x)))
+_log_expit.defjvps(lambda tangent, _, x: tangent / (1 + tracers.exp(x)))
 
 
 def _log_ndtr(x: Any) -> Any:
@@ -80,6 +120,7 @@ tracers = Namespace(
     beta_tails=jax_tails.beta_tails,
     cholesky=_of_lower_triangle(jnp.linalg.cholesky),
     eigvalsh=_of_lower_triangle(jnp.linalg.eigvalsh),
+    exp=lambda x: _exp(jnp.asarray(x, jnp.float64)),
     expit=jax.nn.sigmoid,
     gamma_tails=jax_tails.gamma_tails,
     log=_logarithm(0.0),
@@ -89,6 +130,7 @@ tracers = Namespace(
     log_softmax=jax.nn.log_softmax,
     poch=lambda x, m: jnp.exp(special.gammaln(x + m) - special.gammaln(x)),
     psi=special.digamma,
+    rsqrt=_rsqrt,
     softmax=jax.nn.softmax,
     solve_lower=_solve_lower,
 )

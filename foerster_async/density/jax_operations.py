@@ -11,7 +11,7 @@ from jax.extend import core
 from foerster_async.compiler.expressions import Node
 from foerster_async.compiler.operations import implementation
 from foerster_async.compiler.tracing.jaxprs import for_tracers
-from foerster_async.density.gradients import widened, with_finite_gradient
+from foerster_async.density.gradients import FEW_MEMBERS, repeated, widened, with_finite_gradient
 from foerster_async.density.jax_namespace import tracers
 from foerster_async.density.solver_errors import calls_back, with_nan_for_errors
 from foerster_async.model.supports import Array
@@ -49,14 +49,17 @@ def function_of(
         return with_finite_gradient(plain, operands)
 
     function = with_guard if guarded else plain
-    return _for_each_member(function, [len(source.plates) for source in node.inputs])
+    depths = [len(source.plates) for source in node.inputs]
+    return _for_each_member(function, depths, operation.elementwise)
 
 
-def _for_each_member(function: Callable[..., Any], depths: Sequence[int]) -> Callable[..., Any]:
+def _for_each_member(
+    function: Callable[..., Any], depths: Sequence[int], elementwise: bool
+) -> Callable[..., Any]:
     """`function` mapped over plates. `depths` says in how many of them each operand lies."""
     if not any(depths):
         return function
-    inner = _for_each_member(function, [max(depth - 1, 0) for depth in depths])
+    inner = _for_each_member(function, [max(depth - 1, 0) for depth in depths], elementwise)
 
     def apply(*operands: Any) -> Any:
         count = max(len(operand) for operand, own in zip(operands, depths, strict=True) if own)
@@ -64,6 +67,9 @@ def _for_each_member(function: Callable[..., Any], depths: Sequence[int]) -> Cal
         for operand, own in zip(operands, depths, strict=True):
             varies.append(bool(own) and len(operand) == count)
             arguments.append(operand[0] if own and not varies[-1] else operand)
+            real = operand.shape[-1] > 1 and operand.dtype.kind == "f"
+            if elementwise and real and not varies[-1] and 1 < count <= FEW_MEMBERS:
+                arguments[-1], varies[-1] = repeated(arguments[-1], count), True
         return mapped(inner, arguments, varies, count)
 
     return apply

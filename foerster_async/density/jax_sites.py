@@ -14,11 +14,13 @@ import numpy as np
 from foerster_async.compiler.expressions import Choice, Law, Node, outline
 from foerster_async.compiler.interpreter import Site
 from foerster_async.density.censoring import confined
+from foerster_async.density.centring import LOCATION_AND_SCALE, Centring, line
 from foerster_async.density.factorization import fails, parameter_axes
 from foerster_async.density.gradients import widened, with_finite_gradient
 from foerster_async.density.jax_namespace import tracers
 from foerster_async.density.terms import Form, Inputs, value_and_term
 from foerster_async.density.transforms import Transform
+from foerster_async.model.distributions import LogNormal
 from foerster_async.model.distributions.base import Differentiable
 from foerster_async.model.distributions.composite import limit_parameters
 from foerster_async.model.supports import Shape
@@ -72,6 +74,26 @@ class SiteFunctions:
         given = self._inputs(self._rows_before_event(operands[len(nodes) :]))
         value = value_and_term(tracers, self.form, template.with_parameters(parameters), given)[0]
         return [jnp.moveaxis(value, -1 - self.form.event_axes, -1)]
+
+    def line(self, scale: Any, point: Any, *centring: Any) -> list[Any]:
+        """For a recentred number: `centring.line`, which needs no location.
+
+        In a series only the location lies on the cycle, so this leaves little for the loop to do.
+        """
+        scale = self._parameter(self.location_and_scale[1], 0, scale)
+        return list(line(tracers, scale, point, Centring(*centring)))
+
+    def on_line(self, location: Any, slope: Any, intercept: Any, *data: Any) -> list[Any]:
+        """The value from its `line`. Any `data` are the known values, and where they count."""
+        assert isinstance(self.rule, Law)
+        value = slope * self._parameter(self.location_and_scale[0], 0, location) + intercept
+        value = tracers.exp(value) if isinstance(self.rule.template, LogNormal) else value
+        return [jnp.where(data[1], data[0], value) if data else value]
+
+    @property
+    def location_and_scale(self) -> list[Node]:
+        assert isinstance(self.rule, Law)
+        return [self.rule.parameters[n] for n in LOCATION_AND_SCALE[type(self.rule.template)]]
 
     def term(self, *operands: Any) -> tuple[Any, Any]:
         """For each event its log density, and whether it is possible."""
@@ -152,7 +174,8 @@ def summed(term_of: Callable[..., Any], events: Shape, *operands: Any) -> list[A
     """A term's total in each row."""
     term, possible = map(jnp.atleast_1d, term_of(*operands))
     total = jnp.broadcast_to(term, (*events, term.shape[-1])).sum(tuple(range(len(events))))
-    return [jnp.where(possible.all(tuple(range(possible.ndim - 1))), total, -jnp.inf)]
+    # As a sum, so that the gradient needs neither the test nor the total.
+    return [total + jnp.where(possible.all(tuple(range(possible.ndim - 1))), 0.0, -jnp.inf)]
 
 
 def by_event(term_of: Callable[..., Any], events: Shape, *operands: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from foerster_async.compiler.interpreter import Interpreter, Rows
 from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
 from foerster_async.density import centring
+from foerster_async.density.blocks import blocks_of
 from foerster_async.density.evaluation import evaluation_for
 from foerster_async.density.interpreters import (
     Completer,
@@ -26,11 +27,13 @@ from foerster_async.density.observed import Observed
 from foerster_async.density.packing import Data
 from foerster_async.density.roles import Role, Unknowns
 from foerster_async.density.runs import Runner
+from foerster_async.density.transforms import Transform
 from foerster_async.density.unknowns import INSTEAD, NoDensity, censored_elements, find_unknowns
 from foerster_async.errors import SimulationError
+from foerster_async.model.distributions import LogNormal
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.samplers.target import Target, Traced
+from foerster_async.samplers.target import Blocks, Target, Traced
 
 if TYPE_CHECKING:
     from foerster_async.density.compiled import CompiledDensity
@@ -142,6 +145,13 @@ class Joint(Target):
             return None
         return Traced(compiled.traceable, self._data, self._data.width(self.size))
 
+    def blocks(self) -> Blocks | None:
+        return self._blocks
+
+    @functools.cached_property
+    def _blocks(self) -> Blocks | None:
+        return blocks_of(self.unknowns)
+
     def dispersed(self, count: int, rng: np.random.Generator) -> Array:
         return self._located(count, {}, rng)
 
@@ -169,10 +179,8 @@ class Joint(Target):
 
     @np.errstate(all="ignore")
     def recentred(self, points: Array, gradients: Array | None = None) -> tuple[Self, Array]:
-        chosen, found = self.unknowns.recentred, np.full((4, *points.shape), np.nan)
-        run = self._run(len(points), points)
-        self._visit(functools.partial(Standardiser, run=run, found=found), run, None)
-        draws = found[..., chosen]
+        chosen = self.unknowns.recentred
+        draws = self._standardised(points)[..., chosen]
         fitted = centring.fit(
             centring.Standardised(*draws[:, : len(points if gradients is None else gradients)]),
             None if gradients is None else gradients[:, chosen],
@@ -189,6 +197,25 @@ class Joint(Target):
         changed._centring = self._centring.copy()
         changed._centring[:, chosen] = fitted
         return changed, moved
+
+    def _standardised(self, points: Array) -> Array:
+        """The parts of `Standardised` for each point and coordinate. Only the recentred count."""
+        if not self._recentres_in_jax:
+            run, found = self._run(len(points), points), np.full((4, *points.shape), np.nan)
+            self._visit(functools.partial(Standardiser, run=run, found=found), run, None)
+            return found
+        values, location, scale = self._compiled.recentred(self._data, points, self.runner.check)
+        for role in self._with_coordinates:
+            if type(self.runner.terms.examples[role.site.index]) is LogNormal:
+                assert role.columns is not None
+                columns = role.columns[role.placed]
+                values[:, columns] = np.log(values[:, columns])
+        residual = (values - location) / scale
+        return np.array([location, scale, residual, -residual])
+
+    @property
+    def _recentres_in_jax(self) -> bool:
+        return self.in_jax and self._evaluation.recentres_in_jax
 
     def require_sound(self, rng: np.random.Generator) -> None:
         """Raise the simulator's own errors on ordinary values, where they are no impossibility.
@@ -217,11 +244,16 @@ class Joint(Target):
         self, points: Array | None, count: int, names: Sequence[Name], rng: np.random.Generator
     ) -> tuple[dict[Name, Array], Array]:
         """The sites in `names` at each point, or else from the prior; and which runs succeeded."""
-        values: Mapping[Name, Array] = {}
+        values: dict[Name, Array] = {}
         if self.in_jax and self.unknowns.labels and points is not None:
             drawn = self._compiled.draw_labels(self._data, points, rng, self.runner.check)
             shapes = {name: self.runner.task.sites[name].shape for name in drawn}
             values = {name: drawn[name][:, *map(slice, shapes[name])] for name in drawn}
+        if self._recentres_in_jax and points is not None:
+            found = self._compiled.recentred(self._data, points, self.runner.check)[0]
+            for role in self._with_coordinates:
+                if role.transform is Transform.RECENTRED and role.all_free:
+                    values[role.site.name] = found[:, role.columns]
         wanted, given = self.completion(names, values)
         run, task = self._run(count, points, values), self.runner.task
         keep = [name for name in names if task.sites[name].index in wanted]

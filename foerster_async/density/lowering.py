@@ -1,6 +1,7 @@
 """Writes the joint density as steps for JAX: the program's operations, and a few for each site."""
 
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -53,6 +54,8 @@ class Lowering(Steps):
         """The terms that read no labels, each summed."""
         self.tables: dict[int, int] = {}
         """By site, the terms that do, for each event."""
+        self.recentred: dict[int, tuple[int, int, int]] = {}
+        """By site, the value, the location and the scale of recentred numbers."""
         self._of_node: dict[Node, int] = {}
         self._of_site: dict[int, int] = {}
         self._singular: set[int] = set()
@@ -63,7 +66,7 @@ class Lowering(Steps):
 
     @property
     def results(self) -> list[int]:
-        return [*self.totals, *self.tables.values()]
+        return [*self.totals, *self.tables.values(), *itertools.chain(*self.recentred.values())]
 
     def _lower(self, order: Sequence[Node | int]) -> None:
         outputs: dict[Node, list[Node]] = {}
@@ -194,12 +197,26 @@ class Lowering(Steps):
             self._of_site[index] = self._from_data(index, given.known)
         elif transform is Transform.IDENTITY and not role.observed:
             self._of_site[index] = given.point
+        elif transform is Transform.RECENTRED and not role.event_axes:
+            self._of_site[index] = self._recentred(functions, given)
         else:
             inputs = [*(parameters[names.index(n)] for n in functions.value_parameters), *others]
             key, kinds = ("value", functions.key), [self._site_kind(index, REAL)]
             (self._of_site[index],) = self.add(
                 key, inputs, kinds, function=functions.value, broadcasts=True
             )
+
+    def _recentred(self, functions: jax_sites.SiteFunctions, given: Inputs) -> int:
+        location, scale = (self._of_node[node] for node in functions.location_and_scale)
+        kind, key = self._site_kind(functions.site.index, REAL), functions.key
+        inputs = [scale, given.point, *given.centring]
+        line = self.add(("line", key), inputs, [kind] * 2, function=functions.line, broadcasts=True)
+        inputs = [location, *line, *([] if given.known is None else [given.known, given.counted])]
+        (value,) = self.add(
+            ("value", key), inputs, [kind], function=functions.on_line, broadcasts=True
+        )
+        self.recentred[functions.site.index] = value, location, scale
+        return value
 
     def _needs_guard(self, role: Role, rule: Law | Choice) -> bool:
         """Whether a site's term may be infinite or NaN where the density is not."""

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows, Site
-from foerster_async.density.censoring import has_mass
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.runs import Runner
 from foerster_async.density.terms import Form, Inputs, value_and_term
@@ -68,7 +67,7 @@ class _Terms(Interpreter):
         axes, value = len(distribution.event_shape), self.select(self.given[site.name])
         form = Form(None, True, True, axes)
         _, term, possible = value_and_term(arrays, form, distribution, Inputs(known=value))
-        if site.name in self._bounds and not axes and has_mass(distribution):
+        if site.name in self._bounds and not axes:
             low, high = (bound[0][self.part] for bound in self._bounds[site.name])
             if (mass := distribution.log_mass(arrays, low, high)) is not None:
                 term = np.where(np.isfinite(low) | np.isfinite(high), mass, term)

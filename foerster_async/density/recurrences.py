@@ -27,16 +27,21 @@ SMALL_STATE, SHORT_BODY = 4, 16
 
 def shift(kinds: Sequence[Kind], start: int, following: int, state: int) -> Step:
     """The step that makes a `state`. Its `start` lies in all of the state's plates but the scan."""
-    shape, dtype, depth = kinds[state]
+    _, dtype, depth = kinds[state]
 
     def function(first: Any, later: Any) -> list[Any]:
-        later = jax.lax.slice_in_dim(later, 0, shape[depth - 1] - 1, axis=depth - 1)
-        first = jnp.expand_dims(first, depth - 1)
-        rows = max(first.shape[-1], later.shape[-1])
-        parts = [jnp.broadcast_to(part, (*part.shape[:-1], rows)) for part in (first, later)]
-        return [jnp.concatenate(parts, depth - 1, dtype)]
+        return [_shifted(jnp.expand_dims(first, depth - 1), later, depth - 1).astype(dtype)]
 
     return Step(object(), [start, following], [state], function)
+
+
+def _shifted(first: jax.Array, later: jax.Array, axis: int) -> jax.Array:
+    """`first`, and then all but the last of `later`."""
+    rows, parts = (
+        max(first.shape[-1], later.shape[-1]),
+        [first, jnp.split(later, [later.shape[axis] - 1], axis)[0]],
+    )
+    return jnp.concatenate([jnp.broadcast_to(p, (*p.shape[:-1], rows)) for p in parts], axis)
 
 
 def in_order(
@@ -126,7 +131,10 @@ class _Recurrence:
         """
         given = dict(zip(self._inputs, operands, strict=True))
         fixed = jax.lax.stop_gradient(given)
-        states = self._packed(self._loop(fixed, self._states))
+        # A loop that stacks its new states, and not its old ones, is several times as quick.
+        states = _shifted(
+            self._packed(self._first(fixed)), self._packed(self._loop(fixed, self._nexts)), 0
+        )
 
         def at_once(inputs: Mapping[int, Any], packed: Any, wanted: Sequence[int]) -> list[Any]:
             values = {**inputs, **dict(zip(self._states, self._unpacked(packed), strict=True))}
@@ -202,14 +210,17 @@ def _solved(states: Any, jacobian: Any, start: Any, nexts: Any) -> Any:
 
 
 def _adjoint(jacobian: Any, cotangents: Any) -> tuple[Any, ...]:
+    """From the last step back, a state's cotangent adds that of the state after it."""
+
     def step(later: Any, own: tuple[Any, Any]) -> tuple[Any, Any]:
         slopes, cotangent = own
         terms = (slopes[..., k, :, :] * later[..., k, None, :] for k in range(later.shape[-2]))
-        return functools.reduce(jnp.add, terms, cotangent), later
+        total = functools.reduce(jnp.add, terms, cotangent)
+        return total, total
 
     last = jnp.zeros_like(cotangents[0])
-    of_start, of_nexts = jax.lax.scan(step, last, (jacobian, cotangents), reverse=True)
-    return None, None, of_start[None], of_nexts
+    totals = jax.lax.scan(step, last, (jacobian, cotangents), reverse=True)[1]
+    return None, None, totals[:1], jnp.concatenate([totals[1:], last[None]])
 
 
 _solved.defvjp(lambda states, jacobian, *_: (states, jacobian), _adjoint)

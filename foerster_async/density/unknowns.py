@@ -13,12 +13,13 @@ from foerster_async.compiler.expressions import Choice, Law, ancestry
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
 from foerster_async.data.tables import Table
-from foerster_async.density.censoring import IN_THE_SIMULATOR, Censoring, has_mass, has_mass_formula
+from foerster_async.density.censoring import IN_THE_SIMULATOR, Censoring
 from foerster_async.density.centring import LOCATION_AND_SCALE
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.roles import Role, Unknowns, existing_members, numbered, with_axes_to
 from foerster_async.density.transforms import Transform, transform_for
 from foerster_async.errors import UnsupportedError
+from foerster_async.model.distributions.base import has_mass, has_mass_formula
 from foerster_async.model.distributions.composite import limit_parameters
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Embedding, Simplex
@@ -77,7 +78,7 @@ def find_unknowns(
     by_labels = terms.descendants(labels, terms.computed)
     spreading = unknown | (moving & terms.computed)
     for index in unknown - by_labels:
-        if not roles[index].direct and _has_unknown_scale(terms, index, spreading):
+        if not roles[index].direct and _gains_by_recentring(terms, roles[index], spreading):
             roles[index] = dataclasses.replace(roles[index], transform=Transform.RECENTRED)
 
     outside = [s.index for s in terms.sites if s.random and s.index not in roles]
@@ -184,12 +185,15 @@ def _may_lose_a_bound(law: Law) -> bool:
     return any(node.dtype.kind == "f" and np.isinf(node.shadow).any() for node in nodes)
 
 
-def _has_unknown_scale(terms: Factorization, index: int, unknown: Collection[int]) -> bool:
-    law = terms.law(index)
+def _gains_by_recentring(terms: Factorization, role: Role, unknown: Collection[int]) -> bool:
+    """If its scale is unknown; or its location, in a plate so large that HMC is needed anyway."""
+    law = terms.law(role.site.index)
     if law is None or type(law.template) not in LOCATION_AND_SCALE:
         return False
-    scale = law.parameters[LOCATION_AND_SCALE[type(law.template)][1]]
-    nodes = ancestry([scale], 1000)  # one that is made of more has surely something unknown
+    large = role.site.plates and role.free.sum() > LARGEST_FOR_MODES
+    names = LOCATION_AND_SCALE[type(law.template)][0 if large else 1 :]
+    # An expression that is made of more nodes than these has surely something unknown.
+    nodes = ancestry([law.parameters[name] for name in names], 1000)
     return nodes is None or any(node.site in unknown for node in nodes)
 
 

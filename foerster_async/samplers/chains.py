@@ -10,13 +10,13 @@ from blackjax.optimizers.dual_averaging import DualAveragingState
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jax_settings import double_jax
 from foerster_async.samplers.hamiltonian import Moves, State, averaging_from, transitions
-from foerster_async.samplers.metric import Metric
+from foerster_async.samplers.metric import Metric, SparseFactor
 from foerster_async.samplers.starts import spread_of
 from foerster_async.samplers.target import Target, Traced
 
 CHAINS = 16
 MOST_LEAPFROGS = 512
-CALL_SECONDS, CALL_VALUES, CALL_TRANSITIONS = 0.02, 2**17, 25
+CALL_SECONDS, CALL_VALUES, CALL_TRANSITIONS = 0.05, 2**17, 25
 """One call of the compiled code is kept this short, so that cancellation is prompt."""
 SHORT_STEP_CHANCE, SHORT_STEP = 0.08, 0.3
 """Some transitions take short steps, which lets a chain out of a place too stiff for the usual."""
@@ -30,7 +30,7 @@ class Chains:
         likeliest = points[: CHAINS // 2]
         self.target = target
         self.points = points
-        self.metric = Metric.of_scales(np.median(likeliest, 0), spread_of(likeliest))
+        self.metric = Metric.of_scales(target, np.median(likeliest, 0), spread_of(likeliest))
         self.log_steps = np.full(CHAINS, -math.log(target.size) / 4)
         self.trajectory_length = math.pi / 2
         """On average. A quarter of a period makes a standard normal's draws independent."""
@@ -69,9 +69,9 @@ class Chains:
         )
         return State(*(part[1:] for part in record))
 
-    def gradients(self, white: Array) -> Array:
-        """At points by step, chain and whitened coordinate. They are 0 at impossible ones."""
-        return self._record(white, np.zeros(0, int), np.zeros(0), 0.0)[0].gradients
+    def evaluate(self, white: Array) -> State:
+        """At points by step, chain and whitened coordinate. An impossible one has no slope."""
+        return self._record(white, np.zeros(0, int), np.zeros(0), 0.0)[0]
 
     @property
     def _traced(self) -> Traced:
@@ -83,8 +83,9 @@ class Chains:
         self, starts: Array, leapfrogs: Array, powers: Array, acceptance: float
     ) -> tuple[State, DualAveragingState]:
         """The states at each of `starts`, and then after each transition from the last of them."""
-        size, metric = self.target.size, self.metric.padded(self._width)
-        seconds = 3 * self.target.cost * CHAINS * leapfrogs.mean() if len(leapfrogs) else 0
+        size, width = self.target.size, self._width
+        metric = np.r_[self.metric.centre, np.zeros(width - size)], self.metric.padded_factor(width)
+        seconds = self.target.cost * CHAINS * leapfrogs.mean() if len(leapfrogs) else 0
         at_once = int(np.clip(CALL_SECONDS / (seconds + 1e-9), 1, self._capacity))
         leapfrogs = np.concatenate([np.zeros(len(starts), int), leapfrogs])
         powers = np.concatenate([np.ones(len(starts)), powers])
@@ -105,7 +106,7 @@ class Chains:
 
     def _call(
         self,
-        metric: Metric,
+        metric: tuple[Array, Array | SparseFactor],
         state: State,
         averaging: DualAveragingState,
         acceptance: float,
@@ -121,7 +122,7 @@ class Chains:
             self.target.check("sample", together * int(moves.leapfrogs.sum()))
             with double_jax():
                 arguments = *own[:2], acceptance, Moves(*moves[:-3], *own[2])
-                found = transitions(density)(data, metric.centre, metric.factor, *arguments)
+                found = transitions(density)(data, *metric, *arguments)
                 parts.append(jax.tree.map(np.asarray, found))
         record, averaging = parts[0] if len(parts) == 1 else jax.tree.map(_side_by_side, *parts)
         return State(*(part[: moves.used] for part in record)), averaging

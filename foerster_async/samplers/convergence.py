@@ -31,12 +31,16 @@ def mixing(draws: Array) -> Mixing:
         part = draws[-2 * half :, :, start : start + COLUMNS_AT_ONCE]
         part = np.concatenate([part[:half], part[half:]], 1)
         part -= part.mean((0, 1))
+        with np.errstate(all="ignore"):  # single precision is quicker, and suffices once scaled
+            part = (part / np.abs(part[0]).max(0)).astype(np.float32)
         found += [_mixing(part, noise), _mixing(np.abs(part), noise)]
-    return Mixing(min(each.ess for each in found), max(each.r_hat for each in found))
+    sizes, r_hats = zip(*found, strict=True)
+    return Mixing(min(sizes), max(r_hats))
 
 
 @np.errstate(all="ignore")
-def _mixing(draws: Array, noise: float) -> Mixing:
+def _mixing(draws: Array, noise: float) -> tuple[float, float]:
+    """The smallest effective size and the largest R-hat."""
     steps, chains, _ = draws.shape
     means = draws.mean(0)
     centred = draws - means
@@ -47,7 +51,7 @@ def _mixing(draws: Array, noise: float) -> Mixing:
     within = autocovariance(0) * steps / (steps - 1)
     total = within * (steps - 1) / steps + means.var(0, ddof=1)
     if not (within > 0).all() or not np.isfinite(total).all():
-        return Mixing(0.0, math.inf)
+        return 0.0, math.inf
     r_hat = float(np.sqrt(total / within).max())
     # Geyer's sum of autocorrelations, in pairs that fall, until they are lost in the noise.
     times, last, longest = np.full(len(total), -1.0), np.full(len(total), np.inf), 0.5
@@ -60,7 +64,7 @@ def _mixing(draws: Array, noise: float) -> Mixing:
             break
         centred, within, total = centred[..., going], within[going], total[going]
         times, last = times[going], last[going]
-    return Mixing(steps * chains / longest, r_hat)
+    return steps * chains / longest, r_hat
 
 
 def bridge(of_target: Array, of_proposal: Array) -> Evidence | None:

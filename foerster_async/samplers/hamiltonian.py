@@ -17,6 +17,7 @@ from blackjax.optimizers.dual_averaging import DualAveragingState, dual_averagin
 
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jax_settings import jit_for_densities
+from foerster_async.samplers.metric import SparseFactor
 from foerster_async.samplers.target import Traceable
 
 DIVERGENCE = 1000.0
@@ -65,11 +66,33 @@ def transitions(traceable: Traceable) -> Callable[..., tuple[State, DualAveragin
     return traceable.compiled["hmc"]
 
 
+def _sparse_times(factor: SparseFactor, white: jax.Array) -> jax.Array:
+    moved = _symmetric_times(factor.neighbours, factor.weights, white)
+    if len(factor.shared):
+        moved += factor.columns @ white[factor.shared]
+    return factor.scales[:, None] * moved
+
+
+@jax.custom_vjp
+def _symmetric_times(neighbours: Array, weights: Array, vectors: jax.Array) -> jax.Array:
+    """The gradient is the same product, which spares JAX a slow scatter."""
+    if weights.shape[1] == 1:
+        return weights * vectors
+    parts = (vectors.at[own].get(mode="promise_in_bounds") for own in neighbours.T)
+    return functools.reduce(jnp.add, map(jnp.multiply, weights.T[..., None], parts))
+
+
+_symmetric_times.defvjp(
+    lambda *arguments: (_symmetric_times(*arguments), arguments[:2]),
+    lambda matrix, slopes: (None, None, _symmetric_times(*matrix, slopes)),
+)
+
+
 def _run(
     function: Callable[[Any, jax.Array], jax.Array],
     data: Any,
     centre: jax.Array,
-    factor: jax.Array,
+    factor: jax.Array | SparseFactor,
     state: State,
     averaging: DualAveragingState,
     acceptance: jax.Array,
@@ -82,7 +105,7 @@ def _run(
 
     @jax.jit  # so that it is traced once
     def log_density(white: jax.Array) -> jax.Array:
-        moved = factor @ white if factor.ndim == 2 else factor[:, None] * white
+        moved = _sparse_times(factor, white) if isinstance(factor, SparseFactor) else factor @ white
         return function(data, centre[:, None] + moved)
 
     def half_square(vectors: Any) -> jax.Array:

@@ -21,8 +21,8 @@ ACCEPTANCES = warmup.ACCEPTANCE, 0.93, 0.98
 MOST_DIVERGENT, LARGEST_R_HAT, FEWEST_EFFECTIVE = 0.005, 1.05, 400
 GOOD_EFFICIENCY, POOR_EFFICIENCY, NO_EFFICIENCY = 0.2, 0.025, 0.003
 """Effective draws for each transition."""
-LONG_TRAJECTORY = 4.0
 BRIDGED_STEPS = 64
+"""So many draws of each chain, at most, go into the evidence."""
 DIVERGED = "its trajectories diverged, so there are regions that they cannot enter"
 
 
@@ -46,12 +46,14 @@ def hmc(
         may_improve = efficiency < (GOOD_EFFICIENCY if too_short else 2 * POOR_EFFICIENCY)
         if (last := attempt == ATTEMPTS - 1) or not (diverged or may_improve):
             least = NO_EFFICIENCY if last else POOR_EFFICIENCY
-            diverged = yield from _sample(chains, record, efficiency, draws, least, rng)
+            diverged = yield from _sample(chains, record, draws, least, rng)
         else:
             yield _unchecked(chains, chains.metric.unwhiten(record.positions), draws, rng)
         caution = min(caution + diverged, len(ACCEPTANCES) - 1)
-        rows = warmup.replacements(chains, record, rng)
-        chains.points, record = chains.points[rows], State(*(part[:, rows] for part in record))
+        released = warmup.release(chains, record)
+        rows = warmup.replacements(chains, record, released, rng)
+        chains.points = np.where(released[:, None], chains.points, chains.points[rows])
+        record = State(*(part[:, rows] for part in record))
         chains.trajectory_length *= warmup.lengthening(record)
         warmup.adapt(chains, record)
 
@@ -59,7 +61,6 @@ def hmc(
 def _sample(
     chains: Chains,
     trial: State,
-    efficiency: float,
     draws: int,
     least: float,
     rng: np.random.Generator,
@@ -70,10 +71,6 @@ def _sample(
     kept = chains.metric.unwhiten(trial.positions)
     steps = math.ceil(2 * wanted / CHAINS) - len(kept)
     while True:
-        # A scale that may be near zero has a long tail in its log, which short trajectories leave
-        # only by a slow random walk.
-        if efficiency < 1.5 * GOOD_EFFICIENCY and chains.trajectory_length < LONG_TRAJECTORY:
-            chains.trajectory_length *= 1.5
         parts = [kept]
         for start in range(0, steps, at_once := max(TRIAL // stride, 1)):
             record = chains.run(min(steps - start, at_once) * stride)
@@ -87,7 +84,7 @@ def _sample(
         sample = _unchecked(chains, kept, draws, rng)
         evidence = None if doubt else _evidence(chains, kept, rng)
         yield dataclasses.replace(sample, ess=ess, doubt=doubt, evidence=evidence, r_hat=r_hat)
-        if doubt == DIVERGED or (efficiency := ess / done) < least:
+        if doubt == DIVERGED or ess < least * done:
             return doubt == DIVERGED
         if len(kept) * CHAINS > 3 * wanted:  # thin them, so that memory follows the draws asked for
             kept, stride = kept[1::2], 2 * stride

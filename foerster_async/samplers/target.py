@@ -30,6 +30,14 @@ class Traced(NamedTuple):
     """How many coordinates the function takes. It ignores those beyond the target's own."""
 
 
+class Blocks(NamedTuple):
+    """Groups of coordinates that are nearly independent of each other, given a few shared ones."""
+
+    shared: Array
+    members: Array
+    """A row of coordinates for each block, padded with -1. All but the shared are in one."""
+
+
 class Target(ABC):
     """An unnormalised density. Points are rows of `size` real numbers.
 
@@ -54,6 +62,10 @@ class Target(ABC):
 
     def traced(self) -> Traced | None:
         """The log density for JAX to differentiate. None if that fails, or there is no gradient."""
+        return None
+
+    def blocks(self) -> Blocks | None:
+        """For HMC's metric, if the target is large and has that structure."""
         return None
 
     def guesses(self, count: int, rng: np.random.Generator) -> Array:

@@ -16,6 +16,9 @@ CANDIDATES = 8 * CHAINS
 WINDOW, MOST_WINDOWS = 8, 40
 """The metric is fitted anew after each window of so many transitions."""
 ACCEPTANCE = 0.85
+OUTLYING, NEGLIGIBLE = 5.0, 7.0
+"""In sds, how far from the other chains a coordinate is in another mode; and in log mass, by how
+much that mode must fall short to be of no account."""
 
 
 def started_chains(target: Target, starts: Array | None, rng: np.random.Generator) -> Chains | None:
@@ -24,16 +27,21 @@ def started_chains(target: Target, starts: Array | None, rng: np.random.Generato
     if points is None:
         return None
     chains = Chains(target, points, rng)
-    gradients = chains.gradients(chains.metric.whiten(points)[None])[0]
-    slopes = np.median(np.abs(gradients[: CHAINS // 2]), 0)
-    chains.metric = Metric(chains.metric.centre, chains.metric.factor / np.fmax(slopes, 1) ** 0.5)
+    gradients = chains.evaluate(chains.metric.whiten(points)[None]).gradients[0]
+    slopes, scales = (
+        np.median(np.abs(gradients[: CHAINS // 2]), 0),
+        spread_of(points[: CHAINS // 2]),
+    )
+    chains.metric = Metric.of_scales(
+        target, chains.metric.centre, scales / np.fmax(slopes, 1) ** 0.5
+    )
     return chains if slopes.any() else None
 
 
 def tuned_chains(target: Target, draws: Array, rng: np.random.Generator) -> Chains:
     """Chains that start from `draws` of the target, with a metric that fits it closely."""
     chains = Chains(target, rng.choice(draws, CHAINS), rng)
-    chains.metric = Metric.of_scales(draws.mean(0), spread_of(draws))
+    chains.metric = Metric.of_scales(target, draws.mean(0), spread_of(draws))
     for windows in 1, 2, 12:
         record = chains.run(windows * WINDOW, ACCEPTANCE)
         chains.metric = chains.metric.refined(record.positions, record.gradients)
@@ -65,19 +73,18 @@ def warm_up(chains: Chains, rng: np.random.Generator) -> Iterator[Array]:
         before, level = level, _among_the_better(record.log_densities[-WINDOW // 2 :].mean(0))
         steady = abs(level - before) < 2 * _log_density_sd(chains)
         # A chain that lags may be on its way to another mode, so it gets until the others are done.
-        rows = replacements(chains, record, rng)
-        replaced = np.where(steady | _cannot_catch_up(record), rows, themselves)
+        released = release(chains, record) if steady else np.zeros(CHAINS, bool)
+        rows = replacements(chains, record, released, rng)
+        replaced = np.where((steady | _cannot_catch_up(record)) & ~released, rows, themselves)
         chains.points, chains.log_steps = chains.points[replaced], chains.log_steps[replaced]
         if not steady:  # the next metric will differ, and step sizes shrink faster than they grow
             chains.log_steps = np.maximum(chains.log_steps, shortest)
         record = State(*(part[0 if steady_windows else WINDOW // 2 :, rows] for part in record))
         yield chains.metric.unwhiten(record.positions)
-        if done := steady_windows and steady and (rows == themselves).all():
-            chains.trajectory_length *= lengthening(record)
-        adapt(chains, record)
-        steady_windows += steady
-        if done:
+        level += adapt(chains, record)
+        if steady_windows and steady and (rows == themselves).all():
             return
+        steady_windows += steady
 
 
 def _among_the_better(of_chains: Array) -> float:
@@ -98,8 +105,32 @@ def _cannot_catch_up(record: State) -> Array:
 
 
 @np.errstate(all="ignore")
-def replacements(chains: Chains, record: State, rng: np.random.Generator) -> Array:
-    """For each chain, itself; or another at random, if it is somewhere that holds no mass."""
+def release(chains: Chains, record: State) -> Array:
+    """Move chains out of negligible modes that involve only a few coordinates; and say which.
+
+    One group of a hierarchy may be caught in such a mode, and lower the chain's log density by less
+    than its usual noise. Setting just those coordinates to the other chains' median shows the gain.
+    """
+    draws = chains.metric.unwhiten(record.positions[-WINDOW // 2 :])
+    centre, means = np.median(draws, (0, 1)), draws.mean(0)
+    outlying = np.abs(means - centre) > OUTLYING * spread_of(np.concatenate(draws)) / 1.35
+    if not len(rows := np.flatnonzero(outlying.any(1))):
+        return np.zeros(CHAINS, bool)
+    moved = np.where(outlying, centre, chains.points)
+    gains = np.full(CHAINS, -np.inf)
+    after, before = np.split(chains.target.log_density(np.r_[moved[rows], chains.points[rows]]), 2)
+    gains[rows] = after - before
+    log_widths = -np.log((chains.metric.unwhitened_gradients(record.gradients) ** 2).mean(0)) / 2
+    wider = np.where(outlying, log_widths - np.median(log_widths, 0), 0).sum(1)
+    released = gains > NEGLIGIBLE + outlying.sum(1) + np.maximum(wider, 0)
+    chains.points = np.where(released[:, None], moved, chains.points)
+    chains.log_steps = np.where(released, np.median(chains.log_steps), chains.log_steps)
+    return released
+
+
+@np.errstate(all="ignore")
+def replacements(chains: Chains, record: State, released: Array, rng: np.random.Generator) -> Array:
+    """For each chain, itself; or another at random, if its record lies where there is no mass."""
     recent, size = slice(-WINDOW // 2, None), chains.target.size
     log_densities = record.log_densities[recent].mean(0)
     log_masses = log_densities - np.log((record.gradients[recent] ** 2).mean(0)).sum(1) / 2
@@ -113,23 +144,32 @@ def replacements(chains: Chains, record: State, rng: np.random.Generator) -> Arr
     narrower |= record.divergent[recent].all(0)
     shortfall = less_mass if chains.target.has_funnel else less_density
     lost |= narrower & ~(shortfall < 4 * _log_density_sd(chains))
+    lost |= released
     lost &= not lost.all()
     return np.where(lost, rng.choice(np.flatnonzero(~lost), CHAINS), np.arange(CHAINS))
 
 
-def adapt(chains: Chains, record: State) -> None:
-    """Choose the target's coordinates and the metric from a window's draws."""
-    white, gradients, size = record.positions, record.gradients, chains.target.size
+def adapt(chains: Chains, record: State) -> float:
+    """Choose the target's coordinates and the metric from a window's draws.
+
+    It gives the amount by which new coordinates typically raise the log density.
+    """
+    before, size = record, chains.target.size
+    white, gradients = record.positions, record.gradients
     if chains.target.has_funnel:
         points = np.concatenate([chains.metric.unwhiten(white), chains.points[None]])
         slopes = chains.metric.unwhitened_gradients(gradients.reshape(-1, size))
         target, moved = chains.target.recentred(points.reshape(-1, size), slopes)
         if target is not chains.target:
             chains.target, chains.points = target, moved[-CHAINS:]
-            chains.metric = Metric.of_scales(np.median(moved, 0), spread_of(moved))
+            chains.metric = Metric.of_scales(target, np.median(moved, 0), spread_of(moved))
             white = chains.metric.whiten(moved).reshape(points.shape)[:-1]
-            gradients = chains.gradients(white)
-    chains.metric = chains.metric.refined(white, gradients)
+            record = chains.evaluate(white)
+    chains.metric = chains.metric.refined(white, record.gradients)
+    old, new = (
+        _among_the_better(each.log_densities[-WINDOW // 2 :].mean(0)) for each in (before, record)
+    )
+    return new - old
 
 
 def lengthening(record: State) -> float:

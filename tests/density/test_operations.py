@@ -102,3 +102,11 @@ async def test_a_run_that_raises_has_no_density():
     expected = [log_joint(simulator, dict(zip("abc", p, strict=True)) | observed) for p in points]
     assert np.isinf(expected).sum() == 4
     np.testing.assert_allclose(harness.assert_jax_agrees(joint, points), expected)
+
+
+def test_the_quick_exponential_and_root_are_right_to_rounding():
+    logs = np.r_[np.linspace(-700, 709, 2001), -np.inf, -800, 710, np.inf, np.nan]
+    positive = np.exp(logs[:2001])
+    with double_jax(), np.errstate(over="ignore"):
+        np.testing.assert_allclose(tracers.exp(logs), np.exp(logs), 1e-14)
+        np.testing.assert_allclose(tracers.rsqrt(positive), positive**-0.5, 1e-14)
