@@ -78,7 +78,7 @@ class Comparison(Displayed):
             if simulated
             else "Exact: from the joint density of each model."
         )
-        title = f"Comparison of {len(rows)} models"
+        title = "Comparison of models"
         return Card(title, headings, rows, len(rows), self.warnings, kind)
 
     def __repr__(self) -> str:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Columns = Mapping[Name, Array]
 Dims = Mapping[Name, Sequence[str]]
+POINTWISE = ("observed_data", "constant_data", "posterior_predictive", "log_likelihood")
+"""The groups in which even a single value has an axis, which ArviZ expects of data."""
 Container = Any
 """`arviz.InferenceData` before ArviZ 1.0, and `xarray.DataTree` since."""
 
@@ -85,6 +87,9 @@ class Export:
             shape = self._shapes.setdefault(name, column.shape[1:])
             values, labels = self._numbers(name, column)
             variable = _Variable(values, self._axes(name, shape)[: column.ndim - 1], labels)
+            if column.ndim == 1 and group in POINTWISE:
+                only = _Axis(f"{label(name)}_dim_0".replace("/", "_"), np.arange(1))
+                variable = _Variable(values[:, None], [only], labels)
             variable = _flattened(variable, (kept or {}).get(name, self._existing(name)))
             # A tree of groups would take a slash for a path.
             self._groups.setdefault(group, {})[label(name).replace("/", "_") + suffix] = variable
@@ -207,7 +212,7 @@ def of_draws(
 
 def _flattened(variable: _Variable, kept: Array) -> _Variable:
     """One axis in place of those of `kept`. Its labels are theirs, joined by commas."""
-    if kept.all():
+    if kept.all() or not kept.ndim:
         return variable
     at, merged = np.nonzero(kept), variable.axes[: kept.ndim]
     ticks = [axis.ticks[at[i + 1 - axis.ticks.ndim : i + 1]] for i, axis in enumerate(merged)]

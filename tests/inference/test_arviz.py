@@ -118,7 +118,7 @@ async def test_without_densities_there_are_still_predictions():
     task = await fa.compile(opaque)
     posterior = await fa.Posterior.from_columns(task, {"m": np.arange(5.0)}, {"y": 1})
     data = await fa.to_arviz(posterior, seed=0)
-    assert data.posterior_predictive["y"].values[0] == pytest.approx(np.arange(5), abs=0.5)
+    assert data.posterior_predictive["y"].values[0, :, 0] == pytest.approx(np.arange(5), abs=0.5)
     assert not hasattr(data, "log_likelihood")
 
 
