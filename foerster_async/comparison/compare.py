@@ -30,7 +30,7 @@ from foerster_async.simulation.simulate import Options
 
 MOST_MODELS, DEFAULT_SECONDS = 64, 60.0
 USUAL_SIMULATIONS, USUAL_BATCHED_SIMULATIONS, USUAL_VALUES = 150_000, 300_000, 2**26
-MOST_SIMULATIONS = 10_000_000
+MOST_SIMULATIONS, MOST_NUMBERS = 10_000_000, 500_000
 LARGE_ERROR = 0.5
 
 
@@ -124,6 +124,11 @@ def _scores(
     candidates: Sequence[Candidate], settings: _Settings, job: jobs.Job
 ) -> tuple[dict[str, Score], list[str]]:
     for each in candidates:
+        if each.size > MOST_NUMBERS:
+            raise InvalidValueError(
+                f"For these data {each.name!r} has {each.size:,} numbers, and compare takes up to "
+                f"{MOST_NUMBERS:,}. Compare the log_marginal of each model's fa.infer instead."
+            )
         if each.task.compilation.awaits and not (settings.exact or settings.simulations):
             raise InvalidValueError(
                 f"The simulator of {each.name!r} awaits something, so each run may cost time or "
@@ -142,7 +147,10 @@ def _scores(
                 raise
             continue
         if posterior.log_marginal is not None:
-            scores[each.name] = exact_score(settings.simulator(each, number), posterior, rng, job)
+            # A vague prior has values at which a simulator fails, and its evidence needs none.
+            forgiving = replace(each, failures=replace(each.failures, drop=True))
+            simulator = settings.simulator(forgiving, number)
+            scores[each.name] = exact_score(simulator, posterior, rng, job)
         elif posterior.diagnostics["failure"] == IMPOSSIBLE:
             scores[each.name] = Score(-math.inf, 0.0, "values that it rules out", True)
         elif settings.exact or each.table.bounds:

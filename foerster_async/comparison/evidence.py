@@ -10,6 +10,7 @@ from foerster_async.comparison.candidates import Candidate, Readout
 from foerster_async.comparison.likelihood_free import pilot_rows
 from foerster_async.comparison.misfit import misfit
 from foerster_async.comparison.simulating import Simulator
+from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.inference.answering import Request
 from foerster_async.inference.pointwise import log_densities
 from foerster_async.inference.posterior import Posterior
@@ -50,14 +51,25 @@ def exact_score(
     if modelled := set(candidate.inputs) - set(candidate.task.problem.given):
         terms = log_densities(posterior, job)
         log -= sum(float(np.nansum(terms[name][0])) for name in modelled & terms.keys())
+    found = _first_misfit(simulator, posterior, rng, job)
+    return Score(log, posterior.diagnostics["log_marginal_error"], found, True)
+
+
+def _first_misfit(
+    simulator: Simulator, posterior: Posterior, rng: np.random.Generator, job: Job
+) -> str | None:
+    """The prior's simulations show a conflict with the prior, and the posterior's finer faults."""
+    candidate, seed = simulator.candidate, int(rng.integers(2**63))
     # One draw stands in for the values that are known only to lie in an interval.
     readout = Readout([candidate], {name: posterior.columns[name][:1] for name in candidate.data})
-    # The prior's simulations show a conflict with the prior, and the posterior's show finer faults.
-    found = misfit(readout.observed, readout(simulator.run(posterior.draws, job).columns), rng)
-    if found is None:
-        replicates = {
-            **posterior.columns,
-            **replicate(posterior, int(rng.integers(2**63)), job).columns,
-        }
-        found = misfit(readout.observed, readout(replicates), rng)
-    return Score(log, posterior.diagnostics["log_marginal_error"], found, True)
+    for simulate in (
+        lambda: simulator.run(posterior.draws, job).columns,
+        lambda: {**posterior.columns, **replicate(posterior, seed, job).columns},
+    ):
+        try:
+            simulated = readout(simulate())
+        except (SimulationError, UnsupportedError):  # the evidence holds without these runs
+            continue
+        if found := misfit(readout.observed, simulated, rng, job.check):
+            return found
+    return None

@@ -68,7 +68,7 @@ def bayes_factors(
     pilots = [run(each, pilot) for each in simulators]
     moving = list(range(len(simulators)))
     while moving:
-        summaries = Summaries(readout.observed, [data for data, _ in pilots], rng)
+        summaries = Summaries(readout.observed, [data for data, _ in pilots], rng, job.check)
         moving = [
             i
             for i in moving
@@ -77,10 +77,10 @@ def bayes_factors(
         ]
         for i in moving:
             pilots[i] = run(simulators[i], pilot)
-    misfits = [misfit(readout.observed, data, rng) for data, _ in pilots]
+    misfits = [misfit(readout.observed, data, rng, job.check) for data, _ in pilots]
     if not summaries.labels:  # every model makes exactly these data
         return [Estimate(0.0, 0.0, found) for found in misfits]
-    pools = [_Pool(summaries, readout.observed, rng, job) for _ in simulators]
+    pools = [_Pool(summaries, readout.observed, rng) for _ in simulators]
     for pool, (data, _) in zip(pools, pilots, strict=True):
         pool.add(data, pilot, 1)
 
@@ -111,10 +111,8 @@ def _in_tail(ratio: Ratio) -> bool:
 class _Pool:
     """The statistics of one model's simulations, recombined for as long as that changes nothing."""
 
-    def __init__(
-        self, summaries: Summaries, observed: Arrays, rng: np.random.Generator, job: Job
-    ) -> None:
-        self._summaries, self._rng, self._job = summaries, rng, job
+    def __init__(self, summaries: Summaries, observed: Arrays, rng: np.random.Generator) -> None:
+        self._summaries, self._rng = summaries, rng
         self.recombines = trial_count(observed) > 2
         self.runs = self._attempts = 0
         size = sum(values.size for values in observed.values())
@@ -130,7 +128,6 @@ class _Pool:
         self.recombines &= len(statistics) == rows
         copies = COPIES - 1 if block > 1 and self.recombines else 0
         for number, copy in zip(range(copies), recombined(data, block, self._rng), strict=False):
-            self._job.check()
             mixed, shape = self._summaries(copy), (rows // block, block, -1)
             if not number and _changed(statistics.reshape(shape), mixed.reshape(shape)):
                 self.recombines = False

@@ -1,5 +1,7 @@
 """Whether a model's simulations ever look like the observed data."""
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy  # its submodules load on first use
 
@@ -8,16 +10,20 @@ from foerster_async.model.supports import Array
 
 FALSE_ALARMS = 0.003
 TAIL = 0.05
-ROWS_A_REGRESSOR = 10
+FEWEST_ROWS, ROWS_A_REGRESSOR = 100, 10
 
 
-def misfit(observed: Arrays, simulated: Arrays, rng: np.random.Generator) -> str | None:
+def misfit(
+    observed: Arrays, simulated: Arrays, rng: np.random.Generator, check: Callable[[], None]
+) -> str | None:
     """The statistic in which the observation is furthest out, if hardly any simulation is as far.
 
     Each statistic is judged alone, and given the earlier ones, which finds a spread that is wrong
     for its mean. The simulations are scored in the same way, so they set the threshold.
     """
-    summaries = Summaries(observed, [simulated], rng)
+    if len(next(iter(simulated.values()))) < FEWEST_ROWS:
+        return None
+    summaries = Summaries(observed, [simulated], rng, check)
     if not summaries.labels:
         return None
     alone = np.concatenate([summaries(observed), summaries(simulated)])

@@ -7,7 +7,7 @@ as principal components of the simulated data.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,12 +47,18 @@ class _Plan:
 class Summaries:
     """Maps data sets to (rows, statistics). The observed data map to zero, in robust units."""
 
-    def __init__(self, observed: Arrays, simulated: list[Arrays], rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        observed: Arrays,
+        simulated: list[Arrays],
+        rng: np.random.Generator,
+        check: Callable[[], None],
+    ) -> None:
         """`observed` has one row, and `simulated` has the simulations of each model."""
-        self._plans = {
-            name: _plan(values, [each[name] for each in simulated], rng)
-            for name, values in observed.items()
-        }
+        self._check, self._plans = check, dict[str, _Plan]()
+        for name, values in observed.items():
+            check()
+            self._plans[name] = _plan(values, [each[name] for each in simulated], rng)
         self._step = max(CHUNK_VALUES // sum(values.size for values in observed.values()), 1)
         own = dict(self._statistics(observed))
         self._origin = np.concatenate(list(own.values()))
@@ -80,6 +86,7 @@ class Summaries:
         return np.nan_to_num(np.concatenate(found)).clip(-LARGEST, LARGEST)
 
     def _statistics(self, data: Arrays) -> Statistics:
+        self._check()
         scores = {}
         for name, plan in self._plans.items():
             values = ((data[name] - plan.centre) / plan.scale).clip(-LARGEST, LARGEST)

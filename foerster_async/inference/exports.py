@@ -87,7 +87,7 @@ class Export:
             shape = self._shapes.setdefault(name, column.shape[1:])
             values, labels = self._numbers(name, column)
             variable = _Variable(values, self._axes(name, shape)[: column.ndim - 1], labels)
-            if column.ndim == 1 and group in POINTWISE:
+            if not shape and group in POINTWISE:
                 only = _Axis(f"{label(name)}_dim_0".replace("/", "_"), np.arange(1))
                 variable = _Variable(values[:, None], [only], labels)
             variable = _flattened(variable, (kept or {}).get(name, self._existing(name)))

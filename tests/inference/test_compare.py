@@ -91,6 +91,24 @@ async def test_an_implicit_model_gets_its_evidence_beside_an_exact_one_given_the
         assert compared.exact[name] is not implicit
 
 
+async def test_a_prior_under_which_most_runs_fail_still_has_an_evidence():
+    async def vague():
+        yield sample("k", dist.Poisson(np.exp((yield sample("log rate", dist.Normal(0, 300))))))
+
+    compared = await fa.compare({"vague": await fa.compile(vague)}, {"k": 4}, seed=0)
+    right = stats.norm.logpdf(0, 0, 300) - np.log(4)
+    assert compared.log_evidence["vague"] == pytest.approx(right, abs=0.02)
+
+
+async def test_a_model_that_was_loaded_without_its_task_takes_part(gaussian_fitted):
+    models = {"loaded": fa.thaw(fa.freeze(gaussian_fitted)), "task": gaussian_fitted.task}
+    for exact in None, False:
+        options = {"exact": exact, "simulations": 4000, "seed": 0}
+        compared = await fa.compare(models, {"x": 1, "y": 2.5}, **options)
+        assert compared.probability["loaded"] == pytest.approx(0.5, abs=0.1)
+    assert (await fa.compare(models, {"x": 1, "y": 25}, seed=0)).misfit["loaded"]
+
+
 async def test_censored_data_and_a_model_that_rules_the_data_out():
     async def wait(law):
         yield sample("t", law, shape=3)
@@ -139,7 +157,7 @@ def test_boundaries_that_differ_only_in_the_order_of_their_data(loop):
 def test_summaries_of_exchangeable_data_ignore_their_order():
     rng = np.random.default_rng(0)
     simulated = {"y": rng.poisson(rng.lognormal(1, 0.3, (500, 1)), (500, 100)).astype(float)}
-    summaries = Summaries({"y": 1.0 * COUNTS[None]}, [simulated], rng)
+    summaries = Summaries({"y": 1.0 * COUNTS[None]}, [simulated], rng, lambda: None)
     assert summaries({"y": 1.0 * np.sort(COUNTS)[None]}) == pytest.approx(0, abs=1e-4)
 
 
