@@ -91,7 +91,7 @@ class Examinee:
     def usual_masks(self, rows: int, seed: int) -> list[Mask]:
         """Those that the model was trained for, the commonest first."""
         sets = self.problem.conditionings
-        if sets is not None and len(sets) <= SEPARATE_CONDITIONINGS and not self.layout.trials:
+        if sets is not None and len(sets) <= SEPARATE_CONDITIONINGS and not self.layout.repeated:
             return self.chosen_masks(sets, rows)
         sampler, rng = mask_sampler(self.slots), generator(seed, Stream.CHECKS, MASKS)
         if sets is not None:

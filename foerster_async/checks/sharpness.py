@@ -32,7 +32,7 @@ class Sharpness:
         self._examinee, self._truth, self._observed, self._drawn = examinee, truth, observed, drawn
         self._tolerance, self._job = standard.tolerance, job
         # A true value that was neither observed nor drawn would suit the truth, and no draw.
-        unseen = examinee.unknown(observed) | (~observed & ~examinee.slots.drawable)
+        unseen = examinee.unknown(observed) | (~observed & ~examinee.slots.layout.drawable)
         withheld = np.asarray((unseen & ~drawn).any(0))
         known = [name for name, place in examinee.slots.of.items() if not withheld[place].any()]
         rng = generator(seeds[0], Stream.CHECKS, CELLS, seeds[1])

@@ -122,11 +122,6 @@ class Bank(Displayed):
                 )
         table = table.padded(problem)
         full = all((table.counts[plate.name] == plate.most).all() for plate in problem.plates)
-        if not full:
-            raise InvalidValueError(
-                "Training needs all trials in every row, up to the most that each repeat allows. "
-                "Fill them in, or remove the rows that have fewer."
-            )
         read = {name: _masked_where_absent(problem, table, name) for name in problem.schema}
         return cls(problem, read, counts={} if full else table.counts)
 

@@ -109,7 +109,7 @@ class MaskSampler:
         self._has_targets = bool((layout.role == TARGET).any())
         weights = np.array([weight for _, weight in _PATTERNS.values()])
         variables, sparse = map(list(_PATTERNS).index, ("variables", "sparse"))
-        if layout.trials:  # the count of trials varies already, and gaps in them are occasional
+        if layout.repeated:  # counts vary already, and gaps are occasional
             weights[0] *= 2
         if self._has_targets and self._family.any():  # users often have just some of several kinds
             weights[[variables, sparse]] *= 5
@@ -129,11 +129,31 @@ class MaskSampler:
             observed = np.tile(layout.role == KNOWN, (rows, 1))
             if len(self._optional):
                 observed[:, self._optional] = self._units(rng, kind)[:, self._unit]
-        for group, fewest in layout.trials:
-            members = layout.exchangeable[group]
-            present = np.arange(len(members)) < _counts(rng, rows, fewest, len(members))[:, None]
-            observed[:, members] &= present[:, :, None]
         return observed, kind
+
+    def members(self, rng: np.random.Generator, rows: int, evenly: bool = True) -> Array:
+        """(rows, slots): which exist, once each plate has been given a random count.
+
+        Counts spread `evenly` over all magnitudes. Otherwise they lean towards the longest, for a
+        caller that has shorter layouts too, and would not pay for padding.
+        """
+        exists = np.ones((rows, self._layout.slots), bool)
+        there: list[Array] = []
+        for plate in self._layout.repeated:
+            *outer, length = plate.slots.shape[:-1]
+            fewest, shape = plate.fewest or length, (rows, *[1] * len(outer))
+            share = rng.uniform(-0.04, 1.08, shape).clip(0, 1)
+            logarithmic = (fewest + 1) * ((length + 1) / (fewest + 1)) ** share - 1
+            counts = fewest + (share if evenly else np.sqrt(share)) * (length - fewest)
+            counts = np.where(rng.random(shape) < 0.6 * evenly, logarithmic, counts)
+            if outer:  # groups are alike in half the rows, and ragged in the others
+                raggedness = rng.uniform(-1.5, 1.5, shape).clip(0, 1)
+                counts = counts - raggedness * rng.random((rows, *outer)) * (counts - fewest)
+            there.append(np.arange(length) < np.rint(counts)[..., None])
+            if plate.parent is not None:
+                there[-1] &= there[plate.parent][..., None]
+            exists[:, plate.slots] = there[-1][..., None]
+        return exists
 
     def _units(self, rng: np.random.Generator, kind: Array) -> Array:
         seen = np.empty((len(kind), len(self._family)), bool)
@@ -185,11 +205,3 @@ def _series(family: Array) -> tuple[Array, Array]:
     positions = [np.arange(units), np.where(alone, np.arange(units), within)]
     lengths = [np.full(units, units), np.where(alone, units, sizes[family])]
     return np.array(positions, np.float32), np.array(lengths, np.float32)
-
-
-def _counts(rng: np.random.Generator, rows: int, fewest: int, most: int) -> Array:
-    """Log-uniform or uniform, with extra weight on both ends, where a fit is weakest."""
-    share = np.clip(rng.uniform(-0.04, 1.08, rows), 0, 1)
-    logarithmic = (fewest + 1) * ((most + 1) / (fewest + 1)) ** share - 1
-    linear = fewest + share * (most - fewest)
-    return np.rint(np.where(rng.random(rows) < 0.6, logarithmic, linear))

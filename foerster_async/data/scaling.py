@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.data.layout import CONTEXT, Layout
+from foerster_async.data.layout import CONTEXT, FARTHEST, Layout
 from foerster_async.model.distributions.namespaces import arrays as special
 from foerster_async.model.supports import Array
 from foerster_async.runtime.frozen import fields_of
@@ -14,7 +14,6 @@ POOLED_VALUES = 200_000
 LIGHT_TAIL = 5.0
 """A slot is left linear if its 0.1% tails lie within this many robust deviations."""
 SOFTNESS = 2.0
-FARTHEST = 30.0
 _NORMAL_IQR = 1.349
 _NO_SCALING = (0, 1, False, 0, 1)
 _UNEVEN = 0.03
@@ -38,6 +37,9 @@ class Scaling:
         """The slots that pass through as they are."""
         own = fields_of(self).values()
         return np.all([a == b for a, b in zip(own, _NO_SCALING, strict=True)], 0)
+
+    def of_slots(self, slots: Array) -> "Scaling":
+        return Scaling(*(field[slots] for field in fields_of(self).values()))
 
     @functools.cached_property
     def _divisor(self) -> Array:
@@ -76,7 +78,7 @@ def fit_scaling(reals: Array, layout: Layout, probit: Array) -> Scaling:
 
     A `probit` of evenly spread values is standard already, and is left exactly as it is.
     """
-    fields = _fit_columns(reals)
+    fields = _fit_columns(_without_gaps(reals))
     centre, scale = fields[0].copy(), fields[1].copy()
     mechanism = np.asarray(layout.mechanisms)[layout.variable]
     order = np.argsort(mechanism, kind="stable")
@@ -91,16 +93,29 @@ def fit_scaling(reals: Array, layout: Layout, probit: Array) -> Scaling:
     pools += [
         slots for group in layout.exchangeable for slots in group.T if not pooled[slots].all()
     ]
+    for plate in layout.plates:
+        pools += list(plate.slots.reshape(-1, plate.slots.shape[-1]).T) if plate.slots.size else []
     even = probit.copy()
-    even[probit] = _even(reals[:, probit])
+    even[probit] = _even(_without_gaps(reals[:, probit]))
     for slots in pools:
         even[slots] = even[slots].all()
         values = reals[: max(POOLED_VALUES // len(slots), 1), slots].reshape(-1, 1)
-        for field, shared in zip(fields, _fit_columns(values), strict=True):
+        for field, shared in zip(fields, _fit_columns(_without_gaps(values)), strict=True):
             field[slots] = shared
+    lengths = [plate.length_slot for plate in layout.plates if plate.length_slot is not None]
     for field, plain in zip(fields, _NO_SCALING, strict=True):
-        field[even | (layout.classes > 0)] = plain
+        field[even | (layout.classes > 0)] = field[lengths] = plain
     return Scaling(*fields)
+
+
+def _without_gaps(reals: Array) -> Array:
+    """Each NaN is replaced by another value of its column, in turn, or by zero if there is none."""
+    gaps = np.isnan(reals)
+    if not gaps.any():
+        return reals
+    others = np.take_along_axis(reals, np.argsort(gaps, 0, kind="stable"), 0)
+    turns = np.arange(len(reals))[:, None] % np.maximum((~gaps).sum(0), 1)
+    return np.nan_to_num(np.take_along_axis(others, turns, 0))
 
 
 def _even(probits: Array) -> Array:

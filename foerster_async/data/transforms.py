@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from foerster_async.data.layout import fractions_of
 from foerster_async.model import supports
 from foerster_async.model.distributions import correlations
 from foerster_async.model.distributions.namespaces import arrays as special
@@ -166,9 +165,9 @@ class Bounded(Transform):
         )
         return self._kept_inside(values)
 
-    def from_shares(self, shares: Array) -> Array:
-        """The inverse of the probits of these shares, for elements between two bounds."""
-        return self._kept_inside(self._low + (self._high - self._low) * fractions_of(shares))
+    def from_fractions(self, fractions: Array) -> Array:
+        """The values that lie so far from their lower bounds to their upper ones."""
+        return self._kept_inside(self._low + (self._high - self._low) * fractions)
 
     def log_slope(self, reals: Array) -> Array:
         def probit() -> Array:

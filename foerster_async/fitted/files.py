@@ -27,6 +27,7 @@ from foerster_async.model import supports
 from foerster_async.model.supports import Array, Embedding, Finite
 from foerster_async.networks.contract import Backend
 from foerster_async.networks.devices import find_device
+from foerster_async.networks.format_1 import FormatOneFlow
 from foerster_async.runtime import records
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.files import read_at_most
@@ -39,7 +40,7 @@ MAX_COLUMNS = 2**22
 """Of numbers and labels in a row. Building a network's description takes memory for each."""
 
 VARIANTS: records.Variants = {
-    **{kind.__name__: (kind, kind) for kind in (Flow, GSDM, Focused)},
+    **{kind.__name__: (kind, kind) for kind in (Flow, GSDM, Focused, FormatOneFlow)},
     **supports.STORED,
 }
 
@@ -60,6 +61,7 @@ class Model:
     assessments: tuple[Assessment, ...]
     program: StoredProgram | None = None
     program_left_out: bool = False
+    sample_lengths: tuple[int, ...] = ()
     focus: Focus | None = None
 
     from_older = staticmethod(migrations.model_from_2)
@@ -82,8 +84,8 @@ class Model:
             _check_size(problem, self.scaling)
             problem.check()
             fitted = Fitted(Codec(Slots(problem), self.scaling), task=task, **shared)
-            _check_records(fitted)
             _check_arrays(fitted)
+            _check_records(fitted)
             _ = fitted.runnable  # which checks the program, if that is all there is to run
         return fitted
 
@@ -119,7 +121,7 @@ def require_architecture(fitted: Fitted) -> None:
     backend = fitted.backend
     arrays = {name: array for name, array in fitted.state.items() if not name.startswith(OPTIMIZER)}
     if (
-        backend.sized(fitted.codec.layout, None) != backend
+        fields_of(backend.sized(fitted.codec.layout, None)) != fields_of(backend)
         or any(array.dtype != backend.dtype for array in arrays.values())
         or {name: array.shape for name, array in arrays.items()}
         != {n: shape for p, shape in fitted.network.shapes().items() for n in names_in_state(p)}
@@ -212,7 +214,7 @@ def _check_records(fitted: Fitted) -> None:
     require(min(plan.seed, plan.set_aside, plan.holdout_rows) >= 0, "record of the data")
     require(plan.simulations is None or plan.simulations > plan.set_aside, "record of the data")
     require(plan.store_seed is None or 0 <= plan.store_seed < 2**64, "record of the data")
-    require(len(plan.sample_means) in (0, fitted.codec.slots.count), "record of the data")
+    require(len(plan.sample_means) in (0, fitted.sample.codec.slots.count), "record of the data")
     require(plan.every is None or plan.every > 0, "record of the holdout")
     require(plan.cases is None or 0 < plan.cases <= MAX_CASES, "record of the holdout")
 
@@ -223,7 +225,12 @@ def _check_arrays(fitted: Fitted) -> None:
         require(array.dtype == (bool if name == "heavy" else float), "scaling")
         require(array.shape == (slots,) and np.isfinite(array).all(), "scaling")
     require((scaling.scale >= 0).all() and (scaling.stretch > 0).all(), "scaling")
-    fitted.familiar.check(slots)
+    most, lengths = [plate.most for plate in fitted.problem.plates], fitted.sample_lengths
+    require(len(lengths) in (0, len(most)), "lengths")
+    require(
+        all(0 < length <= limit for length, limit in zip(lengths, most, strict=False)), "lengths"
+    )
+    fitted.familiar.check(fitted.sample.codec.slots.count)
     require(
         all(np.asarray(a).dtype.kind in "biuf" for a in fields_of(fitted.familiar).values()),
         "ranges",

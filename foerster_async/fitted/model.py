@@ -197,6 +197,8 @@ class Fitted(Displayed):
     """The batched program that its file held, which stands in for a missing task."""
     program_left_out: bool = False
     """Its file could not hold the batched program."""
+    sample_lengths: tuple[int, ...] = ()
+    """The lengths of the plates in the rows that `familiar` was fitted to, if not the longest."""
     focus: Focus | None = None
     """The rounds and estimators of a model that was trained with `observed=`. It has no weights."""
     optimizer: "optax.GradientTransformation | None" = None
@@ -270,7 +272,15 @@ class Fitted(Displayed):
 
     @functools.cached_property
     def network(self) -> Network:
+        if self.original is not None:
+            return self.original.network.resized(self.codec.layout)
         return self.backend.build(self.codec.layout)
+
+    @functools.cached_property
+    def sample(self) -> "Fitted":
+        """The model at `sample_lengths`."""
+        names = [plate.name for plate in self.problem.plates]
+        return (self.original or self).resized(dict(zip(names, self.sample_lengths, strict=False)))
 
     @property
     def parameters(self) -> Parameters:
@@ -281,7 +291,7 @@ class Fitted(Displayed):
     def _averaged(self) -> Parameters:
         if self.original is not None:
             return self.original._averaged
-        parameters = self.network.prepared(averaged(self.state))
+        parameters = averaged(self.state)
         make_read_only(parameters.values())
         return parameters
 

@@ -1,14 +1,14 @@
 """Notices an observation that is unlike anything simulated: a value, or a combination of them."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import scipy  # its submodules load on first use
 
 from foerster_async.data.codec import Codec
-from foerster_async.data.layout import TARGET
-from foerster_async.data.scaling import FARTHEST
+from foerster_async.data.layout import FARTHEST, TARGET
 from foerster_async.fitted import combinations
 from foerster_async.fitted.combinations import (
     BINS,
@@ -51,7 +51,7 @@ class Familiar:
     @classmethod
     def fit(cls, codec: Codec, values: Array) -> "Familiar":
         """`values` are encoded training rows."""
-        layout = codec.layout
+        layout, values = codec.layout, codec.layout.as_normal(values)
         varies = (layout.role != TARGET) & (codec.scaling.scale > 0)
         watched = np.flatnonzero(varies)[: MOST_WATCHED * (len(values) >= FEWEST_ROWS)]
         rows = int(np.clip(CHUNK_VALUES // max(len(watched), 1), 1024, MOST_ROWS))
@@ -106,9 +106,9 @@ class Familiar:
         if not all(fits) or (self.low > self.high).any() or (np.diff(starts) <= 0).any():
             raise ValueError("its ranges of ordinary observations do not fit its variables")
 
-    def outside(self, reals: Array, observed: Array) -> Array:
-        """(rows, slots): the observed slots beyond every simulated value."""
-        return observed & ((reals < self.low) | (reals > self.high))
+    def outside(self, reals: Array, observed: Array, like: Array | slice) -> Array:
+        """(rows, slots): the observed slots beyond every simulated value of those `like` them."""
+        return observed & ((reals < self.low[like]) | (reals > self.high[like]))
 
     def unfamiliar(self, values: Array, observed: Array) -> dict[int, Array]:
         """By row, the fewest slots whose values no simulation came near together."""
@@ -155,6 +155,9 @@ def _ranges(codec: Codec, values: Array) -> tuple[Array, Array]:
     """The range of the rows, widened by as much as any of them lies beyond all the others."""
     layout = codec.layout
     low, high = values.min(0).astype(float), values.max(0).astype(float)
+    for plate in layout.plates:  # its members share one range
+        members = plate.slots.reshape(math.prod(plate.slots.shape[:-1]), -1)
+        low[members], high[members] = low[members].min(0), high[members].max(0)
     numeric = (layout.classes == 0) & (layout.role != TARGET)
     sample = values[: max(4 * CHUNK_VALUES // values.shape[1], 1024), numeric]
     beyond = np.zeros(len(sample))

@@ -162,8 +162,7 @@ class Request:
 
     def _chunk(self, table: Table, rows: range, corrector: Corrector | None, job: Job) -> _Chunk:
         part = table.part(slice(rows.start, rows.stop)).trimmed(self.model.problem)
-        fitted = self.model if isinstance(self.model, Fitted) else None
-        part = part.padded(fitted.problem) if fitted else part
+        fitted = self.model.resized(part.lengths) if isinstance(self.model, Fitted) else None
         corrections, warnings, learned = {}, {}, None
         query, guesses = None, None
         if corrector and fitted:

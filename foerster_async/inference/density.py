@@ -2,23 +2,24 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from foerster_async.compiler.problem import Problem, evaluate_formula
+from foerster_async.data.reader import read_observations
 from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
-from foerster_async.data.transforms import Counting
+from foerster_async.data.transforms import transform_for
 from foerster_async.data.values import as_labels, typed
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference import focused
 from foerster_async.inference.posterior import Posterior
-from foerster_async.inference.query import Query, read_observations, usable
+from foerster_async.inference.query import Query, usable
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array, Embedding, Finite, Shape, Simplex, Support, limits
+from foerster_async.model.supports import Array, Finite, Shape, Support
 from foerster_async.runtime import jobs
 from foerster_async.runtime.seeds import Stream, generator
 
@@ -32,24 +33,30 @@ BOUND_DRAWS = 16_384
 async def log_prob(fitted: Fitted, values: Any, observed: Any, *, nan: str = "error") -> Any:
     """The learned log density of `values` given `observed`, in the user's units.
 
-    `values` maps names to one value each, which gives a float, or to many along a leading axis,
-    which gives an array; a DataFrame or a `Posterior` will do too. What neither argument holds is
-    marginalised. Counts and labels contribute their masses, and a value outside its support gives
-    -inf. `observed` and `nan` are as for `fa.infer`. It needs the `Flow` backend, and no simulator.
-    Cancellation propagates.
+    What neither argument holds is marginalised. Counts and labels contribute their masses, and a
+    value outside its support gives -inf. Cancellation propagates.
+
+    Args:
+        fitted: A model with the `Flow` backend. It needs no simulator.
+        values: A mapping from names to one value each, which gives a float, or to many along a
+            leading axis, which gives an array. A DataFrame or a `Posterior` will do too.
+        observed: The observation, as for `fa.infer`.
+        nan: `"missing"` reads NaN as a gap, and `"error"` refuses it.
     """
     usable(fitted)
 
     def work(job: jobs.Job) -> Any:
         observation = read_observations(fitted.problem, observed, nan, job, many=False)
-        table, outside, many = read_values(fitted.problem, values, nan, job)
+        table, outside, many = read_values(fitted.problem, values, nan, job, observation)
         density = np.where(outside, -np.inf, log_density(fitted, table, observation, job))
         return density if many else float(density[0])
 
     return await jobs.run(work)
 
 
-def read_values(problem: Problem, given: Any, nan: str, job: jobs.Job) -> tuple[Table, Array, bool]:
+def read_values(
+    problem: Problem, given: Any, nan: str, job: jobs.Job, observation: Table
+) -> tuple[Table, Array, bool]:
     """The values, the rows that leave a support (and hold fillers), and whether there are many."""
     if isinstance(given, Posterior):
         given = {
@@ -57,7 +64,8 @@ def read_values(problem: Problem, given: Any, nan: str, job: jobs.Job) -> tuple[
             for name, column in given.items()
             if name not in problem.derived
         }
-    reader = _ValueReader(problem, nan, job, "The values")
+    derived = [name for name in problem.derived if problem.plates_of[name]]
+    reader = _ValueReader(problem, nan, job, "The values", ignored=derived, beside=observation)
     many = hasattr(given, "columns") or isinstance(given, list | tuple) or reader.has_rows(given)
     table = reader.many(given) if many else reader.one(given)
     if reader.derived:
@@ -67,15 +75,25 @@ def read_values(problem: Problem, given: Any, nan: str, job: jobs.Job) -> tuple[
         )
     if table.rows and not table.values:
         raise InvalidValueError("The values are empty. Give at least one, such as {'z': 0.5}.")
-    return table.padded(problem), np.broadcast_to(reader.outside, table.rows), many
+    return table, np.broadcast_to(reader.outside, table.rows), many
 
 
 def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job) -> Array:
     """For each row of `values`, its learned log density given the one row of `observation`."""
-    counts = {  # a trial that only the values have is one of which nothing was observed
-        trials.name: np.maximum(observation.counts_of(fitted.problem, trials), given.max(initial=0))
-        for trials in fitted.problem.plates
-        if (given := values.counts.get(trials.name)) is not None
+    plates = fitted.problem.plates
+    longest = {plate.name: observation.length(plate) for plate in plates}
+    given = [plate for plate in plates if not values.present.keys().isdisjoint(plate.sites)]
+    longest |= {plate.name: max(longest[plate.name], values.length(plate)) for plate in given}
+    values, observation = (
+        table.resized(fitted.problem, longest) for table in (values, observation)
+    )
+    fitted = fitted.resized(longest)
+    counts = {  # a member that only the values have is one of which nothing was observed
+        plate.name: np.maximum(
+            observation.counts_of(fitted.problem, plate),
+            values.counts_of(fitted.problem, plate).max(0, initial=0),
+        )
+        for plate in given
     }
     observation = dataclasses.replace(observation, counts=observation.counts | counts)
     query = Query.of(fitted, observation)
@@ -85,7 +103,7 @@ def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job
         return focused.log_density(fitted, values, observation, job)
     size = _chunk_rows(fitted)
     density = np.empty(values.rows)
-    shares: dict[bytes, float] = {}
+    fractions: dict[bytes, float] = {}
     for start in range(0, values.rows, size):
         rows = slice(start, start + size)
         part = values.part(rows)
@@ -95,10 +113,10 @@ def log_density(fitted: Fitted, values: Table, observation: Table, job: jobs.Job
             continue
         # `infer` rejects the draws that break a bound, so the density is that of the others.
         for row, mask in enumerate(asked):
-            if (key := mask.tobytes()) not in shares:
+            if (key := mask.tobytes()) not in fractions:
                 present = part.part(slice(row, row + 1)).present
-                shares[key] = _share_inside(fitted, query, observation, present, mask, job)
-            density[start + row] -= np.log(shares[key])
+                fractions[key] = _fraction_inside(fitted, query, observation, present, mask, job)
+            density[start + row] -= np.log(fractions[key])
         density[rows][_breaks_bounds(fitted.problem, part, observation)] = -np.inf
     return density
 
@@ -122,69 +140,40 @@ def slot_density(
     return density
 
 
-def log_slopes(fitted: Fitted, reals: Array, names: Iterable[Name]) -> Array:
-    """(rows, slots): log |d slot / d value|, in the slots of `names`. It is zero for labels."""
-    slots = fitted.codec.slots
-    slopes = fitted.codec.scaling.log_slope(reals)
-    for name in names:
-        transform = slots.transforms[name]
-        shaped = reals[:, slots.of[name]].reshape(len(reals), *transform.shape)
-        slopes[:, slots.of[name]] += transform.log_slope(shaped).reshape(len(reals), -1)
-    return slopes
-
-
 def _chunk_rows(fitted: Fitted) -> int:
     return min(max(CHUNK_VALUES // fitted.codec.slots.count, 16), CHUNK_ROWS)
 
 
 def _unbounded(fitted: Fitted, query: Query, values: Table, asked: Array, job: jobs.Job) -> Array:
     """The network spreads each count over a cell, so a mass is an integral over those cells."""
-    slots, scaling = fitted.codec.slots, fitted.codec.scaling
-    reals = slots.reals(values.values, values.rows)
-    constant = scaling.scale == 0
-    moved = (asked & constant & ~np.isclose(reals, scaling.centre, rtol=1e-9, atol=1e-12)).any(1)
-    asked = asked & ~constant
-    counts = {n: t for n in values.values if isinstance(t := slots.transforms[n], Counting)}
-    spread = slots.mask_of(counts) & asked.any(0)
-    nodes, log_weights = _cell_rule(int(spread.sum()))
+    codec, slots = fitted.codec, fitted.codec.slots
+    reals, constant = slots.reals(values.values, values.rows), codec.scaling.scale == 0
+    at_centre = np.isclose(reals, codec.scaling.centre, rtol=1e-9, atol=1e-12) | np.isnan(reals)
+    moved = (asked & constant & ~at_centre).any(1)
+    asked = asked & ~constant & ~np.isnan(reals)
+    sides = slots.reads_uniform & asked.any(0)
+    nodes, log_weights = _cell_rule(int(sides.sum()))
     uniform = np.full((len(nodes), slots.count), 0.5)
-    uniform[:, spread] = nodes
+    uniform[:, sides] = nodes
 
     density = np.full(values.rows, -np.inf)
     size = max(_chunk_rows(fitted) // values.rows, 1)
     for start in range(0, len(nodes), size):
         batch = uniform[start : start + size]
-        points, wanted = np.tile(reals, (len(batch), 1)), np.tile(asked, (len(batch), 1))
-        terms = np.zeros(points.shape)
-        for name, transform in counts.items():
-            place, shape = slots.of[name], (len(points), *transform.shape)
-            column = np.concatenate([values.values[name]] * len(batch))
-            offsets = np.repeat(batch[:, place], values.rows, 0).reshape(shape)
-            inside, log_spread = _cell_points(transform, column, offsets)
-            points[:, place] = transform.forward(inside).reshape(len(points), -1)
-            terms[:, place] = -log_spread.reshape(len(points), -1)
-        with np.errstate(all="ignore"):
-            standard = scaling.forward(points)
-            terms = np.where(wanted, terms + log_slopes(fitted, points, values.values), 0)
-        learned = slot_density(fitted, query, standard, wanted, job)
+        columns = {name: np.concatenate([c] * len(batch)) for name, c in values.values.items()}
+        wanted = np.tile(asked, (len(batch), 1))
+        points, terms = codec.dequantise(columns, np.repeat(batch, values.rows, 0))
+        learned = slot_density(fitted, query, points, wanted, job)
         if learned is None:
             raise UnsupportedError(
                 f"{type(fitted.backend).__name__} draws without a density. For log_prob, train "
                 "with fa.backends.Flow()."
             )
-        at_nodes = (learned + terms.sum(1)).reshape(len(batch), -1)
+        at_nodes = (learned + np.where(wanted, terms, 0).sum(1)).reshape(len(batch), -1)
         at_nodes = np.where(np.isnan(at_nodes), -np.inf, at_nodes)  # a value too far to scale
         weighted = at_nodes + log_weights[start : start + size, None]
         density = np.logaddexp(density, np.logaddexp.reduce(weighted))
     return np.where(moved, -np.inf, density)
-
-
-def _cell_points(transform: Counting, counts: Array, uniform: Array) -> tuple[Array, Array]:
-    """As `spread`, but reaching as far into the open end cells as a network's tails may."""
-    points, log_density = transform.spread(counts, uniform)
-    side = np.where(counts <= transform.low, -1, counts >= transform.high)
-    depth = np.abs(side) * (points - counts + side / 2)
-    return points - depth + np.sinh(depth), log_density - np.log(np.cosh(depth))
 
 
 def _cell_rule(sides: int) -> tuple[Array, Array]:
@@ -200,7 +189,7 @@ def _cell_rule(sides: int) -> tuple[Array, Array]:
     return latin_hypercube, np.full(CELL_POINTS, -np.log(CELL_POINTS))
 
 
-def _share_inside(
+def _fraction_inside(
     fitted: Fitted,
     query: Query,
     observation: Table,
@@ -208,7 +197,7 @@ def _share_inside(
     asked: Array,
     job: jobs.Job,
 ) -> float:
-    """The share of the network's draws that respect the bounds, on a fixed random stream."""
+    """The fraction of the network's draws that respect the bounds, on a fixed random stream."""
     size, rngs = min(8 * _chunk_rows(fitted), BOUND_DRAWS), [generator(0, Stream.INFER)]
     broken = []
     for _ in range(BOUND_DRAWS // size):
@@ -257,9 +246,9 @@ class _ValueReader(TableReader):
     def _converted(
         self, name: Name, column: Any, support: Support, shape: Shape
     ) -> tuple[Array, Array]:
-        if isinstance(support, Embedding):
+        if not support.drawable:
             raise InvalidValueError(
-                f"{name!r} is an embedding, which can only be observed. Leave it out."
+                f"{name!r} is an embedding or a list, which can only be observed. Leave it out."
             )
         return super()._converted(name, column, support, shape)
 
@@ -271,6 +260,7 @@ class _ValueReader(TableReader):
         self.outside = self.outside | (present & ~inside).reshape(len(values), -1).any(1)
         if isinstance(support, Finite):
             return typed(values, support)
-        filler = 1 / support.k if isinstance(support, Simplex) else np.clip(0, *limits(support))
-        inside = inside.all(-1, keepdims=True) if isinstance(support, Simplex) else inside
+        transform = transform_for(support)
+        filler = transform.inverse(np.zeros(transform.shape))
+        inside = inside.all(tuple(range(-support.event_axes, 0)), keepdims=True)
         return super()._checked(name, np.where(inside, values, filler), present)

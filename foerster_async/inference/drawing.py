@@ -1,6 +1,6 @@
 """Draws for a chunk of observations: from the network, inside all bounds, with derived values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from foerster_async.fitted.model import Fitted
 from foerster_async.inference import focused
 from foerster_async.inference.query import Query
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array, Embedding
+from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.replay import Replay, replay
 
@@ -43,6 +43,8 @@ def draw(
     query = Query.of(fitted, table)
     values = _from_network(fitted, table, query, draws, rngs, job)
     warnings = unusual(fitted, query, "the learned posterior is an extrapolation")
+    for row, sentences in _unlike_designs(fitted, table):
+        warnings.setdefault(row, []).extend(sentences)
 
     def redrawn(possible: Possible) -> dict[Name, Array]:
         inside = _each_draw(possible, values)
@@ -115,12 +117,12 @@ def _from_network(
         return {n: joined(fitted.problem, table, n, found.get(n), draws) for n in names}
     codec, unknown = fitted.codec, np.asarray(query.wanted.any(0))
     if unknown.any():
-        slots = fitted.network.draw_shares(
+        slots = fitted.network.draw(
             fitted.parameters, query.values, query.observed, query.wanted, draws, rngs, job.check
         )
     values = {}
     for name, variable in fitted.problem.schema.items():
-        if isinstance(variable.support, Embedding):
+        if not variable.support.drawable:
             continue
         place = codec.slots.of[name]
         drawn = None
@@ -131,7 +133,7 @@ def _from_network(
                 raise UnsupportedError(
                     f"The network's draws of {name!r} are not finite. Train it again."
                 )
-            drawn = np.ascontiguousarray(codec.decode_shares(slots, name))
+            drawn = np.ascontiguousarray(codec.decode(slots, name))
         values[name] = joined(fitted.problem, table, name, drawn, draws)
     return values
 
@@ -142,9 +144,10 @@ def joined(problem: Problem, table: Table, name: Name, drawn: Array | None, draw
     if drawn is not None:
         column = drawn if column is None else np.where(table.present[name][:, None], column, drawn)
     assert column is not None
-    if name in problem.plates_of:
-        # An absent trial copies the first, so that the whole row can always be replayed.
-        column = np.where(table.exists(problem, name)[:, None], column, column[:, :, :1])
+    if plates := problem.plates_of[name]:
+        # An absent member copies the first, so that the whole row can always be replayed.
+        if not (exists := table.exists(problem, name)).all():
+            column = np.where(exists[:, None], column, column[:, :, *[slice(1)] * len(plates)])
     shape = (table.rows, draws, *problem.schema[name].shape)
     return column if column.shape == shape else np.broadcast_to(column, shape)
 
@@ -183,11 +186,30 @@ def _redraw(
     return False
 
 
+def _unlike_designs(fitted: Fitted, table: Table) -> Iterator[tuple[int, list[str]]]:
+    """The rows whose `given` inputs are unlike the examples that training varied."""
+    problem = fitted.problem
+    if problem.design is None or fitted.focus is not None:
+        return
+    exists = {name: table.exists(problem, name) for name in problem.given}
+    for row in range(table.rows):
+        own = ({name: columns[name][row] for name in exists} for columns in (table.values, exists))
+        if sentences := problem.design.warnings(*own):
+            yield row, sentences
+
+
 def unusual(fitted: Fitted, query: Query, consequence: str) -> dict[int, list[str]]:
     if fitted.focus is not None:  # it refuses what it does not know
         return {}
-    outside = fitted.familiar.outside(query.reals, query.observed)
-    together = fitted.familiar.unfamiliar(query.values, query.observed)
+    layout, sampled = fitted.codec.layout, fitted.sample.codec.layout
+    values, observed, like = layout.as_normal(query.values), query.observed, np.s_[:]
+    if layout is not sampled:  # combinations are known for the first members of each plate
+        like, own = layout.slots_in(sampled, None), sampled.slots_in(layout)
+        values, observed = values[:, own], observed[:, own] & (own >= 0)
+    outside = fitted.familiar.outside(query.reals, query.observed, like)
+    together = fitted.familiar.unfamiliar(values, observed)
+    if layout is not sampled:
+        together = {row: own[slots] for row, slots in together.items()}
     if not together and not outside.any():
         return {}
     alone = {row: np.flatnonzero(outside[row]) for row in np.flatnonzero(outside.any(1)).tolist()}

@@ -40,7 +40,7 @@ class Guesses:
         fitted, query = self._fitted, self._query
         wanted = query.wanted[rows] & fitted.codec.slots.mask_of(names)
         arguments = fitted.parameters, query.values[rows], query.observed[rows], wanted
-        slots = fitted.network.draw_shares(*arguments, count, [rng] * len(wanted), self._job.check)
+        slots = fitted.network.draw(*arguments, count, [rng] * len(wanted), self._job.check)
         with np.errstate(all="ignore"):
             slots = np.where(wanted[:, None] & np.isfinite(slots), slots, 0)
-            return {name: fitted.codec.decode_shares(slots, name) for name in names}
+            return {name: fitted.codec.decode(slots, name) for name in names}

@@ -14,7 +14,6 @@ from foerster_async.inference.answering import Request
 from foerster_async.inference.drawing import draw
 from foerster_async.inference.query import usable
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Embedding, Simplex
 from foerster_async.networks.contract import Backend
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
@@ -35,8 +34,14 @@ async def prepare(
 ) -> None:
     """Compile what `infer` needs for these numbers of `draws`, by answering simulated data.
 
-    Given a task, also compile what `train(task, backend, simulations=simulations)` needs, by
-    training for one update. Cancellation propagates once the compilation under way has ended.
+    Cancellation propagates once the compilation under way has ended.
+
+    Args:
+        model: A trained model, or a task. For a task it also compiles what `train` needs, by
+            training for one update.
+        backend: As it will be given to `train`.
+        draws: The number of draws that `infer` will be asked for, or several such numbers.
+        simulations: As it will be given to `train`.
     """
     if isinstance(model, Task):
         model = await train(model, backend, simulations=simulations, budget=Budget(updates=1))
@@ -46,12 +51,13 @@ async def prepare(
     ]
 
     def work(job: jobs.Job) -> None:
+        sample = fitted.sample
         for count in counts:
             for names in _usual_conditionings(fitted):
                 rngs = [generator(0, Stream.INFER)]
-                draw(fitted, _typical(fitted, names), count, rngs, fitted.problem.derived, job)
+                draw(sample, _typical(sample, names), count, rngs, fitted.problem.derived, job)
         request = Request.of(fitted, min(counts, default=1), None, None, None, SECONDS, 0)
-        for table in _simulated(fitted, job):
+        for table in _simulated(sample, job):
             request.answer(table, job)
 
     await jobs.run(work)
@@ -64,28 +70,26 @@ def _usual_conditionings(fitted: Fitted) -> Iterable[Iterable[Name]]:
 
 
 def _simulated(fitted: Fitted, job: jobs.Job) -> Iterator[Table]:
-    """One row's data, whole and with a gap, if the batched program can make any."""
+    """One row's data, whole and with a gap, if the batched program can make any. A stored one
+    has no design to draw `given` inputs from."""
     task, problem = fitted.runnable, fitted.problem
-    if task is None or (plan := task.plan()) is None:
+    if task is None or (problem.given and task.simulator is None) or (plan := task.plan()) is None:
         return
     noise = generator(0, Stream.INFER).standard_normal((SIMULATED, task.noise_width))
     pieces, failed = Replay(task, noise, job, list(problem.schema)).batches(plan, Interpreter, 1)
     row = next((columns for rows, columns in pieces if not failed[rows].any()), None)
     if row is None or not all(problem.schema[n].support.contains(c).all() for n, c in row.items()):
         return
+    lengths = {plate.name: plate.most for plate in problem.plates}
     for names in _usual_conditionings(fitted):
         values = {name: typed(row[name], problem.schema[name].support) for name in names}
         present = {name: np.ones(value.shape, bool) for name, value in values.items()}
-        yield Table(1, values, present)
+        yield Table(1, values, present, lengths=lengths)
         data = [n for n in task.schema if n in values and n not in problem.known_inputs]
         last = data[-1] if data and problem.conditionings is None else None
-        if (
-            last
-            and present[last].size > 1
-            and not isinstance(task.schema[last].support, Simplex | Embedding)
-        ):
+        if last and present[last].size > 1 and not task.schema[last].support.event_axes:
             gap = np.arange(present[last].size).reshape(present[last].shape) > 0
-            yield Table(1, values, present | {last: gap})
+            yield Table(1, values, present | {last: gap}, lengths=lengths)
 
 
 def _typical(fitted: Fitted, names: Iterable[Name]) -> Table:

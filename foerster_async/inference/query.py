@@ -54,7 +54,7 @@ class Query:
     def of(cls, fitted: Fitted, table: Table) -> "Query":
         slots, table = fitted.codec.slots, table.padded(fitted.problem)
         observed = slots.mask(table.present, table.rows)
-        wanted = ~observed & slots.drawable
+        wanted = ~observed & slots.layout.drawable
         absent = np.zeros(observed.shape, bool)
         if in_trials := [name for name in fitted.problem.plates_of if name in slots.of]:
             absent = slots.mask(

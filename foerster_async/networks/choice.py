@@ -18,7 +18,7 @@ def default_backend(layout: Layout, rows: int | None) -> Backend:
     `rows` is None for an endless stream. Without targets, the unknowns are taken to be the
     variables that have children.
     """
-    if layout.trials or channels_of(layout) > MOST_CHANNELS:
+    if layout.plates or channels_of(layout) > MOST_CHANNELS:
         return Flow()
     parents, targets = layout.parents or (), layout.role == TARGET
     unknown = set(layout.variable[targets].tolist())

@@ -7,20 +7,25 @@ functions of a flat dictionary of arrays. The training loop owns the optimizer a
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from foerster_async.data.layout import Layout, shares_of
+from foerster_async.data.layout import Layout
 from foerster_async.errors import InvalidTypeError, InvalidValueError
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Shape
 
 if TYPE_CHECKING:
     import jax
 
 Parameters = dict[str, Any]
+"""Arrays by name, in NumPy or JAX."""
+Lengths = tuple[int, ...]
+"""One for each `repeat` and `scan`, in the problem's order."""
+MATRIX = "/w"
+"""The optimizer preconditions and decays the parameters whose names end in this."""
 Batch = Any
-"""A pytree of arrays, which the feed makes and only the network reads."""
+"""A pytree of arrays, which only the network itself makes and reads."""
 FIXED = "fixed/"
 """Parameters whose names begin with this are set by `initialize` and never trained."""
 WIDENING = FIXED + "widening"
@@ -31,6 +36,16 @@ SHORTEN_ROWS = (
     "List some sites in hidden=, or leave them out of a boundary's schema=, or replace long arrays "
     "with summaries."
 )
+
+
+class MaskedRows(NamedTuple):
+    """Training rows of one layout. Each array is (batches, rows, slots)."""
+
+    layout: Layout
+    values: Array
+    observed: Array
+    exists: Array
+    """False for the members of a plate that a row does not have."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,8 @@ class Backend(ABC):
 
     dtype: str = "float32"
     device: str | None = None
+    any_lengths: ClassVar[bool] = False
+    """Whether its networks learn from plates of any length, and not only the longest."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, str) or self.dtype not in ("float32", "float64"):
@@ -93,20 +110,24 @@ class Network(ABC):
         """Defaults for a bank of `rows`, or for an endless stream."""
 
     @abstractmethod
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, Shape]:
         """The name and shape of each parameter, without allocating any."""
 
     @abstractmethod
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
         """Starting parameters, made in NumPy. `values` is a sample of complete training rows."""
 
+    def batch_mix(self, batch: int) -> list[tuple[Lengths, int]]:
+        """The lengths of plates that a batch of about this size holds, and its rows at each."""
+        return [(tuple(plate.length for plate in self.layout.repeated), batch)]
+
+    def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:
+        """What `loss` takes, as a tree of NumPy arrays with a first axis of batches."""
+        return mix[0].values, mix[0].observed
+
     @abstractmethod
     def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
-        """(rows,) losses of complete rows. Traceable; the caller compiles it."""
-
-    def prepared(self, parameters: Parameters) -> Parameters:
-        """Parameters of the same shapes, less what is negligible, arranged for quick draws."""
-        return parameters
+        """The loss of each row of one batch. It can be traced, and the caller compiles it."""
 
     @abstractmethod
     def draw(
@@ -122,12 +143,49 @@ class Network(ABC):
         """(rows, draws, slots) in NumPy, meaningful where `wanted`, (rows, slots), is set.
 
         Slots neither observed nor wanted are marginalised, and unobserved `values` ignored. Row i
-        takes all its randomness from `rngs[i]`. Work is padded to a few compiled shapes, whatever
-        the mask and counts, and done in chunks of bounded memory and about 100 ms at most, with a
-        call of `check` between them.
+        takes all its randomness from `rngs[i]`. No mask or count may cost a compilation. Work is
+        done in chunks of bounded memory and about 100 ms at most, with a call of `check` between.
         """
 
-    def draw_shares(
+    def log_prob(
+        self, parameters: Parameters, values: Array, observed: Array, wanted: Array
+    ) -> Array | None:
+        """(rows,) log densities of the `wanted` slots given the observed; None if there is none."""
+        return None
+
+    def resized(self, layout: Layout) -> "Network":
+        """The network for questions whose plates have other lengths. Its parameters are the same."""
+        return self if layout == self.layout else _Padded(self, layout)
+
+
+class _Padded(Network):
+    """For a network of fixed lengths: the members that a question lacks are left unobserved."""
+
+    def __init__(self, whole: Network, layout: Layout) -> None:
+        self.backend, self.layout, self._whole = whole.backend, layout, whole
+        self._slots = layout.slots_in(whole.layout)
+
+    def _padded(self, *arrays: Array) -> list[Array]:
+        padded = [np.zeros((len(array), self._whole.layout.slots), array.dtype) for array in arrays]
+        for whole, array in zip(padded, arrays, strict=True):
+            whole[:, self._slots] = array
+        return padded
+
+    def hyperparameters(self, rows: int | None) -> Hyperparameters:
+        return self._whole.hyperparameters(rows)
+
+    def shapes(self) -> dict[str, Shape]:
+        return self._whole.shapes()
+
+    def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
+        return self._whole.initialize(
+            rng, values[:, self._whole.layout.slots_in(self.layout, None)]
+        )
+
+    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
+        return self._whole.loss(parameters, batch, key)
+
+    def draw(
         self,
         parameters: Parameters,
         values: Array,
@@ -137,14 +195,11 @@ class Network(ABC):
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        """`draw`, with shares in the boxed slots. That may save going to probits and back."""
-        drawn = self.draw(parameters, values, observed, wanted, draws, rngs, check)
-        boxed = list(self.layout.boxed)
-        drawn[..., boxed] = shares_of(drawn[..., boxed])
-        return drawn
+        values, observed, wanted = self._padded(values, observed, wanted)
+        drawn = self._whole.draw(parameters, values, observed, wanted, draws, rngs, check)
+        return drawn[..., self._slots]
 
     def log_prob(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array
     ) -> Array | None:
-        """(rows,) log densities of the `wanted` slots given the observed; None if there is none."""
-        return None
+        return self._whole.log_prob(parameters, *self._padded(values, observed, wanted))

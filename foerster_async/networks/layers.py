@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Parameters
+from foerster_async.networks.contract import MATRIX, Parameters
 
 Shapes = dict[str, tuple[int, ...]]
-MATRIX = "/w"
 
 
 def dense_shapes(name: str, inputs: int, outputs: int) -> Shapes:

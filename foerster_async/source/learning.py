@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from foerster_async.backends import Flow
 from foerster_async.compiler.problem import Problem
 from foerster_async.data.codec import Codec, Columns, Slots
+from foerster_async.data.layout import Layout
 from foerster_async.data.masks import MaskSampler
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
@@ -15,13 +18,13 @@ from foerster_async.fitted.model import FAILURE, Fitted, Provenance
 from foerster_async.fitted.novelty import Familiar
 from foerster_async.fitted.state import State
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Backend, Batch, Hyperparameters
+from foerster_async.networks.contract import Backend, Batch, Hyperparameters, MaskedRows
 from foerster_async.runtime.jobs import Job
 from foerster_async.source import flows, population
 from foerster_async.source.randomness import new_seed
 from foerster_async.source.state import Settings
 from foerster_async.training.budget import Budget
-from foerster_async.training.feed import Cases, Encoded, Feed, stacked
+from foerster_async.training.feed import Cases, Encoded, Feed, Supply
 from foerster_async.training.fit import Trained, fit
 from foerster_async.training.schedule import Schedule
 from foerster_async.training.session import untrained
@@ -39,11 +42,23 @@ RESCALED_AT, RECENTRED_AT = 2.5, 3.0
 many spreads. In its old units it could not resolve a source that has shrunk so far."""
 
 
+class Batcher(Protocol):
+    """What makes a network's batches."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch: ...
+
+
 class Pairs:
     """Batches of rows that each come with their own mask."""
 
-    def __init__(self, values: Array, observed: Array, seed: int, batch: int) -> None:
+    def __init__(
+        self, network: Batcher, values: Array, observed: Array, seed: int, batch: int
+    ) -> None:
         self.rows, self.batch = len(values), batch
+        self._network, self._seed = network, seed
         self._values, self._observed = values, observed
         self._order = np.random.default_rng(seed).permutation(self.rows)
 
@@ -53,7 +68,9 @@ class Pairs:
     def block(self, number: int, count: int) -> Batch:
         size = count * self.batch
         rows = self._order.take(number * size + np.arange(size), mode="wrap")
-        return stacked(self._values[rows], self._observed[rows], self.batch)
+        values, observed = (a[rows.reshape(count, -1)] for a in (self._values, self._observed))
+        masked = MaskedRows(self._network.layout, values, observed, np.ones_like(observed))
+        return self._network.batches([masked], np.random.default_rng([self._seed, number]))
 
 
 def run(
@@ -98,15 +115,19 @@ def masks_of(problem: Problem, real: Table, count: int) -> Array:
 
 
 def masked_feed(
-    codec: Codec, rows: Encoded, masks: Array, batch: int, rng: np.random.Generator
+    network: Batcher, rows: Encoded, masks: Array, batch: int, rng: np.random.Generator
 ) -> tuple[Feed, Cases]:
     """The rows under masks drawn from `masks`. The last few are held out to notice overfitting."""
-    sampler, seed = MaskSampler(codec.layout, masks), new_seed(rng)
+    sampler, seed = MaskSampler(network.layout, masks), new_seed(rng)
     cut = len(rows.seen) - max(min(int(HOLDOUT_FRACTION * len(rows.seen)), HOLDOUT_CASES), 1)
     kept, held = (Encoded(rows.seen[s], rows.drawn[s]) for s in (slice(cut), slice(cut, None)))
-    cases = Cases.of(held, min(2 * len(held.seen), HOLDOUT_CASES), sampler, seed, batch)
-    one_kind = Cases(cases.batches, 0 * cases.kind, ("as in the observations",))
-    return Feed(lambda _: kept, None, sampler, seed, batch), one_kind
+
+    def feed(pool: Encoded) -> Feed:
+        supply = Supply(network.layout, lambda _: pool, None, sampler, batch, seed)
+        return Feed([supply], network.batches, seed)
+
+    cases = feed(held).cases(min(2 * len(held.seen), HOLDOUT_CASES))
+    return feed(kept), Cases(cases.batches, 0 * cases.kind, ("as in the observations",))
 
 
 def fit_posterior(
@@ -131,7 +152,9 @@ def fit_posterior(
     usual = flow.network.hyperparameters(count)
     longest = flow.network.hyperparameters(None).updates // (1 if last else 4)
     updates = max(min(UPDATES_BY_ROOT * math.sqrt(count), longest), FEWEST_UPDATES)
-    feed, cases = masked_feed(flow.codec, encoded, masks, rows_per_batch(flow.network, usual), rng)
+    feed, cases = masked_feed(
+        flow.network, encoded, masks, rows_per_batch(flow.network, usual), rng
+    )
     usual = dataclasses.replace(usual, updates=int(factor * updates))
     return _trained(flow, usual, feed, cases, settings, rng, job)
 
@@ -190,7 +213,7 @@ def _trained_on_pool(
     rng: np.random.Generator,
     job: Job,
 ) -> Fitted:
-    feed = Pairs(values, observed, new_seed(rng), rows_per_batch(flow.network, usual))
+    feed = Pairs(flow.network, values, observed, new_seed(rng), rows_per_batch(flow.network, usual))
     if settings.draws:  # every draw that was asked for is read
         updates = max(usual.updates, math.ceil(feed.rows / usual.batch))
         usual = dataclasses.replace(usual, updates=updates)

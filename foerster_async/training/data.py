@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from foerster_async.compiler.design import shuffled
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
@@ -15,7 +16,9 @@ from foerster_async.data.codec import Columns
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.errors import InvalidValueError, SimulationError
 from foerster_async.fitted.model import Fitted, Provenance
+from foerster_async.model.names import Name
 from foerster_async.model.supports import Finite, Real
+from foerster_async.networks.contract import Backend
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream
@@ -29,7 +32,8 @@ ROW_BY_ROW_SIMULATIONS, ROW_BY_ROW_VALUES = 10_000, 50_000_000
 FEWEST_ROWS = 2
 HOLDOUT_SHARE = 0.1
 HOLDOUT_ROWS = 4096
-POOL_ROWS, POOL_VALUES = 32768, 2**21
+POOL_ROWS, POOL_VALUES, FEWEST_IN_A_POOL = 32768, 2**21, 16
+SAMPLE_VALUES = 512
 
 
 def streams(task: Task) -> bool:
@@ -166,10 +170,13 @@ def gather(
     options: Options,
     store: Path | None,
     kept: Store | None,
+    backend: Backend | None,
     job: Job,
 ) -> Data:
     """`store` is the user's folder. Without one, `kept` may hold the rows of a checkpoint."""
     options = dataclasses.replace(options, failures=plan.failures)
+    if plan.simulations is None:
+        task = task.resized(sample_lengths(task.problem, backend))
     if isinstance(simulations, Bank):
         bank = simulations
     elif plan.simulations is None:
@@ -203,7 +210,7 @@ def pool_rows(task: Task) -> int:
     return min(POOL_ROWS, 1 << max((POOL_VALUES // _width(task)).bit_length() - 1, 6))
 
 
-def _width(task: Task) -> int:
+def _width(task: Task | Problem) -> int:
     return sum(math.prod(variable.shape) for variable in task.schema.values())
 
 
@@ -227,11 +234,42 @@ def row_seconds(task: Task) -> float:
     return (values + 1e-9 * plan.cost + 2e-8 * task.noise_width) / pool_passes(task)
 
 
-def stream_pool(task: Task, plan: Provenance, number: int, job: Job) -> Bank:
-    size = pool_rows(task)
-    rows = range(number * size, (number + 1) * size)
-    seeding = Seeding(plan.seed, Stream.TRAIN_ROWS)
-    return collect(task, rows, seeding, Options(plan.failures, phase=None), job).bank()
+def stream_pool(
+    task: Task,
+    plan: Provenance,
+    number: int,
+    job: Job,
+    parts: int = 1,
+    stream: Stream = Stream.TRAIN_ROWS,
+) -> Bank:
+    """Where several pools are held at once, each has one of so many `parts` of the usual rows."""
+    size, first = max(pool_rows(task) // parts, FEWEST_IN_A_POOL), number * POOL_ROWS
+    rows, options = range(first, first + size), Options(plan.failures, phase=None)
+    return collect(task, rows, Seeding(plan.seed, stream), options, job).bank()
+
+
+def sample_lengths(problem: Problem, backend: Backend | None) -> dict[Name, int]:
+    """The lengths of the plates in the rows that the scaling and the first weights are fitted to.
+
+    Many short rows say more than a few long ones. A series is cut last, since it may drift.
+    """
+    plates = [plate for plate in problem.plates if plate.fewest < plate.most]
+    lengths = {plate.name: plate.most for plate in problem.plates}
+    if backend is not None and not backend.any_lengths:
+        return lengths
+    for ordered, most_values in (False, SAMPLE_VALUES), (True, 8 * SAMPLE_VALUES):
+        names = [plate.name for plate in plates if plate.ordered == ordered]
+        while names and _width(problem.resized(lengths)) > most_values:
+            if lengths[longest := max(names, key=lengths.__getitem__)] < 8:
+                break
+            lengths[longest] //= 2
+    return lengths
+
+
+def cut_to(problem: Problem, columns: Columns, rng: np.random.Generator) -> Columns:
+    """Some members of each plate, as many as the problem has room for."""
+    columns = shuffled(problem, columns, rng)
+    return {n: columns[n][:, *map(slice, v.shape)] for n, v in problem.schema.items()}
 
 
 def _simulate(

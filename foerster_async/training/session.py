@@ -24,22 +24,22 @@ from foerster_async.fitted.model import (
 )
 from foerster_async.fitted.novelty import Familiar
 from foerster_async.fitted.state import initial_state
+from foerster_async.model.names import Name
 from foerster_async.networks.choice import default_backend
 from foerster_async.networks.contract import Backend
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.training import feed
+from foerster_async.training.batches import TrainingBatches
 from foerster_async.training.budget import Budget
 from foerster_async.training.checkpoints import Checkpoint
 from foerster_async.training.cost import affordable_updates
-from foerster_async.training.data import Data, pool_passes, row_seconds, stream_pool, variables
-from foerster_async.training.feed import Cases, Encoded, Feed
+from foerster_async.training.data import Data, cut_to, sample_lengths
+from foerster_async.training.feed import Encoded
 from foerster_async.training.fit import Run, Trained, fit
 from foerster_async.training.schedule import Schedule
-from foerster_async.training.updates import rows_per_batch
+from foerster_async.training.updates import parts_of, rows_per_batch
 
-HOLDOUT_UPDATES, HOLDOUT_VALUES = 16, 2**21
-"""By default a check reads at most the rows of so many updates, and so many numbers."""
 INITIAL_VALUES = 4_000_000
 """A network is initialised from the first rows, up to so many numbers."""
 PREPARATION_SECONDS = 1e-4
@@ -54,34 +54,44 @@ def begin(
     task: Task, backend: Backend | None, data: Data, plan: Provenance, budget: Budget, job: Job
 ) -> tuple[Fitted, Encoded]:
     """An untrained model for these rows, and the rows encoded."""
-    codec = Codec.fit(task.problem, data.training, _rng(plan, feed.SCALING))
-    rows = _bank_rows(plan, data.training)
+    lengths, rng = sample_lengths(task.problem, backend), _rng(plan, feed.SPREAD, 0)
+    columns = cut_to(task.problem.resized(lengths), data.training, rng)
+    sample = Codec.fit(task.problem.resized(lengths), columns, _rng(plan, feed.SCALING))
+    codec, rows = sample.for_problem(task.problem), _bank_rows(plan, data.training)
     # Beside a count of updates, seconds are only a safety limit.
     seconds = None if budget.updates or budget.stages else budget.seconds
     backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows, seconds)
-    encoded = Encoded.of(codec, data.training, backend.dtype, _rng(plan, feed.SPREAD, 0), job)
-    plan = dataclasses.replace(plan, sample_means=_sample_means(encoded))
-    fitted = untrained(codec, backend, encoded, plan, _rng(plan, feed.WEIGHTS))
+    encoded = Encoded.of(sample, columns, backend.dtype, rng, job)
+    plan = dataclasses.replace(plan, sample_means=_sample_means(sample, encoded))
+    fitted = untrained(codec, backend, encoded, plan, _rng(plan, feed.WEIGHTS), lengths)
     return dataclasses.replace(fitted, task=task), encoded
 
 
 def untrained(
-    codec: Codec, backend: Backend, encoded: Encoded, plan: Provenance, rng: np.random.Generator
+    codec: Codec,
+    backend: Backend,
+    encoded: Encoded,
+    plan: Provenance,
+    rng: np.random.Generator,
+    lengths: dict[Name, int] | None = None,
 ) -> Fitted:
-    """A model with the starting weights for these rows. `backend` has all its sizes."""
-    sample = encoded.drawn[: max(INITIAL_VALUES // codec.slots.count, 256)]
-    state = initial_state(backend.build(codec.layout).initialize(rng, sample), backend.dtype)
-    familiar = Familiar.fit(codec, encoded.seen)
-    return Fitted(codec, backend, state, familiar, TIME_LIMIT, Receipt(), plan)
+    """A model with the starting weights for these rows, whose plates may have other `lengths`."""
+    sample = codec.resized(lengths or {})
+    network = backend.build(codec.layout).resized(sample.layout)
+    rows = encoded.drawn[: max(INITIAL_VALUES // sample.slots.count, 256)]
+    state = initial_state(network.initialize(rng, rows), backend.dtype)
+    parts = state, Familiar.fit(sample, encoded.seen), TIME_LIMIT, Receipt(), plan
+    return Fitted(codec, backend, *parts, sample_lengths=tuple((lengths or {}).values()))
 
 
 def encode_again(fitted: Fitted, task: Task, data: Data, job: Job) -> Encoded:
     """The rows of a resumed run. Those that the task made itself must have come out as before."""
-    plan = fitted.provenance
+    plan, sample = fitted.provenance, fitted.sample.codec
     rng = _rng(plan, feed.SPREAD, 0)
-    encoded = Encoded.of(fitted.codec, data.training, fitted.backend.dtype, rng, job)
+    columns = cut_to(sample.slots.problem, data.training, rng)
+    encoded = Encoded.of(sample, columns, fitted.backend.dtype, rng, job)
     repeatable = not (task.compilation.awaits or task.compilation.unseeded)
-    if repeatable and not np.allclose(_sample_means(encoded), plan.sample_means, atol=1e-4):
+    if repeatable and not np.allclose(_sample_means(sample, encoded), plan.sample_means, atol=1e-4):
         raise InvalidValueError(
             "The bank differs: the simulator no longer gives the rows that this model was trained "
             "on. Undo the change to its globals, or compile with a new version= and train again."
@@ -103,14 +113,15 @@ def carry_on(
 
     A budget that sets no length gets at most the updates that fit in `default_seconds`.
     """
-    plan, network, dropped = start.provenance, start.network, {0: data.dropped}
+    plan, network = start.provenance, start.network
     rows = _bank_rows(plan, data.training)
     usual = network.hyperparameters(rows)
-    batches, cases = _batches(start, encoded, data, dropped, rows_per_batch(network, usual), job)
+    rows_of = TrainingBatches(start, data, encoded, rows_per_batch(network, usual), job)
+    batches, cases = rows_of.training(), rows_of.holdout(parts_of(network, usual))
     affordable = None
     if not (budget.updates or budget.seconds or budget.stages):
-        simulating = 0 if rows else usual.batch * row_seconds(start.require_task("Training"))
-        seconds = default_seconds - PREPARATION_SECONDS * start.codec.slots.count
+        simulating = parts_of(network, usual) * rows_of.simulating_seconds()
+        seconds = default_seconds - PREPARATION_SECONDS * start.sample.codec.slots.count
         affordable = affordable_updates(
             network, batches, start.optimizer, start.state, usual, cases, simulating, seconds
         )
@@ -121,7 +132,7 @@ def carry_on(
     def keep(trained: Trained, notes: tuple[str, ...], progressed: bool = True) -> Fitted:
         if budget.patience is not None and cases is None:
             notes += (NO_PATIENCE,)
-        provenance = _with_dropped(plan, list(dropped.values()))
+        provenance = _with_dropped(plan, list(rows_of.dropped.values()))
         fitted = dataclasses.replace(start, provenance=provenance, notes=notes, **trained._asdict())
         try:
             checkpoint.write(lambda: freeze(fitted), progressed)
@@ -161,37 +172,6 @@ def carry_on(
     return keep(trained, _notes(start, trained, schedule))
 
 
-def _batches(
-    start: Fitted, first: Encoded, data: Data, dropped: dict[int, Dropped], batch: int, job: Job
-) -> tuple[Feed, Cases | None]:
-    """The training rows and the holdout, in batches of `batch` rows.
-
-    A stream enters the dropped rows of each pool in `dropped`, by the pool's number.
-    """
-    plan, codec, task = start.provenance, start.codec, start.require_task("Training")
-    masks = feed.mask_sampler(codec.slots)
-
-    def encode(columns: Columns, *path: int) -> Encoded:
-        return Encoded.of(codec, columns, start.backend.dtype, _rng(plan, *path), job)
-
-    def pool(number: int) -> Encoded:
-        if not number:
-            return first
-        bank = stream_pool(task, plan, number, job)
-        dropped[number] = bank.dropped
-        return encode(variables(bank), feed.SPREAD, number)
-
-    cases = None
-    if data.holdout is not None:
-        held = encode(data.holdout, feed.HOLDOUT, 0)
-        whole = start.network.hyperparameters(_bank_rows(plan, data.training)).batch
-        updates = np.clip(HOLDOUT_VALUES // (codec.slots.count * whole), 1, HOLDOUT_UPDATES)
-        count = plan.cases or min(4 * len(held.seen), int(updates) * whole)
-        cases = Cases.of(held, count, masks, plan.seed, batch)
-    passes = pool_passes(task) if plan.simulations is None else None
-    return Feed(pool, passes, masks, plan.seed, batch), cases
-
-
 def _notes(start: Fitted, trained: Trained, schedule: Schedule) -> tuple[str, ...]:
     """Why the network is not fully trained, if it is not."""
     (_, receipt, outcome), usual = trained, schedule.hyperparameters.updates
@@ -229,8 +209,8 @@ def _bank_rows(plan: Provenance, training: Columns) -> int | None:
     return None if plan.simulations is None else len(next(iter(training.values())))
 
 
-def _sample_means(encoded: Encoded) -> tuple[float, ...]:
-    return tuple(encoded.seen[:1024].mean(0, dtype=float).tolist())
+def _sample_means(codec: Codec, encoded: Encoded) -> tuple[float, ...]:
+    return tuple(codec.layout.as_normal(encoded.seen[:1024]).mean(0, dtype=float).tolist())
 
 
 def _rng(plan: Provenance, *path: int) -> np.random.Generator:

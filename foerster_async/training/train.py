@@ -139,7 +139,7 @@ async def train(
             seconds = DEFAULT_SECONDS if backend is None and simulations is None else CHOSEN_SECONDS
             return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
-        return _on_rows(task, plan, simulations, held, options, folder, path, job, learn)
+        return _on_rows(task, backend, plan, simulations, held, options, folder, path, job, learn)
 
     fitted = await jobs.run(work, on_progress)
     if validator is None or fitted.outcome == FAILURE:
@@ -215,7 +215,9 @@ async def resume(
             encoded = session.encode_again(start, task, data, job)
             return session.carry_on(start, encoded, data, limits, CHOSEN_SECONDS, path, job, began)
 
-        return _on_rows(task, plan, simulations, held, options, folder, path, job, learn)
+        return _on_rows(
+            task, fitted.backend, plan, simulations, held, options, folder, path, job, learn
+        )
 
     return await jobs.run(work, on_progress)
 
@@ -240,6 +242,7 @@ async def validate(fitted: Fitted, validator: Validator) -> Fitted:
 
 def _on_rows(
     task: Task,
+    backend: Backend | None,
     plan: Provenance,
     simulations: int | Bank | None,
     holdout: Holdout,
@@ -253,7 +256,7 @@ def _on_rows(
     preparing = job.seconds
 
     def gather_and_learn(kept: Store | None) -> Fitted:
-        data = gather(task, plan, simulations, holdout, options, store, kept, job)
+        data = gather(task, plan, simulations, holdout, options, store, kept, backend, job)
         return learn(data, 0.0 if plan.simulations is None else job.seconds - preparing)
 
     try:

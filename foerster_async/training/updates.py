@@ -28,13 +28,13 @@ from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.contract import (
     FIXED,
     KEPT_NETWORKS,
+    MATRIX,
     Backend,
     Batch,
     Hyperparameters,
     Parameters,
 )
 from foerster_async.networks.devices import jitted, on_cpu, placed
-from foerster_async.networks.layers import MATRIX
 from foerster_async.training.feed import Cases
 from foerster_async.training.optimizer_state import restored_state, stored_state
 from foerster_async.training.optimizers import Optimizer

@@ -13,36 +13,59 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
+from foerster_async.data.layout import CONTEXT, EDGE, FREE, KNOWN, TARGET, Layout, PlateSlots
 from foerster_async.data.masks import MaskSampler
+from foerster_async.data.plates import all_plates
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.fitted.state import averaged, initial_state
-from foerster_async.networks.contract import FIXED
+from foerster_async.networks.contract import FIXED, MaskedRows
 from foerster_async.networks.devices import placed
-from foerster_async.networks.flow import Flow, loss
-from foerster_async.networks.flow.pruning import used_units
-from foerster_async.networks.flow.structure import Structure
+from foerster_async.networks.flow import Flow
+from foerster_async.networks.flow import network as flow_network
+from foerster_async.networks.flow.sizes import Quota
 from foerster_async.runtime import jobs
 from foerster_async.training.budget import Budget
-from foerster_async.training.feed import stacked
 from foerster_async.training.fit import Trained, fit
 from foerster_async.training.schedule import Schedule
 
 
-def layout_of(*variables, exchangeable=(), trials=()):
+def layout_of(*variables, parents=None, **fields):
     """Each variable is (role, shape, classes)."""
     roles, shapes, classes = zip(*variables, strict=True)
     sizes, count = [int(np.prod(shape)) for shape in shapes], len(variables)
+    if "exchangeable" in fields:
+        fields["exchangeable"] = tuple(map(np.asarray, fields["exchangeable"]))
     return Layout(
         *(np.repeat(column, sizes) for column in (range(count), classes, roles)),
         shapes,
         ((),) * count,
         tuple(range(count)),
         (tuple(range(count)),),
-        None,
-        tuple(np.asarray(group) for group in exchangeable),
-        trials,
+        parents,
+        **fields,
     )
+
+
+def trials(count, **kind):
+    plate = PlateSlots(np.arange(1, count + 1)[:, None], fewest=2, **kind)
+    return layout_of((TARGET, (), 0), (FREE, (count,), 0), plates=(plate,))
+
+
+def nested(groups, readings):
+    """A shared value; each group's level and known label; its readings, each with a time."""
+    inner = groups, readings
+    variables = (TARGET, (), 0), (TARGET, (groups,), 0), (KNOWN, (groups,), 3)
+    own = 1 + np.arange(2 * groups).reshape(2, groups).T
+    leaves = 1 + 2 * groups + np.moveaxis(np.arange(2 * groups * readings).reshape(2, *inner), 0, 2)
+    plates = PlateSlots(own, fewest=1), PlateSlots(leaves, parent=0, fewest=1)
+    return layout_of(*variables, (KNOWN, inner, 0), (FREE, inner, 0), plates=plates)
+
+
+def scanned(steps):
+    """A hidden state and a label at each step."""
+    slots = 1 + np.arange(2 * steps).reshape(2, steps).T
+    plate = PlateSlots(slots, fewest=1, ordered=True, independent=False)
+    return layout_of((TARGET, (), 0), (TARGET, (steps,), 0), (FREE, (steps,), 2), plates=(plate,))
 
 
 MIXED = layout_of((FREE, (), 0), (TARGET, (), 0), (TARGET, (), 3), (KNOWN, (), 2), (FREE, (), 2))
@@ -51,25 +74,24 @@ GROUPED = layout_of(
     (FREE, (3,), 2),
     (TARGET, (3,), 0),
     (CONTEXT, (5,), 0),
+    parents=((), (0,), (0, 1), (0,)),
     exchangeable=[[[1, 4], [2, 5], [3, 6]]],
 )
-TRIALS = layout_of(
-    (TARGET, (), 0), (FREE, (40,), 0), exchangeable=[np.arange(1, 41)[:, None]], trials=((0, 2),)
-)
+TRIALS, NESTED, SCANNED = trials(40), nested(4, 3), scanned(20)
 SERIES = layout_of((TARGET, (2,), 0), (FREE, (50,), 0))
 IMAGE = layout_of((TARGET, (), 0), (FREE, (13, 14), 0))
-LONG_SERIES = layout_of((TARGET, (), 0), (FREE, (520,), 0), (FREE, (), 3))
-NOTHING_OBSERVABLE = layout_of((TARGET, (2,), 0))
-ONLY_MEMBERS = layout_of((FREE, (3,), 0), exchangeable=[[[0], [1], [2]]])
 LAYOUTS = {
     "mixed": MIXED,
     "grouped": GROUPED,
     "trials": TRIALS,
+    "trials with a hidden cause": trials(20, independent=False),
+    "nested": NESTED,
+    "scan": SCANNED,
     "series": SERIES,
-    "long series": LONG_SERIES,
+    "long series": layout_of((TARGET, (), 0), (FREE, (300,), 0), (FREE, (), 3)),
     "image": IMAGE,
-    "nothing observable": NOTHING_OBSERVABLE,
-    "only members": ONLY_MEMBERS,
+    "nothing observable": layout_of((TARGET, (2,), 0)),
+    "only members": layout_of((FREE, (3,), 0), exchangeable=[[[0], [1], [2]]]),
 }
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
@@ -94,8 +116,9 @@ def scrambled(layout, dtype="float64", members=1):
 
 
 def question(layout, count):
-    observed, _ = MaskSampler(layout, None).draw(np.random.default_rng(2), count)
-    return rows_of(layout, count, 3), observed, ~observed & np.isin(layout.role, (TARGET, FREE))
+    masks, rng = MaskSampler(layout, None), np.random.default_rng(2)
+    observed, exists = masks.draw(rng, count)[0], masks.members(rng, count)
+    return rows_of(layout, count, 3), observed & exists, ~observed & exists & layout.drawable
 
 
 def draw(network, parameters, values, observed, wanted, draws, seeds=None):
@@ -105,7 +128,10 @@ def draw(network, parameters, values, observed, wanted, draws, seeds=None):
 
 @pytest.mark.parametrize(
     ("layout", "slots"),
-    [(MIXED, [1, 2]), (MIXED, [0, 4]), (MIXED, [0, 1]), (GROUPED, [4, 6]), (GROUPED, [2, 5])],
+    [
+        *[(MIXED, [1, 2]), (MIXED, [0, 4]), (MIXED, [0, 1]), (GROUPED, [4, 6]), (GROUPED, [2, 5])],
+        *[(NESTED, [2, 25]), (SCANNED, [3, 4]), (IMAGE, [6, 20])],
+    ],
 )
 @pytest.mark.parametrize("members", [1, 2])
 def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
@@ -130,17 +156,50 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
         assert abs(sample.mean() - mass @ statistic(*points.T)) < 4 * stats.sem(sample)
 
 
-@pytest.mark.parametrize("name", ["mixed", "grouped", "series", "long series"])
+@pytest.mark.parametrize(
+    "name", ["mixed", "grouped", "trials with a hidden cause", "nested", "scan", "image"]
+)
 def test_training_lowers_the_very_density_that_queries_use(name, monkeypatch):
     layout = LAYOUTS[name]
-    for share in ("_SKIPS_BESIDE_TARGETS", "_TARGET_SKIPS"):
-        monkeypatch.setattr(loss, share, 0)
-    monkeypatch.setattr(loss, "_FREE_BESIDE_TARGETS", layout.slots)
     network, parameters = scrambled(layout)
-    values, observed, wanted = question(layout, 40)
+    values, observed, wanted = question(layout, 20)
+    everything = [Quota(level.plate.length, 9, 9, 1) for level in network._levels]
+    monkeypatch.setattr(network, "_quotas", everything)
+    monkeypatch.setattr(flow_network, "wanted_in_training", lambda *_: wanted[None])
+    rows = MaskedRows(layout, values[None], observed[None], (observed | wanted)[None])
+    batch = jax.tree.map(lambda stack: stack[0], network.batches([rows], np.random.default_rng(0)))
     with placed(network.backend):
-        losses = jax.jit(network.loss)(parameters, values, observed, jax.random.key(0))
+        losses = jax.jit(network.loss)(parameters, batch, jax.random.key(0))
     np.testing.assert_allclose(losses, -network.log_prob(parameters, values, observed, wanted))
+
+
+@pytest.mark.parametrize(
+    ("whole", "part"), [(TRIALS, trials(19)), (NESTED, nested(2, 2)), (SCANNED, scanned(11))]
+)
+def test_absent_members_change_nothing(whole, part):
+    network, parameters = scrambled(whole)
+    asked = question(part, 12)
+    padded = [np.zeros((12, whole.slots), array.dtype) for array in asked]
+    for wide, array in zip(padded, asked, strict=True):
+        wide[:, part.slots_in(whole)] = array
+    short = network.resized(part).log_prob(parameters, *asked)
+    np.testing.assert_allclose(short, network.log_prob(parameters, *padded), atol=1e-9)
+
+
+def test_a_batch_of_mixed_lengths_gives_each_row_its_own_loss(monkeypatch):
+    network, parameters = scrambled(NESTED)
+    monkeypatch.setattr(network, "_quotas", [Quota(4, 9, 9, 1)] * 3)
+    monkeypatch.setattr(flow_network, "wanted_in_training", lambda r, _: r.exists & ~r.observed)
+    mix, expected = [], []
+    for layout in nested(2, 3), NESTED, nested(3, 1):
+        values, observed, wanted = question(layout, 5)
+        mix.append(MaskedRows(layout, values[None], observed[None], (observed | wanted)[None]))
+        expected += list(-network.resized(layout).log_prob(parameters, values, observed, wanted))
+    batch = jax.tree.map(lambda stack: stack[0], network.batches(mix, np.random.default_rng(0)))
+    with placed(network.backend):
+        np.testing.assert_allclose(
+            jax.jit(network.loss)(parameters, batch, jax.random.key(0)), expected
+        )
 
 
 @every_layout
@@ -148,7 +207,9 @@ def test_an_ensemble_has_the_mean_density_of_its_members(layout):
     ensemble, parameters = scrambled(layout, members=3)
     one, asked = Flow(dtype="float64").sized(layout, None).build(layout), question(layout, 12)
     each = [
-        one.log_prob({n: p if n.startswith(FIXED) else p[k] for n, p in parameters.items()}, *asked)
+        one.log_prob(
+            {n: p if n.startswith(FIXED) else p[[k]] for n, p in parameters.items()}, *asked
+        )
         for k in range(3)
     ]
     expected = special.logsumexp(each, 0, 1 / 3)
@@ -170,39 +231,12 @@ def test_many_points_of_one_question_have_the_densities_that_each_has_alone(layo
         np.testing.assert_allclose(together[at], alone, atol=1e-9)
 
 
-@pytest.mark.parametrize(("layout", "name"), [(MIXED, "traces"), (GROUPED, "member0/of/")])
-def test_skipping_terms_whose_weights_are_zero_changes_no_draw(layout, name):
-    network, parameters = scrambled(layout)
-
-    def scaled(size):
-        return {key: size * p if key.startswith(name) else p for key, p in parameters.items()}
-
-    none, next_to_none = (
-        draw(network, scaled(size), *question(layout, 9), 5) for size in (0, 1e-30)
-    )
-    np.testing.assert_allclose(none, next_to_none)
-
-
-@pytest.mark.parametrize("members", [1, 3])
-@pytest.mark.parametrize("share", [0.5, 1])
-@pytest.mark.parametrize("layout", [MIXED, GROUPED], ids=["mixed", "grouped"])
-def test_leaving_out_unused_units_changes_no_density(layout, share, members):
-    network, parameters = scrambled(layout, members=members)
-    unused = np.random.default_rng(0).random(parameters["inner/of/b"].shape) < share
-    parameters["inner/of/b"] *= np.where(unused, 1e-12, 1)
-    parameters["inner/of/w"] *= np.where(unused, 1e-12, 1)[..., None, :]
-    prepared = network.prepared(parameters)
-    assert used_units(prepared) == np.max((~unused).sum(-1)) < used_units(parameters)
-    densities = [network.log_prob(own, *question(layout, 20)) for own in (parameters, prepared)]
-    np.testing.assert_allclose(*densities, atol=1e-8)
-
-
-def test_a_long_series_has_no_more_decoder_weights_than_a_shorter_one():
-    def shapes(length):
-        layout = layout_of((TARGET, (), 0), (FREE, (length,), 0))
-        return Flow().sized(layout, None).build(layout).decoder.shapes()
-
-    assert shapes(600) == shapes(6000)
+@pytest.mark.parametrize("make", [trials, scanned, lambda count: nested(count, count)])
+def test_longer_plates_have_no_more_weights_and_no_larger_batches(make):
+    short, long = (Flow().sized(make(count), None).build(make(count)) for count in (100, 1000))
+    assert short.shapes() == long.shapes()
+    members = [sum(rows * np.prod(at) for at, rows in n.batch_mix(128)) for n in (short, long)]
+    assert members[1] < 3 * members[0] + 8192
 
 
 def test_threads_that_share_a_network_get_the_draws_that_they_would_alone():
@@ -251,13 +285,16 @@ def test_the_order_of_trials_does_not_matter_and_their_count_does():
     assert moved == pytest.approx(first) != doubled
 
 
-def test_patches_cover_the_data_and_neighbours_are_adjacent():
-    for layout in (SERIES, IMAGE):
-        structure = Structure(layout)
-        (patches,) = structure.patches
-        assert set(patches.columns.ravel()) - {-1} == set(np.flatnonzero(layout.role == FREE))
-    pixel = 1 + np.arange(13 * 14).reshape(13, 14)
-    assert set(Structure(IMAGE).neighbours[pixel[0, 5]]) == {-1, *pixel[:3, 3:8].ravel()}
+def test_unknowns_form_a_plate_only_where_their_dependence_survives():
+    pairs = [[[0, 3], [1, 4], [2, 5]]]
+    variables = (TARGET, (3,), 0), (FREE, (3,), 0)
+    (plate,) = all_plates(layout_of(*variables, parents=((), (0,)), exchangeable=pairs))
+    assert plate.independent
+    hidden = layout_of(*variables, parents=((), (0,)), exchangeable=pairs, hidden_causes=True)
+    assert not all_plates(hidden)
+    assert not all_plates(layout_of((FREE, (128,), 0), (FREE, (), 0), parents=((), (0,))))
+    (image,) = all_plates(IMAGE)
+    assert image.image_width == 14 and not image.independent
 
 
 def trained(layout, simulate, updates, batch=128):
@@ -268,7 +305,9 @@ def trained(layout, simulate, updates, batch=128):
     masks = MaskSampler(layout, None)
 
     def block(number, count):
-        return stacked(simulate(rng, count * batch), masks.draw(rng, count * batch)[0], batch)
+        arrays = simulate(rng, count * batch).astype("f4"), masks.draw(rng, count * batch)[0]
+        values, observed = (array.reshape(count, batch, -1) for array in arrays)
+        return network.batches([MaskedRows(layout, values, observed, observed | True)], rng)
 
     def work(job):
         rows = SimpleNamespace(block=block, refills=lambda *_: False)
@@ -354,14 +393,15 @@ def test_the_network_and_its_sampler_import_no_jax():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-BOXED = dataclasses.replace(layout_of((TARGET, (2,), 0), (FREE, (), 0)), boxed=(0, 1))
+UNIFORM = layout_of((TARGET, (2,), 0), (FREE, (), 0), uniform=(0, 1))
 
 
 @pytest.mark.parametrize("members", [1, 3])
 def test_truncated_and_mixed_draws_follow_a_density_that_sums_to_one(members):
-    network, parameters = scrambled(BOXED, members=members)
+    network, parameters = scrambled(UNIFORM, members=members)
     observed = np.array([[False, False, True]])
-    line, spacing = np.linspace(-6, 6, 241, retstep=True)
+    line, spacing = np.linspace(-EDGE, EDGE, 240, endpoint=False, retstep=True)
+    line += spacing / 2
     grid = np.array([(a, b, 0.4) for a in line for b in line])
     masks = (np.broadcast_to(mask, grid.shape) for mask in (observed, ~observed))
     mass = np.exp(network.log_prob(parameters, grid, *masks)) * spacing**2

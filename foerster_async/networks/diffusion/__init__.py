@@ -66,6 +66,11 @@ class GSDM(Backend):
                 'have to be drawn, which discrete_targets="reject" forbids. Use Flow, whose masses '
                 'are exact, or discrete_targets="relax", or list it in `known_inputs`.'
             )
+        if any(plate.ordered or plate.parent is not None for plate in layout.plates):
+            raise UnsupportedError(
+                "GSDM takes no scan, no Sequence and no repeat inside another. Use Flow, which is "
+                "the default for those."
+            )
         if (channels := channels_of(layout)) > MOST_CHANNELS:
             raise UnsupportedError(
                 f"The task has {channels:,} numbers and labels in a row, and GSDM takes at most "

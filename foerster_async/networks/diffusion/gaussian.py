@@ -3,12 +3,14 @@
 Arrays are (channels, rows). Everything costs a multiple of the number of regressors.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from foerster_async.networks.arrays import Tensor
 from foerster_async.networks.contract import FIXED, Parameters
+from foerster_async.networks.gaussian import conjugate_gradients
 
 STORED = ("regressors", "slopes", "intercept", "noise", "spread")
 _DENSE_ADVANTAGE = 24
@@ -96,27 +98,15 @@ class Gaussian(NamedTuple):
         inverse = jax.lax.stop_gradient(latent / (diagonal + extra))
         most = min(3 * len(force) + 10, _MOST_ITERATIONS)
 
-        def conjugate_gradients(_: object, target: jax.Array) -> jax.Array:
-            def error(residual: jax.Array) -> jax.Array:
+        def solved(_: object, target: jax.Array) -> Tensor:
+            def error(residual: Tensor) -> Tensor:
                 return jnp.abs(sd * residual).max(0)
-
-            def iterate(state: Any) -> Any:
-                count, going, x, residual, direction, size = state
-                moved = product(direction)
-                # A row that is done stands still, so that no row depends on the others.
-                step = jnp.where(going, size / (direction * moved).sum(0), 0)
-                x, residual = x + step * direction, residual - step * moved
-                new_size = (inverse * residual**2).sum(0)
-                direction = inverse * residual + jnp.where(going, new_size / size, 0) * direction
-                return count + 1, going & (error(residual) > goal), x, residual, direction, new_size
 
             target = latent * target
             goal = jnp.clip(_RELATIVE_ERROR * error(target), 1e-10, _ABSOLUTE_ERROR)
-            size = (inverse * target**2).sum(0)
-            start = (0, error(target) > goal, 0 * target, target, inverse * target, size)
-            return jax.lax.while_loop(lambda s: (s[0] < most) & s[1].any(), iterate, start)[2]
+            return conjugate_gradients(product, target, inverse, most, lambda r: error(r) > goal)
 
-        return jax.lax.custom_linear_solve(product, force, conjugate_gradients, symmetric=True)
+        return jax.lax.custom_linear_solve(product, force, solved, symmetric=True)
 
     def _gather(self, x: jax.Array) -> jax.Array:
         return x.at[self.regressors].get(mode="clip")

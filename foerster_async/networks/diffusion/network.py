@@ -18,7 +18,7 @@ import numpy as np
 
 from foerster_async.data.layout import Layout
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import FIXED, Hyperparameters, Network, Parameters
+from foerster_async.networks.contract import FIXED, Hyperparameters, MaskedRows, Network, Parameters
 from foerster_async.networks.devices import jitted, on_cpu, placed
 from foerster_async.networks.diffusion import GSDM
 from foerster_async.networks.diffusion.gaussian import STORED, Gaussian
@@ -38,7 +38,7 @@ _TRAINED_TOKENS = 1100
 """In one part of a batch, at the default size."""
 
 
-class Evidence(NamedTuple):
+class Conditional(NamedTuple):
     """What the base makes of the observed values, as (channels, rows). `context` and `present` are
     (slots, rows), and None in a task without embeddings or without trials."""
 
@@ -62,7 +62,7 @@ class Diffusion(Network):
             tokens, width, layers, far, _INPUTS, _OUTPUTS, backend.heads
         )
         self._finite = tokens.finite[:, None]
-        self._trials = [layout.exchangeable[group] for group, _ in layout.trials]
+        self._trials = [plate.slots for plate in layout.plates]
         firsts = [slot for members in self._trials for slot in members[:, 0]]
         self._first_of_trial = np.isin(np.arange(layout.slots), firsts)
         self._cost = max(len(tokens.all), len(tokens.slot) // 4)
@@ -94,11 +94,14 @@ class Diffusion(Network):
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
         dtype = self.backend.dtype
-        base = self._regressions.fit(self._channels(np.asarray(values, float)))
+        base = self._regressions.fit(self._channels(self.layout.as_normal(values.astype(float))))
         fixed = {FIXED + name: value.astype(dtype) for name, value in base.items()}
         return self._transformer.initialize(rng, dtype) | fixed
 
-    def loss(self, parameters: Parameters, batch: Any, key: jax.Array) -> jax.Array:
+    def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> tuple[Array, Array]:
+        return self.layout.as_normal(mix[0].values), mix[0].observed
+
+    def loss(self, parameters: Parameters, batch: Sequence[jax.Array], key: jax.Array) -> jax.Array:
         values, observed = batch
         data = self._channels(values)
         rows = len(values)
@@ -110,20 +113,21 @@ class Diffusion(Network):
         # An unobserved trial is nearly always absent, and now and then asked for.
         chances = jax.random.uniform(jax.random.fold_in(key, 1), (rows, self.layout.slots + 1))
         asked = (chances[:, 1:] < 2 * chances[:, :1] - 1.7) & self._first_of_trial
-        evidence, noise = self._condition(parameters, values, observed, asked, white[0])
-        offset = evidence.latent * (data - evidence.mean)
+        conditional, noise = self._condition(parameters, values, observed, asked, white[0])
+        offset = conditional.latent * (data - conditional.mean)
         state = jnp.where(
             self._finite,
             signal * _ONE_HOT * data + level * white[1],
             signal * offset + level * noise,
         )
-        velocity, log_masses = self._predict(parameters, evidence, state, angle)
+        velocity, log_masses = self._predict(parameters, conditional, state, angle)
         miss = velocity - (signal * noise - level * offset)
         squares = (
-            self._base(parameters, evidence.present).whiten(miss) ** 2 + (miss / evidence.sd) ** 2
+            self._base(parameters, conditional.present).whiten(miss) ** 2
+            + (miss / conditional.sd) ** 2
         )
-        total = (0.5 * squares - 4 * self._finite * evidence.latent * data * log_masses).sum(0)
-        return total / jnp.sqrt(jnp.maximum(evidence.latent.sum(0), 1) * len(data))
+        total = (0.5 * squares - 4 * self._finite * conditional.latent * data * log_masses).sum(0)
+        return total / jnp.sqrt(jnp.maximum(conditional.latent.sum(0), 1) * len(data))
 
     def draw(
         self,
@@ -137,7 +141,7 @@ class Diffusion(Network):
     ) -> Array:
         dtype, tokens = self.backend.dtype, self._tokens
         observed = np.asarray(observed, bool)
-        given = np.where(observed, values, 0)
+        given = self.layout.as_normal(np.where(observed, values, 0))
         values = np.clip(given, -_LARGEST_VALUE, _LARGEST_VALUE).astype(dtype)
         drawn = np.empty((len(values) * draws, self.layout.slots), dtype)
         shape = (1 + tokens.finite.any(), len(tokens.slot))
@@ -154,7 +158,7 @@ class Diffusion(Network):
                 drawn[first : first + size] = self._draw(
                     run, *question, np.concatenate(white), moves
                 )
-        return drawn.reshape(len(values), draws, self.layout.slots)
+        return self.layout.as_uniform(drawn).reshape(len(values), draws, self.layout.slots)
 
     def _draw(
         self,
@@ -166,21 +170,23 @@ class Diffusion(Network):
         moves: bool,
     ) -> Array:
         tokens = self._tokens
-        state, evidence = run(self._compiled_start, _BASE_TOKENS, values, observed, wanted, white)
+        state, conditional = run(
+            self._compiled_start, _BASE_TOKENS, values, observed, wanted, white
+        )
 
         def velocity(which: Array, state: Array, angle: Array) -> Array:
             if not len(which):
                 return state
-            theirs = jax.tree.map(lambda part: part[which], evidence)
+            theirs = jax.tree.map(lambda part: part[which], conditional)
             return run(self._compiled_velocity, _NETWORK_TOKENS, state, angle, theirs)
 
         if moves and self.backend.steps:
             state = integrate_in_steps(velocity, state, self.backend.steps)
         elif moves:
-            scale = np.where(tokens.finite, 1, evidence.sd)
+            scale = np.where(tokens.finite, 1, conditional.sd)
             state = integrate(velocity, state, scale, self.backend.tolerance)
         found = np.zeros_like(values)
-        found[:, tokens.slot] = evidence.mean + state
+        found[:, tokens.slot] = conditional.mean + state
         for classes in np.unique(self.layout.classes[tokens.slot[tokens.finite]]):
             slots = np.unique(tokens.slot[self.layout.classes[tokens.slot] == classes])
             channels = tokens.first_channel[slots, None] + np.arange(classes)
@@ -210,21 +216,21 @@ class Diffusion(Network):
         observed: jax.Array,
         wanted: jax.Array,
         white: jax.Array,
-    ) -> tuple[jax.Array, Evidence]:
-        evidence, noise = self._condition(parameters, values, observed, wanted, white[:, 0].T)
+    ) -> tuple[jax.Array, Conditional]:
+        conditional, noise = self._condition(parameters, values, observed, wanted, white[:, 0].T)
         state = jnp.where(self._finite, white[:, -1].T, noise)
-        return jax.tree.map(jnp.transpose, (state, evidence))
+        return jax.tree.map(jnp.transpose, (state, conditional))
 
     def _velocity(
-        self, parameters: Parameters, state: jax.Array, angle: jax.Array, evidence: Evidence
+        self, parameters: Parameters, state: jax.Array, angle: jax.Array, conditional: Conditional
     ) -> jax.Array:
-        state, evidence = jax.tree.map(jnp.transpose, (state, evidence))
-        velocity, log_masses = self._predict(parameters, evidence, state, angle)
+        state, conditional = jax.tree.map(jnp.transpose, (state, conditional))
+        velocity, log_masses = self._predict(parameters, conditional, state, angle)
         level = jnp.sin(angle)
         # Labels are settled long before the noise is gone, and from then on stand still.
         pace = (0.5 - 0.5 * jnp.cos(jnp.pi * jnp.minimum(level / 0.35, 1))) / (level + 1e-6)
         to_label = pace * (jnp.cos(angle) * state - _ONE_HOT * jnp.exp(log_masses))
-        return (evidence.latent * jnp.where(self._finite, to_label, velocity)).T
+        return (conditional.latent * jnp.where(self._finite, to_label, velocity)).T
 
     def _channels(self, values: Any) -> Any:
         """(channels, rows) from (rows, slots)."""
@@ -243,8 +249,8 @@ class Diffusion(Network):
         observed: jax.Array,
         wanted: jax.Array,
         white: jax.Array,
-    ) -> tuple[Evidence, jax.Array]:
-        """The evidence, and `white` turned into noise of the base's conditional covariance.
+    ) -> tuple[Conditional, jax.Array]:
+        """The conditional, and `white` turned into noise of the base's conditional covariance.
 
         Absent trials are left out. Any other slot that is not wanted is drawn and thrown away.
         """
@@ -259,13 +265,13 @@ class Diffusion(Network):
         solved = jax.vmap(lambda innovations: base.solve(base.pull(innovations), latent, sd))
         mean, noise = solved(jnp.stack([-base.innovations(given), white]))
         context = jnp.where(observed, values, jnp.nan).T if self._tokens.contexts else None
-        return Evidence(latent, given + mean, sd, context, trials), noise
+        return Conditional(latent, given + mean, sd, context, trials), noise
 
     def _predict(
-        self, parameters: Parameters, evidence: Evidence, state: jax.Array, angle: jax.Array
+        self, parameters: Parameters, conditional: Conditional, state: jax.Array, angle: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """The velocity of continuous channels, and the log masses of finite ones."""
-        latent, mean, sd, context, present = evidence
+        latent, mean, sd, context, present = conditional
         base = self._base(parameters, present)
         signal, level = jnp.cos(angle), jnp.sin(angle)
         likelihood = signal * _ONE_HOT * state / (level**2 + 1e-3)

@@ -90,14 +90,15 @@ def _exchanges(layout: Layout) -> tuple[Array, Array]:
     """For each slot, its member of an exchangeable group and the first slot that it can be
     exchanged with; -1 where there is none."""
     member, twins = np.full((2, layout.slots), -1)
-    for group in layout.exchangeable:
+    groups = [*(plate.slots for plate in layout.plates), *layout.exchangeable]
+    for group in groups:
         # Of nested groups the innermost names the members, and all of them join the twins.
         inner = (member[group] < 0) | (np.bincount(member + 1)[member[group] + 1] > group.shape[1])
         numbers = member.max() + 1 + np.arange(len(group))[:, None]
         member[group] = np.where(inner, numbers, member[group])
         twins[group] = np.where(twins[group] < 0, group, twins[group])
     for _ in range(3):
-        for group in layout.exchangeable:
+        for group in groups:
             twins[group] = twins[group].min(0)
     return member, twins
 

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Parameters
+from foerster_async.networks.contract import MATRIX, Parameters
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.tokens import Tokens
 from foerster_async.networks.layers import (
-    MATRIX,
     Shapes,
     dense,
     dense_shapes,

@@ -1,21 +1,19 @@
 """The default backend: an autoregressive flow whose steps are mixtures of normals.
 
-An encoder reads whatever is observed, once for each query. A light decoder then draws the wanted
+An encoder reads whatever is observed, once for each question. A light decoder then draws the wanted
 slots one after another, so draws cost little and the density is exact, with exact masses for
-labels.
+labels. Both follow the task's plates, so one set of weights serves any number of members.
 
-- `structure` and `grids` read the layout, and `sizes` holds the defaults.
-- `encoder` and `decoder` are the two halves. `gaussian` is the linear answer that they correct,
-  and `law` what they give for a slot.
-- `loss` runs them for training. `walk` runs them for queries, with its arithmetic in `room`, what
-  slots learn of their neighbours in `surroundings`, and its noise in `sampler`.
-- `network` joins them, `pruning` finds what draws can skip, and `ensemble` mixes several.
+- `levels` reads the plates as a tree, and `batches` turns rows into each level's arrays.
+- `pooling` goes up that tree, and `encoder` comes down it again. `layers` has their parts.
+- `decoder` gives one slot's distribution. `loss` calls it in training, and `sampler` for queries.
+- `network` joins them, and `sizes` holds the defaults.
 """
 
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from foerster_async.data.layout import Layout
 from foerster_async.networks.contract import KEPT_NETWORKS, Backend, Network
@@ -29,10 +27,16 @@ _LARGEST = {"width": 4096, "depth": 64, "decoder_width": 1024, "components": 256
 class Flow(Backend):
     """A conditional autoregressive flow. Sizes left out are chosen from the task and the budget.
 
-    `width` and `depth` are those of the encoder, which runs once for each observation. The decoder
-    runs for each value drawn, so `decoder_width` sets the cost of a draw, and `components` is the
-    number of normals in a value's mixture. With several `members`, so many flows train side by side
-    and share the draws. `device` is where it trains; draws and densities are computed on the host.
+    Args:
+        width: The features of the encoder, which runs once for each observation.
+        depth: The encoder's residual blocks.
+        decoder_width: The features of the decoder. It runs for each value drawn, so this sets the
+            cost of a draw.
+        components: The number of normals in each value's mixture.
+        members: The size of the ensemble. So many flows train side by side, and share the draws.
+        dtype: `"float32"` or `"float64"`.
+        device: Where it trains, such as `"cpu"` or `"gpu:1"`. Draws and densities are computed on
+            the host.
     """
 
     width: int | None = None
@@ -40,6 +44,7 @@ class Flow(Backend):
     decoder_width: int | None = None
     components: int | None = None
     members: int | None = None
+    any_lengths: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,8 +63,6 @@ class Flow(Backend):
 
 @functools.lru_cache(maxsize=KEPT_NETWORKS)
 def _built(settings: Flow, layout: Layout) -> Network:
-    from foerster_async.networks.flow.ensemble import Ensemble
     from foerster_async.networks.flow.network import FlowNetwork
 
-    several = (settings.members or 1) > 1
-    return (Ensemble if several else FlowNetwork)(settings, layout)
+    return FlowNetwork(settings, layout)

@@ -1,129 +1,207 @@
-"""The law of one slot, given the encoder's summary and the slots drawn before it.
+"""The distribution of one slot, given its member's summary and all that was drawn before it.
 
-All slots share one small network. Its input is a sum: a *prompt* from the summary, a term for each
-earlier plain slot, one for the slot's neighbours, and one for the mean of the earlier members of
-each group. Sums can be updated as drawing goes on, so a draw costs time linear in its slots. A slot
-that is not wanted adds nothing; training leaves slots out at random, which teaches the marginals.
+All slots of a level share one small network, and training, densities and draws all call its `step`.
+Its input is the sum of a *prompt*, which comes from the summary, and a *history*, which has a term
+for each value drawn so far. A sum can be updated as drawing goes on, so a draw costs time linear in
+its slots. A slot that is not wanted adds nothing. Training leaves slots out at random, and so
+teaches the marginals.
 
-Values are measured from the encoder's centre in units of its scale, so a posterior a hundred times
-narrower than the prior looks no different to the decoder.
+A value is measured from the encoder's location in units of its scale, which gives its *residual*.
+So a posterior a hundred times narrower than the prior looks no different to the decoder. The
+mixture is shifted by a linear function of earlier residuals, which is all that a normal posterior
+needs.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from foerster_async.networks.contract import WIDENING, Parameters
-from foerster_async.networks.flow.arrays import (
-    by_row,
-    gate,
-    gated,
-    gated_shapes,
-    namespace,
-    product,
-)
-from foerster_async.networks.flow.structure import Structure
-from foerster_async.networks.layers import Shapes
+from foerster_async.data.layout import EDGE
+from foerster_async.data.plates import MOST_APART
+from foerster_async.model.supports import Array
+from foerster_async.networks.arrays import Tensor, join, namespace, product, take
+from foerster_async.networks.contract import FIXED, WIDENING, Parameters
+from foerster_async.networks.flow.encoder import Encoded
+from foerster_async.networks.flow.layers import Gated, Linear, Scope, Weight, gate
+from foerster_async.networks.flow.levels import Level, OneHot
+from foerster_async.networks.mixture import Bounds, MixtureHead
 
-TRACES = 3
-_MEMBER_FEATURES = 24
-_MOST_COUPLED = 256
-_ONE, _TAMING = np.array(1, np.float32), np.array(1 / 64, np.float32)
-"""As arrays, which NumPy need not convert at each step of a draw."""
+LEADING = 16
+"""The first so many residuals shift later slots by slopes that depend on the observation."""
+_TERMS = 3
+"""What the history learns of a column: that it was drawn, its value and its residual."""
+_LARGEST_RESIDUAL = 10.0
+
+
+class Prompt(NamedTuple):
+    """All that no draw affects, for some slots. Each is (ensemble, features, slots, asked)."""
+
+    inputs: Tensor
+    slopes: Tensor
+    bias: Tensor
+    location: Tensor
+    log_scale: Tensor
 
 
 class Decoder:
-    def __init__(self, structure: Structure, summary: int, width: int, components: int) -> None:
-        self.structure, self.summary, self.width = structure, summary, width
-        self.components = components
-        self.labels = int(structure.classes[structure.drawable].max(initial=0))
-        self.outputs_each = 3 * components + self.labels
-        self._sds = np.arange(self.outputs_each) // components == 2
-        self.coupled = min(structure.untied_end, _MOST_COUPLED)
-        """The leading columns, whose residuals also shift one another directly."""
+    """For one level. `outer` is that of its parent."""
 
-    def shapes(self) -> Shapes:
-        structure, width = self.structure, self.width
-        kinds, outputs = max(structure.kinds, 1), self.outputs_each
-        shapes = {
-            "kind/gain": (kinds, 2 * width),
-            "kind/bias": (kinds, 2, 2 * width),
-            "kind/head": (kinds, outputs),
-            WIDENING: (1,),
-            "prompt/w": (self.summary, 2 * width),
-            "traces": (structure.lines, TRACES, 2 * width),
-            "coupling": (self.coupled + 1, self.coupled),
-            **gated_shapes("inner", width, width),
-            "head/w": (width, outputs),
-        }
-        if structure.neighbours.size:
-            shapes["neighbours/w"] = (TRACES * structure.neighbours.shape[1], 2 * width)
-        for index, group in enumerate(structure.groups):
-            features = TRACES * group.columns.shape[1]
-            shapes |= gated_shapes(f"member{index}", features, _MEMBER_FEATURES)
-            shapes[f"members{index}/w"] = (_MEMBER_FEATURES + 1, 2 * width)
-        return shapes
+    def __init__(
+        self,
+        scope: Scope,
+        level: Level,
+        outer: "Decoder | None",
+        summary: int,
+        width: int,
+        components: int,
+    ) -> None:
+        self.level, self._components, slots = level, components, level.drawn
+        self.classes = level.classes[:slots]
+        self.one_hot = OneHot(self.classes)
+        self.coupled = min(slots, MOST_APART)
+        self.coupling = f"{FIXED}{scope.prefix}/coupling"
+        """The Gaussian base's slopes of each slot's residual on those before it."""
+        self.inherited: int = outer.passed_on if outer else 0
+        self.passed_on = min(slots + self.inherited, LEADING)
+        earlier = len(level.lags) + level.sequential
+        self.given = self.inherited + earlier * slots
+        """The residuals of other members that may shift this one's slots."""
 
-    def initialize(self, rng: np.random.Generator, parameters: Parameters) -> None:
-        structure, count = self.structure, self.components
-        few = math.sqrt(min(1, 8 / max(structure.kinds, 1)))
-        for name, size in (
-            ("kind/gain", 0.5 * few),
-            ("kind/bias", 0.3 * few),
-            ("traces", 0.4 * few),
-        ):
-            parameters[name] += size * rng.standard_normal(parameters[name].shape)
-        parameters["head/w"] *= 0.05
-        parameters["kind/head"][:, count : 2 * count] = np.linspace(-0.8, 0.8, count) * (count > 1)
-        parameters["kind/head"][:, 2 * count : 3 * count] = -0.2
+        outputs = 3 * components + int(self.classes.max(initial=0))
+        self._sds = (np.arange(outputs) // components == 2)[:, None]
+        head = np.zeros((outputs, 1))
+        head[components : 2 * components, 0] = np.linspace(-0.8, 0.8, components) * (components > 1)
+        head[self._sds] = -0.2
+        slopes = self.given + 1 + min(slots, LEADING)
+        from_base = (np.arange(slopes) == self.given)[:, None]
+        sd, inputs = math.sqrt(min(1, 8 / max(slots, 1))), 2 * width
+        self._prompt = Linear(scope / "prompt", summary, inputs, bias=False)
+        self._gain = scope.add("/gain", Weight((inputs, slots), 0.5 * sd))
+        self._bias = scope.add("/bias", Weight((2, inputs, slots), 0.3 * sd))
+        self._head_bias = scope.add("/head bias", Weight((outputs, slots), mean=head))
+        self._slopes = Linear(scope / "slopes", inputs, slopes, gain=0, bias=False)
+        self._slope_bias = scope.add("/slope bias", Weight((slopes, slots)))
+        self._from_base = from_base[..., None]
+        self._terms = scope.add("/terms", Weight((self.one_hot.size, _TERMS, inputs), 0.4 * sd))
+        self._inner = Gated(scope / "inner", width, width, smooth=False)
+        self._head = Linear(scope / "head", width, outputs, gain=0.05, bias=False)
+        if outer:
+            self.inherit = Linear(scope / "inherit", outer.inputs, inputs, 0.7, bias=False)
+        if level.sequential:
+            features = earlier * (self.one_hot.size + slots) + self.one_hot.size
+            self._earlier = Linear(scope / "earlier", features, inputs, 0.5, bias=False)
+        self.inputs: int = inputs
 
-    def prompt(self, parameters: Parameters, summary: Any, kinds: Any, centre: Any) -> Any:
-        """(features, queries, rows), for `kinds` (queries,) and `centre` (queries, rows)."""
-        rows = summary.shape[1]
-        gain = by_row(parameters["kind/gain"][..., kinds, :], 2, rows)
-        bias = by_row(parameters["kind/bias"][..., kinds, :, :], 3, rows)
-        read = product(parameters["prompt/w"], summary)[:, None] * (1 + gain)
-        return read + bias[:, 0] + bias[:, 1] * centre
+    def prompt(self, parameters: Parameters, encoded: Encoded, slots: Tensor) -> Prompt:
+        xp = namespace(encoded.summary)
 
-    def nearby(self, parameters: Parameters, traces: Any) -> Any:
-        """The term for neighbours, from their traces."""
-        return product(parameters["neighbours/w"], traces.reshape(-1, *traces.shape[2:]))
+        def own(name: str) -> Tensor:
+            return take(parameters[name], slots)[..., None]
 
-    def member(self, parameters: Parameters, group: int, traces: Any) -> Any:
-        """What later members learn of one that has been drawn."""
-        return gated(parameters, f"member{group}", traces.reshape(-1, *traces.shape[2:]))
+        location, log_scale = (xp.take(x, slots, 1, mode="clip")[:, None] for x in encoded[1:])
+        inputs = self._prompt(parameters, encoded.summary)[:, :, None] * (1 + own(self._gain))
+        bias = own(self._bias)
+        inputs = inputs + bias[:, 0] + bias[:, 1] * location
+        slopes = 0.25 * self._slopes(parameters, inputs) + own(self._slope_bias) + self._from_base
+        head_bias = own(self._head_bias) + (parameters[WIDENING] * self._sds)[..., None]
+        return Prompt(inputs, slopes, head_bias, location, log_scale)
 
-    def members(self, parameters: Parameters, group: int, total: Any, count: Any) -> Any:
-        """The term for `count` earlier members, whose features sum to `total`."""
-        xp = namespace(total)
-        size = self.group_size(group, count) + 0 * total[:1]
-        features = xp.concatenate([total / xp.maximum(count, 1), size])
-        return product(parameters[f"members{group}/w"], features)
-
-    def group_size(self, group: int, count: Any) -> Any:
-        """The last feature of that term."""
-        xp = namespace(count)
-        return xp.log1p(xp.minimum(count, self.structure.groups[group].span - 1))
-
-    def head_bias(self, parameters: Parameters, kinds: Any) -> Any:
-        """(queries, outputs)"""
-        return parameters["kind/head"][..., kinds, :] + parameters[WIDENING] * self._sds
-
-    def outputs(self, parameters: Parameters, inputs: Any, kinds: Any) -> Any:
-        """What a `Law` is made of. `inputs` is (features, queries, rows)."""
+    def step(self, parameters: Parameters, inputs: Tensor, bias: Tensor) -> MixtureHead:
+        """`inputs` is the prompt's plus the history, and `bias` the prompt's."""
         hidden = gate(inputs)
-        hidden += gated(parameters, "inner", hidden, smooth=False)
-        return (
-            product(parameters["head/w"], hidden) + self.head_bias(parameters, kinds).T[..., None]
+        hidden += self._inner(parameters, hidden)
+        outputs = self._head(parameters, hidden)
+        outputs += bias
+        return MixtureHead(outputs, self._components)
+
+    def history(
+        self,
+        parameters: Parameters,
+        columns: slice,
+        terms: list[Tensor],
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """The sum of some columns' terms. `terms` has their flags, values and residuals.
+
+        With a `mask` of (columns, slots), there is a sum for each of those slots.
+        """
+        table, xp = parameters[self._terms][:, columns], namespace(terms[2])
+        members, size = len(table), table.shape[1] * _TERMS
+        x = xp.stack(xp.broadcast_arrays(*terms), 2)
+        x = x.reshape(len(x), size, *x.shape[3:])
+        if mask is None:
+            return product(table.reshape(members, size, self.inputs), x)
+        masked = (table[..., None] * mask[:, None, None]).reshape(members, size, -1)
+        return product(masked, x).reshape(members, self.inputs, mask.shape[1], -1)
+
+    def from_earlier_members(
+        self,
+        parameters: Parameters,
+        location: Tensor,
+        log_scale: Tensor,
+        lagged: list[tuple[Tensor, Tensor]],
+        moments: tuple[Tensor, Tensor, Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """The history and the residuals that come from earlier members of the same plate.
+
+        Those are the last few, as values and flags by column, and the mean and spread of them all.
+        Their residuals are measured by this member's own location and scale.
+        """
+        xp, first = namespace(location), self.one_hot.first[:-1]
+        count, total, squares = moments
+        mean, some = total / xp.maximum(count, 1), xp.minimum(count, 1)
+        variance = xp.maximum(squares / xp.maximum(count, 1) - mean**2, 0)
+        spread = xp.minimum(xp.maximum(count - 1, 0), 1) * (0.25 * xp.log(variance + 1e-6) + 0.5)
+        earlier = [*lagged, (mean, some)]
+        residuals = join(
+            [
+                self.residual(x[:, first], location, log_scale) * flag[:, first]
+                for x, flag in earlier
+            ]
+        )
+        features = join([*(x for x, _ in earlier), residuals, spread])
+        return self._earlier(parameters, features), residuals
+
+    def residual(self, value: Tensor, location: Tensor, log_scale: Tensor) -> Tensor:
+        """For all of a member's slots, along axis 1. It is zero for labels."""
+        residual = clipped((value - location) * namespace(location).exp(-log_scale))
+        if not self.one_hot.has_labels:
+            return residual
+        return residual * (self.classes == 0).reshape(-1, *[1] * (residual.ndim - 2))
+
+    def fit_coupling(self, residuals: Array) -> Parameters:
+        """From the Gaussian base's residuals on training rows, (slots, members)."""
+        return {self.coupling: _sequential_slopes(residuals[: self.coupled])}
+
+
+def clipped(residual: Tensor) -> Tensor:
+    xp = namespace(residual)
+    return xp.minimum(xp.maximum(residual, -_LARGEST_RESIDUAL), _LARGEST_RESIDUAL)
+
+
+def bounds_of(location: Tensor, log_scale: Tensor, shift: Tensor | float) -> Bounds:
+    """Those of a uniform slot, as the mixture head measures values."""
+    inverse = namespace(location).exp(-log_scale)
+    return (-EDGE - location) * inverse - shift, (EDGE - location) * inverse - shift
+
+
+def _sequential_slopes(x: Array) -> Array:
+    """The regression of each line of `x` on those before, shrunk as far as held-out columns ask."""
+    x = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-9)
+    identity, cut = np.eye(len(x)), 3 * x.shape[1] // 4
+
+    def whitening(sample: Array, shrinkage: float) -> Array:
+        correlation = sample @ sample.T / max(sample.shape[1], 1)
+        return np.linalg.inv(
+            np.linalg.cholesky((1 - shrinkage) * correlation + shrinkage * identity)
         )
 
+    held = x[:, cut:] @ x[:, cut:].T / max(x.shape[1] - cut, 1)
 
-def traces_of(known: Any, x: Any, residual: Any) -> Any:
-    """(columns, TRACES, ...): what a slot learns of others. All three are zero where not known."""
-    return namespace(x).stack([known, x, residual], 1)
+    def held_out_loss(shrinkage: float) -> float:
+        matrix = whitening(x[:, :cut], shrinkage)
+        return 0.5 * np.sum(matrix @ held * matrix) - np.log(np.diag(matrix)).sum()
 
-
-def tame(residual: Any) -> Any:
-    """Nearly the identity for ordinary residuals, and bounded."""
-    return residual / namespace(residual).sqrt(_ONE + residual * residual * _TAMING)
+    matrix = whitening(x, min([1, 0.7, 0.3, 0.1, 0.01, 1e-4], key=held_out_loss))
+    return identity - matrix / np.diag(matrix)[:, None]

@@ -1,202 +1,186 @@
-"""From whatever is observed to one vector, and a centre and scale for each column (its *frame*).
+"""From whatever is observed to a summary of each asked member, once for each question.
 
-Plain columns enter a residual network of gated blocks directly. Members of a group, and patches of
-a series or image, pass through one small network each and are averaged, so their number costs no
-parameters; a group also reports its mean, its spread and how many members were seen.
+Plates are pooled from the innermost up to the root. Then summaries pass down again, so that each
+asked member knows its own data, its neighbours' and all that its parent knows. A summary corrects
+the Gaussian base's location and scale for each slot of the member.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from foerster_async.data.layout import TARGET
-from foerster_async.model.supports import Array
+from foerster_async.data.layout import Layout
+from foerster_async.model.supports import Shape
+from foerster_async.networks.arrays import Tensor, join, namespace, present, split, take
 from foerster_async.networks.contract import Parameters
-from foerster_async.networks.flow.arrays import (
-    affine,
-    gate,
-    gated,
-    gated_shapes,
-    gated_where,
-    halves,
-    limited,
-    namespace,
-    product,
-    unit,
+from foerster_async.networks.flow.batches import Asked, Batch
+from foerster_async.networks.flow.layers import Linear, Residual, Scope, Weight, limited
+from foerster_async.networks.flow.levels import Level, OneHot, root_inputs
+from foerster_async.networks.flow.pooling import (
+    Pooled,
+    Pooling,
+    position_features,
+    position_size,
 )
-from foerster_async.networks.flow.gaussian import Gaussian
-from foerster_async.networks.flow.structure import Structure
-from foerster_async.networks.layers import Shapes, dense_shapes
+from foerster_async.networks.gaussian import GaussianBase
 
-_EMBEDDING_FEATURES = 32
-_FEW_MEMBERS = 64
-_LARGEST_INPUT = 7.0
-_FRAME_FEATURES = 16
+_EMBEDDING_FEATURES, _PLACE_FEATURES = 32, 16
+_LOUDEST_INPUTS = 64
+"""More inputs than this are turned down together, or they would drown the pooled features."""
 
 
 class Encoded(NamedTuple):
-    summary: Any
-    """(width, rows)"""
-    centre: Any
-    """(columns, rows), up to the last column that has a frame."""
-    log_scale: Any
+    summary: Tensor
+    """(ensemble, width, asked)"""
+    location: Tensor
+    log_scale: Tensor
+    """Both are (ensemble, drawable slots, asked)."""
+
+
+class Summary:
+    """The way down, for one level."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        level: Level,
+        inputs: OneHot,
+        children: list[Pooling],
+        others: int,
+        size: tuple[int, int],
+    ) -> None:
+        """`inputs` describes `Asked.inputs`, and `others` counts the features from elsewhere."""
+        self._level, self._inputs, self.width = level, inputs, size[0]
+        self.drawn = drawn = OneHot(level.classes[: level.drawn])
+        targets = int(drawn.first[level.targets])
+        means = sum(child.columns for child in children)
+        self.base = GaussianBase(scope.prefix, targets, drawn.size - targets, inputs.size + means)
+        features = self.base.features + 1 + others + sum(3 * c.columns + c.width for c in children)
+        if level.sequential:
+            features += level.drawn * len(level.lags) + 2 * drawn.size
+        if level.plate.ordered:
+            features += position_size(level) + len(level.block)
+        self._places = None
+        if level.positional and not level.plate.one_mechanism:
+            self._places = scope.add("/places", Weight((_PLACE_FEATURES, level.plate.length)))
+            features += _PLACE_FEATURES
+        self._network = Residual(scope, features, *size)
+        self._correction = Linear(scope / "correction", self.width, 2 * level.drawn, gain=0)
+
+    def linear_inputs(self, asked: Asked, children: list[Pooled]) -> Tensor:
+        """(columns, asked) for the Gaussian base, with NaN in the gaps."""
+        return join([self._inputs(asked.inputs[None]), *(child.mean for child in children)])[0]
+
+    def __call__(
+        self, parameters: Parameters, asked: Asked, children: list[Pooled], others: list[Tensor]
+    ) -> Encoded:
+        xp, level, base = namespace(asked.inputs), self._level, self.base
+        x, seen = present(self.linear_inputs(asked, children))
+        linear, location, log_scale = base(parameters, x, seen)
+        damping = min(1, _LOUDEST_INPUTS / max(base.features - base.gap_features, 1))
+        gaps = (1 - seen).sum(0, keepdims=True) / max(len(seen), 1)
+        features = [damping * linear[None], gaps[None], *others]
+        for child in children:
+            features += [present(child.log_sd + 1)[0], child.counts, child.learned]
+        if asked.lagged is not None and asked.moments is not None:
+            lagged = (asked.lagged == asked.lagged).astype(x.dtype).reshape(1, -1, x.shape[1])
+            count = asked.moments[:1]
+            features += [lagged, xp.log1p(count) / 2, 2 / xp.sqrt(count + 1)]
+        if level.plate.ordered:
+            position, block = (
+                asked.position.astype(x.dtype),
+                np.array(level.block, x.dtype)[:, None],
+            )
+            features += [position_features(level, position), (position % block / block)[None]]
+        if self._places:
+            width = level.plate.image_width
+            place = asked.position[0] * width + asked.position[1] if width else asked.position[0]
+            features.append(take(parameters[self._places], place))
+        summary = self._network(parameters, join(features))
+        if self.drawn.has_labels:
+            location, log_scale = location[self.drawn.first[:-1]], log_scale[self.drawn.first[:-1]]
+        shift, stretch = split(self._correction(parameters, summary), level.drawn, 1)
+        return Encoded(summary, location + shift * xp.exp(log_scale), log_scale + stretch)
 
 
 class Encoder:
-    def __init__(self, structure: Structure, width: int, depth: int) -> None:
-        self.structure, self.width, self.depth = structure, width, depth
-        observable = structure.column_role != TARGET
-        self.groups = [
-            group.columns[:, observable[group.columns[0]]].T
-            for group in structure.groups
-            if observable[group.columns[0]].any()
-        ]
-        self.gaussian = Gaussian(
-            "plain",
-            structure.target_end,
-            structure.drawn_end - structure.target_end,
-            structure.plain_end - structure.target_end + sum(map(len, self.groups)),
-        )
-        self.framed: dict[int, Gaussian] = {}
-        """For each group that users will ask about, a member's linear answer from its own data."""
-        for index, group in enumerate(structure.groups):
-            targets, free, *others = np.bincount(
-                structure.column_role[group.columns[0]], None, 4
-            ).tolist()
-            if targets or (free and observable.all()):
-                self.framed[index] = Gaussian(f"group{index}", targets, free, free + sum(others))
-        self.silent = {
-            "frame",
-            *(f"group{index}/frame" for index in self.framed),
-            *(f"block{block}/out" for block in range(depth)),
-        }
-        """Layers that start at zero."""
-        self.embedding = len(structure.column_place) - structure.context_start
+    """`sizes` has the width and the depth of each level's summary, or None if it is never asked."""
 
-    def shapes(self) -> Shapes:
-        width, shapes = self.width, self.gaussian.shapes()
-        inputs = self.gaussian.features + 1
-        sets = [(3 * len(columns), columns.shape[1]) for columns in self.groups] + [
-            (2 * patches.columns.shape[1] + patches.positions.shape[1], len(patches.columns))
-            for patches in self.structure.patches
-        ]
-        for index, (features, members) in enumerate(sets):
-            pooled = 16 if members > _FEW_MEMBERS and features <= 6 else max(32, width // 2)
-            shapes |= gated_shapes(f"set{index}/first", features, pooled)
-            if members <= _FEW_MEMBERS:
-                shapes |= gated_shapes(f"set{index}/second", pooled, pooled)
-            inputs += pooled
-        inputs += 3 * sum(map(len, self.groups))
-        if self.embedding:
-            shapes |= dense_shapes("embedding", self.embedding, _EMBEDDING_FEATURES)
-            inputs += _EMBEDDING_FEATURES + len(self.structure.embedding_starts)
-        shapes |= dense_shapes("input", inputs, width)
-        for block in range(self.depth):
-            shapes |= gated_shapes(f"block{block}/gate", width, width)
-            shapes |= dense_shapes(f"block{block}/out", width, width)
-        for index, gaussian in self.framed.items():
-            name, drawn = f"group{index}", gaussian.targets + gaussian.free
-            shapes |= gaussian.shapes() | dense_shapes(f"{name}/all", width, 2 * _FRAME_FEATURES)
-            shapes[f"{name}/own/w"] = (gaussian.features, 2 * _FRAME_FEATURES)
-            shapes |= dense_shapes(f"{name}/frame", _FRAME_FEATURES, 2 * drawn)
-        return shapes | dense_shapes("frame", width, 2 * self.structure.drawn_end)
+    def __init__(
+        self,
+        scope: Scope,
+        layout: Layout,
+        levels: tuple[Level, ...],
+        sizes: list[tuple[int, int] | None],
+    ) -> None:
+        self._levels = levels
+        assert sizes[0]
+        self.poolings: dict[int, Pooling] = {}
+        for number, level in reversed(list(enumerate(levels))[1:]):
+            inner = [self.poolings[child] for child in level.children]
+            self.poolings[number] = Pooling(scope / f"pool{number}", level, inner, sizes[0][0])
+        slots, embedded = root_inputs(layout, levels)
+        self._embedding_starts = np.unique(layout.variable[embedded], return_index=True)[1]
+        self._embedding = None
+        if len(embedded):
+            self._embedding = Linear(scope / "embedding", len(embedded), _EMBEDDING_FEATURES)
+        self.summaries: dict[int, Summary] = {}
+        for number, (level, size) in enumerate(zip(levels, sizes, strict=True)):
+            if size is None:
+                continue
+            classes = layout.classes[slots]
+            others = bool(self._embedding) * _EMBEDDING_FEATURES + len(self._embedding_starts)
+            if level.parent is not None:
+                classes = np.tile(level.classes[level.targets :], 1 + len(level.window))
+                others = self.summaries[level.parent].width
+                others += self.poolings[number].width * _reads_its_block(level)
+            inner = [self.poolings[child] for child in level.children]
+            own = scope / f"level{number}"
+            self.summaries[number] = Summary(own, level, OneHot(classes), inner, others, size)
 
-    def fit(self, x: Array) -> Parameters:
-        """The linear answers, from complete (columns, rows)."""
-        inputs, _ = self._linear_inputs(x, np.ones_like(x))
-        fitted = self.gaussian.fit(x[: self.structure.target_end], inputs)
-        for index, gaussian in self.framed.items():
-            members = x[self.structure.groups[index].columns.T]
-            fitted |= gaussian.fit(*np.split(members.reshape(len(members), -1), [gaussian.targets]))
-        return fitted
+    def fixed_shapes(self) -> dict[str, Shape]:
+        shapes = {pooling.floor: (pooling.columns,) for pooling in self.poolings.values()}
+        return shapes | {k: v for s in self.summaries.values() for k, v in s.base.shapes().items()}
 
-    def _linear_inputs(self, x: Any, seen: Any) -> tuple[Any, Any]:
-        """The inputs of the Gaussian, and which are seen: plain columns, and means over members."""
-        xp, plain = namespace(x), slice(self.structure.target_end, self.structure.plain_end)
-        inputs, flags = [x[plain]], [seen[plain]]
-        for columns in self.groups:
-            count = seen[columns].sum(1)
-            inputs.append(x[columns].sum(1) / xp.maximum(count, 1))
-            flags.append(xp.minimum(count, 1))
-        return xp.concatenate(inputs), xp.concatenate(flags)
+    def pool(self, parameters: Parameters, batch: Batch, learned: bool = True) -> dict[int, Pooled]:
+        """Without `learned`, it gives only the statistics of the data, which cost far less."""
+        pooled: dict[int, Pooled] = {}
+        for number, pooling in self.poolings.items():
+            level, blocks = self._levels[number], batch.blocks[number]
+            outer = batch.blocks[level.parent or 0]
+            parents = batch.embeddings.shape[-1] if outer is None else outer.values.shape[-1]
+            assert blocks is not None
+            inner = [pooled[child] for child in level.children]
+            pooled[number] = pooling(parameters, blocks, parents, inner, learned)
+        return pooled
 
-    def __call__(self, parameters: Parameters, x: Any, seen: Any) -> Encoded:
-        """`x` and `seen` are (columns, rows) floats, and `x` is zero where not seen."""
-        xp, structure = namespace(x), self.structure
-        inputs, flags = self._linear_inputs(x, seen)
-        linear, centre, log_scale = self.gaussian(parameters, inputs, flags)
-        share = (1 - flags).sum(0, keepdims=True) / max(len(flags), 1)
-        # Hundreds of raw inputs would drown the pooled features.
-        damping = min(1, 64 / max(len(linear) - self.gaussian.gap_features, 1))
-        features = [damping * linear, share]
-        sets = []
-        for columns in self.groups:
-            values, shown = x[columns], seen[columns]
-            count = shown.sum(1)
-            weights = shown / xp.maximum(count, 1)[:, None]
-            deviations = (values - (values * weights).sum(1, keepdims=True)) * shown
-            variance = (deviations**2 * weights).sum(1) + 1e-8
-            spread = xp.where(count > 1, 0.5 * xp.log(variance) + 1, 0)
-            features += [spread, xp.log1p(count) - 2, 2 / xp.sqrt(count + 1)]
-            sets.append((values, shown, [deviations / xp.sqrt(variance)[:, None]]))
-        for patches in structure.patches:
-            columns = patches.columns.T
-            inside = seen[columns] * (columns >= 0)[..., None]
-            positions = xp.asarray(patches.positions.T[..., None], dtype=x.dtype)
-            sets.append((x[columns] * inside, inside, [positions + 0 * inside[:1]]))
-        for index, (values, shown, more) in enumerate(sets):
-            members = xp.concatenate([values, 1 - shown, *more])
-            features.append(_pooled(parameters, f"set{index}", members, shown.max(0)))
-        if self.embedding:
-            projected = affine(parameters, "embedding", x[structure.context_start :])
-            features += [projected, 1 - seen[self.structure.embedding_starts]]
+    def inside(self, number: int, pooled: dict[int, Pooled], asked: Asked) -> list[Pooled]:
+        """What was pooled inside the asked members of one level."""
+        inner = [pooled[child] for child in self._levels[number].children]
+        if not number:
+            return inner
+        return [Pooled._make([*(take(x, asked.member) for x in p[:-1]), p.blocks]) for p in inner]
 
-        hidden = affine(parameters, "input", xp.concatenate(features))
-        for block in range(self.depth):
-            # A block squares its input, so without a limit a few of them overflow on an outlier.
-            inner = gated(parameters, f"block{block}/gate", limited(hidden, _LARGEST_INPUT))
-            hidden = hidden + affine(parameters, f"block{block}/out", inner)
-        summary = unit(hidden)
-        frame = _corrected(centre, log_scale, affine(parameters, "frame", summary))
-        if not self.framed:
-            return Encoded(summary, *frame)
-        frames = [xp.stack(frame)]
-        for index in self.framed:
-            first = structure.groups[index].columns[0, 0]
-            frames.append(
-                xp.zeros((2, first - sum(f.shape[1] for f in frames), x.shape[1]), x.dtype)
-            )
-            frames.append(self._member_frames(parameters, index, x, seen, summary))
-        return Encoded(summary, *xp.concatenate(frames, 1))
-
-    def _member_frames(
-        self, parameters: Parameters, index: int, x: Any, seen: Any, summary: Any
-    ) -> Any:
-        xp, group, gaussian = namespace(x), self.structure.groups[index], self.framed[index]
-        name, rows = f"group{index}", x.shape[1]
-        columns = group.columns[: None if xp is np else group.span].T  # training needs no more
-        shape = gaussian.inputs, columns.shape[1] * rows
-        inputs, flags = (array[columns[gaussian.targets :]].reshape(shape) for array in (x, seen))
-        linear, centre, log_scale = gaussian(parameters, inputs, flags)
-        own = product(parameters[f"{name}/own/w"], linear.reshape(-1, columns.shape[1], rows))
-        hidden = own + affine(parameters, f"{name}/all", summary)[:, None]
-        change = affine(parameters, f"{name}/frame", unit(gate(hidden)))
-        frames = xp.stack(_corrected(centre, log_scale, change.reshape(-1, shape[1])))
-        frames = xp.pad(frames, ((0, 0), (0, len(columns) - len(centre)), (0, 0)))
-        return frames.reshape(2, *columns.shape, rows).swapaxes(1, 2).reshape(2, -1, rows)
+    def __call__(self, parameters: Parameters, batch: Batch) -> dict[int, Encoded]:
+        """For each level that has anything asked."""
+        xp, pooled = namespace(batch.embeddings), self.pool(parameters, batch)
+        encoded: dict[int, Encoded] = {}
+        for number, summary in self.summaries.items():
+            level, asked, others = self._levels[number], batch.asked[number], []
+            if asked is None:
+                continue
+            if level.parent is not None:
+                outer = encoded[level.parent].summary
+                others.append(xp.tile(outer, len(asked.member) // outer.shape[-1]))
+                if _reads_its_block(level):
+                    others.append(limited(take(pooled[number].blocks, asked.block)))
+            elif self._embedding:
+                x, seen = present(batch.embeddings[None])
+                others += [self._embedding(parameters, x), 1 - seen[:, self._embedding_starts]]
+            encoded[number] = summary(parameters, asked, self.inside(number, pooled, asked), others)
+        return encoded
 
 
-def _corrected(centre: Any, log_scale: Any, change: Any) -> tuple[Any, Any]:
-    shift, stretch = halves(change)
-    return centre + shift * namespace(change).exp(log_scale), log_scale + stretch
-
-
-def _pooled(parameters: Parameters, name: str, members: Any, present: Any) -> Any:
-    """The mean of a small network over the present members of (features, members, rows)."""
-    xp = namespace(members)
-    if f"{name}/second/on/b" in parameters:
-        hidden = gated(parameters, f"{name}/first", members)
-        hidden = (hidden + gated(parameters, f"{name}/second", hidden)) * present
-    else:
-        hidden = gated_where(parameters, f"{name}/first", members, present)
-    return hidden.sum(1) / xp.maximum(present.sum(0), 1)
+def _reads_its_block(level: Level) -> bool:
+    """Otherwise a block is only some members that happen to be stored together."""
+    return level.plate.ordered or bool(level.children)

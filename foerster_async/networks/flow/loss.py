@@ -1,154 +1,128 @@
-"""The training loss: the negative log density of a few unobserved slots, all at once.
+"""The training loss: the negative log density of a few wanted slots, all at once.
 
-Each update asks for the targets, or an even sample of them if they are many, and for a few of the
-free slots. So its cost hardly grows with the size of the data, and goes where users look.
+Each update asks for a member's targets, or an even sample of them if they are many, and for a few
+of its free slots. So its cost hardly grows with the size of the data, and goes where users look.
 """
 
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.data.layout import FREE, TARGET
+from foerster_async.networks.arrays import Tensor, join, log_sum_exp, present
 from foerster_async.networks.contract import Parameters
-from foerster_async.networks.flow import box
-from foerster_async.networks.flow.arrays import product
-from foerster_async.networks.flow.decoder import TRACES, Decoder, tame, traces_of
+from foerster_async.networks.flow.batches import Asked, Batch
+from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of
 from foerster_async.networks.flow.encoder import Encoded, Encoder
-from foerster_async.networks.flow.law import Law
-from foerster_async.networks.flow.structure import Structure
+from foerster_async.networks.flow.sizes import Quota
 
-_MOST_TARGETS = 12
-_FREE_BESIDE_TARGETS, _FREE_ALONE = 1, 8
-_SKIPS_BESIDE_TARGETS, _SKIPS_ALONE, _TARGET_SKIPS = 0.08, 0.55, 0.04
-"""Shares of rows that leave out half the slots, or all the targets, to teach the marginals."""
-_FRAME_WEIGHT = 0.1
-_FEW_COLUMNS = 32
+_STEERING = 0.1
 
 
 def loss(
-    encoder: Encoder, decoder: Decoder, parameters: Parameters, values: Any, observed: Any, key: Any
-) -> Any:
-    structure, rows = encoder.structure, len(values)
-    values, observed = values.T[structure.slot], observed.T[structure.slot]
-    values = box.from_probits(values, structure.boxed)
-    noise = jax.random.uniform(key, (2 * rows + len(values) + 1,), values.dtype)
-    mode, offset, per_place, start = jnp.split(noise, [rows, 2 * rows, len(noise) - 1])
-    unknown = ~observed & structure.drawable[:, None]
-    skips = _SKIPS_BESIDE_TARGETS if TARGET in structure.role else _SKIPS_ALONE
-    skipped = (per_place[:, None] + offset) % 1 < jnp.where(mode < skips, 0.5, 0)
-    skipped |= (structure.role == TARGET)[:, None] & (mode > 1 - _TARGET_SKIPS)
-    seen, drawn = (
-        flags[structure.column_place].astype(values.dtype)
-        for flags in (observed, unknown & ~skipped)
-    )
-    x = structure.columns(values)
-    encoded = encoder(parameters, x * seen, seen)
-    asked = _asked(structure, start)
-    if not len(asked):
-        return jnp.zeros(rows, values.dtype)
-    logs, frame_misfit = _log_probs(decoder, parameters, encoded, asked, values, (x, seen, drawn))
-    # Steers the frame towards the mean and sd, without changing the value of the loss.
-    steering = _FRAME_WEIGHT * (frame_misfit - jax.lax.stop_gradient(frame_misfit))
-    return steering - jnp.where(unknown[asked], logs, 0).sum(0)
+    encoder: Encoder,
+    decoders: dict[int, Decoder],
+    quotas: list[Quota],
+    parameters: Parameters,
+    batch: Batch,
+    key: jax.Array,
+) -> jax.Array:
+    """(rows,). Its value is the ensemble's, while each member follows its own gradient."""
+    rows, offset = batch.embeddings.shape[-1], jax.random.uniform(key, (), batch.embeddings.dtype)
+    outer: dict[int | None, tuple[Tensor, Tensor] | None] = {None: None}
+    each = jnp.zeros((1, rows), offset.dtype)
+    for number, encoded in encoder(parameters, batch).items():
+        decoder, asked = decoders[number], batch.asked[number]
+        assert asked is not None
+        before = outer[decoder.level.parent]
+        losses, outer[number] = _level(
+            decoder, quotas[number], parameters, encoded, asked, before, offset
+        )
+        each += losses.reshape(len(losses), -1, rows).sum(1)
+    if len(each) == 1:
+        return each[0]
+    still = jax.lax.stop_gradient(each)
+    return math.log(len(each)) - log_sum_exp(-still, 0) + (each - still).sum(0)
 
 
-def _asked(structure: Structure, start: Any) -> Any:
-    targets, free = structure.teachable(TARGET), structure.teachable(FREE)
-    beside = _FREE_BESIDE_TARGETS if len(targets) else _FREE_ALONE
-    chosen: list[Any] = []
-    for places, most in ((targets, _MOST_TARGETS), (free, beside)):
-        if len(places) > most:
-            picks = (np.arange(most) + start) * (len(places) / most)
-            chosen.append(jnp.take(places, picks.astype(int), mode="clip"))
-        else:
-            chosen.append(places)
-    return jnp.concatenate(chosen)
-
-
-def _log_probs(
+def _level(
     decoder: Decoder,
+    quota: Quota,
     parameters: Parameters,
     encoded: Encoded,
-    asked: Any,
-    values: Any,
-    columns: tuple[Any, Any, Any],
-) -> tuple[Any, Any]:
-    """(asked, rows) log densities, each given what is drawn before it; and the frame's misfit."""
-    structure, (x, seen, drawn) = decoder.structure, columns
-    plain = structure.drawn_end
-    column, kinds, classes = (
-        jnp.asarray(table)[asked]
-        for table in (structure.first_column, structure.kind, structure.classes)
-    )
-    framed = len(encoded.centre)
-    pick = (np.arange(framed) == column[:, None]).astype(x.dtype)
-    centre, log_scale = pick @ encoded.centre, pick @ encoded.log_scale
-    inputs = decoder.prompt(parameters, encoded.summary, kinds, centre)
+    asked: Asked,
+    outer: tuple[Tensor, Tensor] | None,
+    offset: jax.Array,
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The asked members' losses, and the history and residuals that the plates inside inherit."""
+    level, one_hot, (summary, location, log_scale) = decoder.level, decoder.one_hot, encoded
+    values, wanted = present(asked.values[None])
+    residual = decoder.residual(values, location, log_scale) * wanted
+    terms = [*reversed(present(one_hot(asked.values[None]))), residual[:, one_hot.slot]]
 
-    continuous = structure.column_label[:framed, None] < 0
-    z = (x[:framed] - encoded.centre) * jnp.exp(-encoded.log_scale)
-    misfit = continuous * (1 - seen[:framed]) * (encoded.log_scale + jnp.sqrt(1 + 2 * z * z))
-    residual = jnp.where(continuous, tame(z), 0) * drawn[:framed]
-    shift = 0
-    if plain:
-        earlier = (np.arange(plain)[:, None] < column).astype(x.dtype)
-        traces = traces_of(drawn[:plain], (x * drawn)[:plain], residual[:plain])
-        inputs += _history(structure, parameters["traces"], traces, earlier)
-        coupled = decoder.coupled
-        coupling = parameters["coupling"][jnp.minimum(column, coupled)] * earlier[:coupled].T
-        shift = (coupling * (column < coupled)[:, None]) @ residual[:coupled]
+    history = jnp.zeros((len(summary), decoder.inputs, summary.shape[-1]), summary.dtype)
+    inherited = given = residual[:, :0]
+    if outer is not None:
+        each = summary.shape[-1] // outer[0].shape[-1]
+        history = jnp.tile(decoder.inherit(parameters, outer[0]), each)
+        inherited = given = jnp.tile(outer[1], each)
+    if asked.lagged is not None and asked.moments is not None:
+        lagged = [present(one_hot(lag[None])) for lag in asked.lagged]
+        moments = asked.moments[:1], asked.moments[1:2], asked.moments[2:]
+        more, near = decoder.from_earlier_members(parameters, location, log_scale, lagged, moments)
+        history, given = history + more, join([given, near])
+    passed_on = history, join([residual, inherited])[:, :LEADING]
+    if not level.drawn:
+        return jnp.zeros_like(summary[:, 0]), passed_on
+    if level.children:
+        passed_on = history + decoder.history(parameters, slice(None), terms), passed_on[1]
 
-    def traces_at(columns: Any, before: Any) -> Any:
-        known = (seen[columns] + drawn[columns] * before) * (columns >= 0)[..., None]
-        residuals = jnp.zeros_like(known)
-        if framed:
-            inside = ((columns >= 0) & (columns < framed))[..., None]
-            residuals = residual[columns.clip(0, framed - 1)] * (before & inside)
-        return traces_of(known, x[columns] * known, residuals)
+    # Targets come first, so their history needs only their own columns.
+    runs = [(0, level.targets, quota.targets), (level.targets, level.drawn, quota.free)]
+    picks = [(_spaced(start, stop, most, offset), stop) for start, stop, most in runs]
+    slots, own = jnp.concatenate([some for some, _ in picks]), []
+    for some, stop in picks:
+        if len(some):
+            columns = slice(one_hot.first[stop])
+            mask = (one_hot.slot[columns, None] < some).astype(summary.dtype)
+            own.append(decoder.history(parameters, columns, [t[:, columns] for t in terms], mask))
+    prompt = decoder.prompt(parameters, encoded, slots)
+    inputs = prompt.inputs + jnp.concatenate(own, 2) + history[:, :, None]
+    head = decoder.step(parameters, inputs, prompt.bias)
 
-    if structure.neighbours.size:
-        near = jnp.asarray(structure.neighbours)[asked].T
-        inputs += decoder.nearby(parameters, traces_at(near, (near < column)[..., None]))
-    for index, group in enumerate(structure.groups):
-        own = group.columns[: group.span].T
-        active = drawn[own].max(0)
-        features = decoder.member(parameters, index, traces_at(own, True)) * active
-        finished = (own[-1] < column[:, None]).astype(x.dtype)
-        total = jnp.einsum("qm,fmr->fqr", finished, features)
-        inputs += decoder.members(parameters, index, total, finished @ active)
+    coupling = jnp.take(parameters[decoder.coupling], slots, 0, mode="fill", fill_value=0)
+    leading = residual[:, :LEADING, None]
+    leading *= (np.arange(leading.shape[1])[:, None] < slots)[..., None]
+    from_base = (coupling @ residual[:, : decoder.coupled])[:, None]
+    shift = (prompt.slopes * join([given[:, :, None], from_base, leading])).sum(1)
 
-    law = Law(decoder.outputs(parameters, inputs, kinds), decoder.components)
+    value, centre, scale = values[:, slots], prompt.location[:, 0], prompt.log_scale[:, 0]
+    bounds = None
+    if level.uniform[: level.drawn].any():
+        uniform = jnp.asarray(level.uniform)[slots, None]
+        low, high = bounds_of(centre, scale, shift)
+        bounds = jnp.where(uniform, low, -1e4), jnp.where(uniform, high, 1e4)
+    logs = head.log_density((value - centre) * jnp.exp(-scale) - shift, bounds) - scale
+    if one_hot.has_labels:
+        classes = jnp.asarray(decoder.classes)[slots, None]
+        logs = jnp.where(classes > 0, head.log_mass(value, classes), logs)
+    weights = jnp.where(slots < level.targets, 1, quota.free_weight)[:, None]
+    losses = -jnp.where(wanted[:, slots] > 0, weights * logs, 0).sum(1)
 
-    def standard(value: Any) -> Any:
-        return (value - centre) * jnp.exp(-log_scale) - shift
-
-    walls = None
-    if structure.draws_boxed:
-        boxed = jnp.asarray(structure.boxed)[asked, None]
-        walls = [jnp.where(boxed, standard(side * box.EDGE), side * 1e4) for side in (-1, 1)]
-    logs = law.log_density(standard(values[asked]), walls) - log_scale
-    if decoder.labels:
-        logs = jnp.where(classes[:, None] > 0, law.log_mass(values[asked], classes[:, None]), logs)
-    role = structure.column_role[:framed]
-    weight = (role == TARGET) + (role == FREE) / max(np.sum(role == FREE), 1)
-    return logs, weight.astype(x.dtype) @ misfit
+    # The mixture could make up for any location and scale. This steers them towards the mean and
+    # the sd, without changing the value of the loss.
+    standard = (values - location) * jnp.exp(-log_scale)
+    misfit = wanted * (log_scale + jnp.sqrt(1 + 2 * standard**2))
+    free = quota.free_weight / max(level.drawn - level.targets, 1)
+    share = (decoder.classes == 0) * np.where(np.arange(level.drawn) < level.targets, 1, free)
+    steering = _STEERING * (share.astype(summary.dtype) @ misfit)
+    return losses + steering - jax.lax.stop_gradient(steering), passed_on
 
 
-def _history(structure: Structure, table: Any, traces: Any, earlier: Any) -> Any:
-    """(features, asked, rows): the sum of the terms of the earlier plain columns."""
-    # Plain targets come first, so in a large task they need only a corner of the table.
-    corner = structure.target_end if len(traces) > _FEW_COLUMNS and not structure.groups else 0
-    cut = min(int((structure.role == TARGET).sum()), _MOST_TARGETS) if corner else 0
-    terms = []
-    for end, queries in ((corner, earlier[:, :cut]), (len(traces), earlier[:, cut:])):
-        if queries.size and end > structure.untied_end:
-            shares = (structure.line == np.arange(len(table))[:, None]) * structure.line_share
-            operands = shares.astype(table.dtype), queries, table, traces
-            terms.append(jnp.einsum("lc,cq,ltf,ctr->fqr", *operands))
-        elif queries.size:
-            masked = table[:end, ..., None] * queries[:end, None, None]
-            term = product(masked.reshape(TRACES * end, -1), traces[:end].reshape(TRACES * end, -1))
-            terms.append(term.reshape(table.shape[-1], queries.shape[1], -1))
-    return jnp.concatenate(terms, 1)
+def _spaced(start: int, stop: int, most: int, offset: jax.Array) -> Tensor:
+    """All slots from `start` to `stop`, or the `most` of them at even steps."""
+    if stop - start <= most:
+        return np.arange(start, stop, dtype=np.int32)
+    steps = (np.arange(most) + offset) * ((stop - start) / most)
+    return jnp.minimum(start + steps.astype(np.int32), stop - 1)

@@ -1,30 +1,41 @@
-"""The flow under the contract of all backends: its training loss, its draws and its density."""
+"""The flow under the contract of all backends: its batches, loss, draws and density."""
 
+import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from foerster_async.data.layout import Layout, probits_of
-from foerster_async.model.supports import Array
-from foerster_async.networks.contract import Hyperparameters, Network, Parameters
-from foerster_async.networks.flow import box
+from foerster_async.data.layout import TARGET, Layout
+from foerster_async.model.supports import Array, Shape
+from foerster_async.networks.arrays import log_sum_exp, present
+from foerster_async.networks.contract import (
+    WIDENING,
+    Hyperparameters,
+    Lengths,
+    MaskedRows,
+    Network,
+    Parameters,
+)
+from foerster_async.networks.flow import sizes
+from foerster_async.networks.flow.batches import Batch, Chosen, Packer, first_batch
 from foerster_async.networks.flow.decoder import Decoder
 from foerster_async.networks.flow.encoder import Encoder
-from foerster_async.networks.flow.pruning import used_first
-from foerster_async.networks.flow.room import Rooms
-from foerster_async.networks.flow.sampler import log_densities, sample
-from foerster_async.networks.flow.sizes import default_recipe
-from foerster_async.networks.flow.structure import Structure
-from foerster_async.networks.flow.walk import Walk
-from foerster_async.networks.layers import Shapes, initial
+from foerster_async.networks.flow.layers import Scope, start
+from foerster_async.networks.flow.levels import levels_of
+from foerster_async.networks.flow.sampler import IN_CACHE, Drawing, Sampler, Scoring
 
 if TYPE_CHECKING:
+    import jax
+
     from foerster_async.networks.flow import Flow
 
-_CHUNK, _DRAWS_TOGETHER = 1024, 6144  # of one row, and of all: the arrays then stay in the cache
-_CHUNK_COLUMNS = 500_000
+_SKIPS, _SKIPS_WITHOUT_TARGETS, _TARGET_SKIPS = 0.08, 0.55, 0.04
+"""The shares of training rows that leave out half the slots, or all targets, to teach marginals."""
+_MOST_DRAWS, _MOST_COLUMNS = 1024, 2**18
+"""Of one row in one pass, and of all the rows that are encoded together."""
 
 
 class FlowNetwork(Network):
@@ -34,40 +45,74 @@ class FlowNetwork(Network):
         self.backend = backend = backend.sized(layout, None)
         self.layout = layout
         assert backend.width and backend.depth and backend.decoder_width and backend.components
-        self.structure = Structure(layout)
-        self.encoder = Encoder(self.structure, backend.width, backend.depth)
-        self.decoder = Decoder(
-            self.structure, backend.width, backend.decoder_width, backend.components
-        )
-        self.flows = backend.members or 1
-        """The trained parameters of more than one are stacked."""
-        self._rooms = Rooms(self.decoder, self.flows, backend.dtype)
-        self._share_units = box.share_units(self.structure.boxed, backend.dtype)
-        most = min(_CHUNK_COLUMNS // len(self.structure.column_place), _CHUNK)
-        self._most_rows = max(most // self.flows, 1)
+        self._members = backend.members or 1
+        self._levels = levels = levels_of(layout)
+        self._quotas = sizes.quotas_of(levels)
+        self._scope = scope = Scope()
+        summaries = sizes.summary_sizes(levels, self._quotas, backend.width, backend.depth)
+        self._encoder = Encoder(scope / "encoder", layout, levels, summaries)
+        self._decoders: dict[int, Decoder] = {}
+        for number, summary in self._encoder.summaries.items():
+            level = levels[number]
+            outer = None if level.parent is None else self._decoders[level.parent]
+            size = summary.width, backend.decoder_width, backend.components
+            self._decoders[number] = Decoder(scope / f"decoder{number}", level, outer, *size)
+        self._packer = functools.lru_cache(16)(functools.partial(Packer, levels))
+
+    def resized(self, layout: Layout) -> Self:
+        other = copy.copy(self)
+        other.layout = layout
+        return other
 
     def hyperparameters(self, rows: int | None) -> Hyperparameters:
-        return default_recipe(self.layout, rows, self.encoder.width, self.encoder.depth, self.flows)
+        size = self._encoder.summaries[0].width, self.backend.depth or 1, self._members
+        return sizes.default_hyperparameters(self.layout, self._levels, rows, *size)
 
-    def shapes(self) -> Shapes:
-        return self.encoder.shapes() | self.decoder.shapes()
+    def batch_mix(self, batch: int) -> list[tuple[Lengths, int]]:
+        return sizes.batch_mix(self.layout, batch)
+
+    def shapes(self) -> dict[str, Shape]:
+        trained = {name: (self._members, *w.shape) for name, w in self._scope.weights.items()}
+        couplings = {d.coupling: (d.coupled, d.coupled) for d in self._decoders.values()}
+        return trained | couplings | self._encoder.fixed_shapes() | {WIDENING: (1,)}
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
-        structure = self.structure
-        parameters = initial(rng, FlowNetwork.shapes(self), "float64", zero=self.encoder.silent)
-        self.decoder.initialize(rng, parameters)
-        x = structure.columns(self._places(values))
-        parameters |= self.encoder.fit(x)
-        return {name: value.astype(self.backend.dtype) for name, value in parameters.items()}
+        encoder, hidden = self._encoder, self.layout.role == TARGET
+        parameters = {name: np.zeros(shape) + 1e-12 for name, shape in self.shapes().items()}
+        parameters |= start(self._scope.weights, self._members, rng) | {WIDENING: np.zeros(1)}
+        parameters = {name: value.astype(self.backend.dtype) for name, value in parameters.items()}
+        values = values.astype(self.backend.dtype)[None]
+        most = [quota.members for quota in self._quotas]
+        packer = Packer(self._levels, ((self.layout, values.shape[1]),))
+        batch = first_batch(packer.pack([np.where(hidden, np.nan, values)], [values], most, rng)[0])
+        pooled = encoder.pool(parameters, batch, learned=False)
+        for number, pooling in encoder.poolings.items():
+            parameters[pooling.floor] = pooling.least_variance(pooled[number])
+        for number, summary in encoder.summaries.items():
+            asked, decoder, base = batch.asked[number], self._decoders[number], summary.base
+            assert asked is not None
+            inputs = summary.linear_inputs(asked, encoder.inside(number, pooled, asked))
+            columns = decoder.one_hot(asked.values[None])[0]
+            parameters |= base.fit(columns[: base.targets], inputs)
+            # Targets depend on each other as the data leave them, and free slots as simulated.
+            guess = base(parameters, *present(inputs))[1][: base.targets]
+            residuals = np.nan_to_num(
+                np.r_[columns[: base.targets] - guess, columns[base.targets :]]
+            )
+            continuous = (decoder.classes == 0)[:, None]
+            parameters |= decoder.fit_coupling(residuals[decoder.one_hot.first[:-1]] * continuous)
+        return {name: np.asarray(value, self.backend.dtype) for name, value in parameters.items()}
 
-    def loss(self, parameters: Parameters, batch: Any, key: Any) -> Any:
+    def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:
+        observed = [np.where(rows.observed, rows.values, np.nan) for rows in mix]
+        wanted = [np.where(wanted_in_training(rows, rng), rows.values, np.nan) for rows in mix]
+        packer = self._packer(tuple((rows.layout, rows.values.shape[1]) for rows in mix))
+        return packer.pack(observed, wanted, [quota.members for quota in self._quotas], rng)[0]
+
+    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
         from foerster_async.networks.flow.loss import loss
 
-        values, observed = batch
-        return loss(self.encoder, self.decoder, parameters, values, observed, key)
-
-    def prepared(self, parameters: Parameters) -> Parameters:
-        return used_first(parameters)
+        return loss(self._encoder, self._decoders, self._quotas, parameters, batch, key)
 
     def draw(
         self,
@@ -79,80 +124,73 @@ class FlowNetwork(Network):
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        drawn = self.draw_shares(parameters, values, observed, wanted, draws, rngs, check)
-        for slot in self.layout.boxed:
-            if (rows := wanted[:, slot] & ~observed[:, slot]).any():
-                drawn[rows, :, slot] = probits_of(drawn[rows, :, slot])
-        return drawn
-
-    def draw_shares(
-        self,
-        parameters: Parameters,
-        values: Array,
-        observed: Array,
-        wanted: Array,
-        draws: int,
-        rngs: Sequence[np.random.Generator],
-        check: Callable[[], None],
-    ) -> Array:
         # With slots first, those that are not wanted never touch memory.
         drawn = np.zeros((self.layout.slots, len(values), draws), self.backend.dtype)
-        structure, together = self.structure, min(_DRAWS_TOGETHER, 8 * self._most_rows * self.flows)
-        rows_at_once = min(max(together // max(draws, self.flows), 1), self._most_rows)
-        for first in range(0, len(values), rows_at_once):
-            rows = slice(first, first + rows_at_once)
-            walk, asked = self._walk(parameters, values[rows], observed[rows], wanted[rows])
-            places = walk.places
-            for done in range(0, draws if len(places) else 0, _CHUNK):
-                count = min(_CHUNK, draws - done)
-                found = sample(walk, asked[places], count, rngs[rows], check)
-                if structure.draws_boxed:
-                    found *= self._share_units[places]
-                drawn[structure.slot[places], rows, done : done + count] = found
+        members, bounded = self._members, bool(self.layout.uniform)
+        for rows, asked, sampler in self._samplers(parameters, values, observed, wanted, draws):
+            (row, slot), counts = np.nonzero(asked), asked.sum(1).tolist()
+            for part in sampler.parts(draws, _MOST_DRAWS):
+                count = part.stop - part.start
+                each = math.ceil(count / members)
+                noise = Drawing(counts, rngs[rows], members, each, bounded, sampler.dtype)
+                found = sampler.run(noise, check).swapaxes(0, 1).reshape(len(row), -1)
+                if members > 1:  # shuffled, so that any part of the draws is fair
+                    order = np.array([rng.permutation(members * each) for rng in rngs[rows]])
+                    found = np.take_along_axis(found, order[row, :count], 1)
+                drawn[slot, rows.start + row, part] = found
         return drawn.transpose(1, 2, 0)
 
     def log_prob(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array
     ) -> Array:
-        total = np.zeros(len(values))
+        points = np.asarray(values, float)[:, None]
         if len(values) > 1 and _one_question(values, observed, wanted):
             # Such rows are the draws of one row, and share its encoding.
-            walk, asked = self._walk(parameters, values[:1], observed[:1], wanted[:1])
-            for first in range(0, len(values), _CHUNK):
-                rows = slice(first, first + _CHUNK)
-                total[rows] = self._log_probs(walk, asked, values[None, rows])[0]
-            return total
-        for first in range(0, len(values), self._most_rows):
-            rows = slice(first, first + self._most_rows)
-            walk, asked = self._walk(parameters, values[rows], observed[rows], wanted[rows])
-            total[rows] = self._log_probs(walk, asked, values[rows, None])[:, 0]
-        return total
+            points, observed, wanted = points.swapaxes(0, 1), observed[:1], wanted[:1]
+        total = np.zeros(points.shape[:2])
+        question = parameters, points[:, 0], observed, wanted, points.shape[1]
+        for rows, asked, sampler in self._samplers(*question):
+            row, slot = np.nonzero(asked)
+            for part in sampler.parts(points.shape[1], _MOST_DRAWS):
+                scoring = Scoring(points[rows.start + row, part, slot], self._members)
+                sampler.run(scoring, lambda: None)
+                each = np.zeros((len(asked), self._members, scoring.draws))
+                np.add.at(each, row, scoring.logs[:, :-1].swapaxes(0, 1))
+                with np.errstate(invalid="ignore"):
+                    total[rows, part] = log_sum_exp(each, 1) - math.log(self._members)
+        return total.ravel()
 
-    def _log_probs(self, walk: Walk, asked: Array, values: Array) -> Array:
-        """(rows, draws) from (rows, draws, slots)."""
-        boxed, (rows, draws, _) = self.structure.boxed[walk.places], values.shape
-        given = np.moveaxis(values[..., self.structure.slot[walk.places]], 2, 0).astype(float)
-        plain = box.from_probits(given.reshape(len(given), rows * draws), boxed).reshape(
-            given.shape
-        )
-        each = log_densities(walk, np.tile(plain, (1, self.flows, 1)))
-        mixed = np.logaddexp.reduce(each.reshape(self.flows, rows, draws)) - math.log(self.flows)
-        slopes = np.where(asked[walk.places[boxed], :, None], box.log_slope(given[boxed]), 0)
-        return mixed + slopes.sum(0)
+    def _samplers(
+        self, parameters: Parameters, values: Array, observed: Array, wanted: Array, draws: int
+    ) -> Iterator[tuple[slice, Array, Sampler]]:
+        """For some rows at a time: what they want, and their encoding."""
+        most = _MOST_COLUMNS // (int(np.maximum(self.layout.classes, 1).sum()) * self._members)
+        size = max(min(IN_CACHE // max(draws, 4 * self._members), most), 1)
+        nothing = np.array(np.nan, self.backend.dtype)
+        for first in range(0, len(values), size):
+            rows = slice(first, first + size)
+            asked = wanted[rows] & ~observed[rows] & self.layout.drawable
+            if not asked.any():
+                continue
+            near = values[rows].clip(-1e9, 1e9).astype(self.backend.dtype)
+            packed: tuple[Batch, list[Chosen | None]] = self._packer(
+                ((self.layout, len(near)),)
+            ).pack(
+                [np.where(observed[rows], near, nothing)[None]], [np.where(asked, 0, nothing)[None]]
+            )
+            batch = first_batch(packed[0])
+            encoded = self._encoder(parameters, batch)
+            yield rows, asked, Sampler(self._decoders, parameters, batch, encoded, packed[1], asked)
 
-    def _places(self, values: Array) -> Array:
-        """(places, rows) in float64, from (rows, slots)."""
-        structure = self.structure
-        return box.from_probits(np.asarray(values, float).T[structure.slot], structure.boxed)
 
-    def _walk(
-        self, parameters: Parameters, values: Array, observed: Array, wanted: Array
-    ) -> tuple[Walk, Array]:
-        order = self.structure.slot
-        observed = observed.T[order]
-        asked = wanted.T[order] & ~observed & self.structure.drawable[:, None]
-        places = self._places(values).clip(-1e30, 1e30).astype(self.backend.dtype)
-        return Walk(self.encoder, self._rooms, parameters, (places, observed, asked)), asked
+def wanted_in_training(rows: MaskedRows, rng: np.random.Generator) -> Array:
+    """All that is unobserved, except in the few rows that teach the marginals."""
+    layout, mode = rows.layout, rng.random(rows.values.shape[:2])
+    targets, wanted = layout.role == TARGET, rows.exists & ~rows.observed & layout.drawable
+    halved = mode < (_SKIPS if targets.any() else _SKIPS_WITHOUT_TARGETS)
+    wanted[halved] &= rng.random((np.count_nonzero(halved), layout.slots), np.float32) < 0.5
+    wanted[mode > 1 - _TARGET_SKIPS] &= ~targets
+    return wanted
 
 
 def _one_question(values: Array, observed: Array, wanted: Array) -> bool:

@@ -1,86 +1,264 @@
-"""The two uses of a walk: from noise to draws, and from given values to their density."""
+"""The autoregressive sampler, in NumPy. It gives draws, or the density of given values.
+
+It visits the levels from the root down, and a member's slots one after another. The members of a
+plate are drawn together where they are independent, and otherwise in turn. Arrays are (ensemble,
+features, members of each parent, parents, draws). The last axis has length one until something has
+been drawn, so the first step costs the same for any number of draws.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
+from foerster_async.data.layout import FARTHEST
 from foerster_async.model.supports import Array
-from foerster_async.networks.flow.structure import FARTHEST
-from foerster_async.networks.flow.surroundings import EVERY_ROW
-from foerster_async.networks.flow.walk import Walk
+from foerster_async.networks.arrays import join
+from foerster_async.networks.contract import Parameters
+from foerster_async.networks.flow.batches import Asked, Batch, Chosen
+from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of, clipped
+from foerster_async.networks.flow.encoder import Encoded
+from foerster_async.networks.flow.levels import OneHot
+from foerster_async.networks.mixture import Bounds, MixtureHead
 
-_BUFFER = 512
-"""NumPy copies shorter rows than its buffer before it broadcasts, at twice the cost."""
-
-
-@np.errstate()  # the scope of the buffer size
-def sample(
-    walk: Walk,
-    asked: Array,
-    count: int,
-    rngs: Sequence[np.random.Generator],
-    check: Callable[[], None],
-) -> Array:
-    """(the walk's places, rows, count), zero where not `asked`, which is (those places, rows)."""
-    structure, flows, (places, rows) = walk.structure, walk.flows, asked.shape
-    share = math.ceil(count / flows)
-    np.setbufsize(_BUFFER)
-    found = np.zeros((places, flows * rows, share), walk.dtype)
-    noises = zip(*_noise(walk, asked, share, rngs), strict=True)
-    for step, noise in zip(walk.steps(share, check), noises, strict=True):
-        turn, place, chosen, room, centre, scale, shift, walls = step
-        uniform, normal, second = noise if chosen is EVERY_ROW else (n[chosen] for n in noise)
-        if classes := structure.classes.item(place):
-            found[turn, chosen] = code = room.draw_label(uniform, classes)
-            walk.settle_label(step, code)
-            continue
-        standard = room.draw(uniform, normal, second, walls)
-        if shift is not None:
-            standard += shift
-        found[turn, chosen] = room.set_value(standard, centre, scale)
-        walk.settle(step, standard)
-    if flows == 1:
-        return found
-    # Shuffled, so that any part of the draws is fair.
-    flow, draw = np.divmod([rng.permutation(flows * share)[:count] for rng in rngs], share)
-    order = (flow * rows + np.arange(rows)[:, None]) * share + draw
-    return found.reshape(places, -1).take(order, 1)
+IN_CACHE = 4096
+"""A step is fastest for about so many values at once."""
 
 
-def log_densities(walk: Walk, points: Array) -> Array:
-    """(rows, draws) from (the walk's places, rows, draws), in float64."""
-    total = np.zeros(points.shape[1:])
-    for step in walk.steps(points.shape[2], lambda: None):
-        value, room = points[step.turn, step.rows], step.room
-        if classes := walk.structure.classes[step.place]:
-            total[step.rows] += room.law.log_mass(value, classes)
-            walk.settle_label(step, value)
-            continue
-        z = (value - step.centre) / step.scale - (0 if step.shift is None else step.shift)
-        density = room.law.log_density(z.clip(-1e100, 1e100), step.walls)
-        total[step.rows] += density - np.log(step.scale)
-        room.value[:] = value.clip(-FARTHEST, FARTHEST)
-        walk.settle(step, (room.value - step.centre) / step.scale)
-    return total
+class Values(Protocol):
+    """Supplies the value of each wanted slot. An *entry* numbers those slots, row by row."""
+
+    draws: int
+
+    def number(
+        self, entry: Array, head: MixtureHead, bounds: Bounds | None, centre: Array, scale: Array
+    ) -> Array:
+        """`head` and `bounds` are those of (value - centre) / scale."""
+
+    def label(self, entry: Array, head: MixtureHead, classes: int) -> Array: ...
 
 
-def _noise(
-    walk: Walk, asked: Array, draws: int, rngs: Sequence[np.random.Generator]
-) -> tuple[Array, Array, Array]:
-    """Uniforms, normals and second uniforms, each (places, flows * rows, draws).
+class Drawing:
+    """Draws the values. A row's noise depends on its own question alone."""
 
-    A row's noise depends on its own question alone, whatever shares the call.
-    """
-    (places, rows), dtype = asked.shape, walk.dtype
-    noise = np.empty((rows, 2 + walk.structure.draws_boxed, places, walk.flows, draws), dtype)
-    for own, rng, count in zip(noise, rngs, asked.sum(0).tolist(), strict=True):
-        rng.random(dtype=dtype, out=own[0, :count])
-        rng.standard_normal(dtype=dtype, out=own[1, :count])
-        if len(own) > 2:
-            rng.random(dtype=dtype, out=own[2, :count])
-    if not asked.all():
-        turns = asked.cumsum(0).T - 1
-        noise = noise[np.arange(rows)[:, None], :, turns].swapaxes(1, 2)
-    kinds = noise.transpose(1, 2, 3, 0, 4).reshape(-1, places, walk.flows * rows, draws)
-    return kinds[0], kinds[1], kinds[-1]
+    def __init__(
+        self,
+        counts: Sequence[int],
+        rngs: Sequence[np.random.Generator],
+        members: int,
+        draws: int,
+        bounded: bool,
+        dtype: np.dtype,
+    ) -> None:
+        """`counts` has each row's number of wanted slots."""
+        self.draws, first = draws, 0
+        noise = np.zeros((2 + bounded, sum(counts) + 1, members, draws), dtype)
+        for count, rng in zip(counts, rngs, strict=True):
+            own, first = noise[:, first : first + count], first + count
+            rng.random(dtype=dtype, out=own[0])
+            rng.standard_normal(dtype=dtype, out=own[1])
+            if bounded:
+                rng.random(dtype=dtype, out=own[2])
+        self._noise = noise.swapaxes(1, 2)
+
+    def number(
+        self, entry: Array, head: MixtureHead, bounds: Bounds | None, centre: Array, scale: Array
+    ) -> Array:
+        return centre + scale * head.draw(self._noise[:, :, entry], bounds)
+
+    def label(self, entry: Array, head: MixtureHead, classes: int) -> Array:
+        return head.draw_label(self._noise[:1, :, entry], classes)
+
+
+class Scoring:
+    """Takes the values from `points`, (entries, draws), and notes the log density of each."""
+
+    def __init__(self, points: Array, members: int) -> None:
+        self.draws = points.shape[1]
+        self._points = np.concatenate([points, np.zeros_like(points[:1])])[None]
+        self.logs = np.zeros((members, *self._points.shape[1:]))
+
+    def number(
+        self, entry: Array, head: MixtureHead, bounds: Bounds | None, centre: Array, scale: Array
+    ) -> Array:
+        value = self._points[:, entry]
+        standard = ((value - centre) / scale).clip(-1e100, 1e100)
+        self.logs[:, entry] = head.log_density(standard, bounds) - np.log(scale)
+        return value
+
+    def label(self, entry: Array, head: MixtureHead, classes: int) -> Array:
+        self.logs[:, entry] = head.log_mass(self._points[:, entry], classes)
+        return self._points[:, entry]
+
+
+class Sampler:
+    """For some rows that have been encoded. One encoding serves any number of runs."""
+
+    def __init__(
+        self,
+        decoders: dict[int, Decoder],
+        parameters: Parameters,
+        batch: Batch,
+        encoded: dict[int, Encoded],
+        chosen: list[Chosen | None],
+        wanted: Array,
+    ) -> None:
+        """`wanted` is (rows, slots)."""
+        self.entries = int(np.count_nonzero(wanted))
+        entry = np.full(wanted.size + 1, self.entries)
+        entry[np.flatnonzero(wanted)] = np.arange(self.entries)
+        self._members, self.dtype = len(encoded[0].summary), encoded[0].summary.dtype
+        self._levels: dict[int, _Level] = {}
+        for number, own in encoded.items():
+            decoder, asked, where = decoders[number], batch.asked[number], chosen[number]
+            assert asked is not None and where is not None
+            parent = decoder.level.parent
+            parents = (own if parent is None else encoded[parent]).summary.shape[-1]
+            entries = entry[where.slots[0]], entry[where.lagged[0]]
+            is_parent = any(child in encoded for child in decoder.level.children)
+            self._levels[number] = _Level(
+                decoder, parameters, own, asked, entries, self.entries, parents, is_parent
+            )
+        self._parents_in_a_row = max(own.parents for own in self._levels.values()) // len(wanted)
+
+    def parts(self, draws: int, most: int) -> list[slice]:
+        """The draws in runs of at `most` so many, and fewer where many histories are held."""
+        size = int(np.clip(8 * IN_CACHE // self._parents_in_a_row, 16, most))
+        return [slice(first, min(first + size, draws)) for first in range(0, draws, size)]
+
+    @np.errstate(all="ignore")  # also the scope of the buffer's size
+    def run(self, values: Values, check: Callable[[], None]) -> Array:
+        """(ensemble, entries, draws)"""
+        np.setbufsize(512)  # NumPy would copy shorter rows before it broadcasts, at twice the cost
+        found = np.zeros((self._members, self.entries + 1, values.draws), self.dtype)
+        outer: dict[int | None, tuple[Array, Array] | None] = {None: None}
+        for number, level in self._levels.items():
+            outer[number] = level.run(values, found, outer[level.decoder.level.parent], check)
+        return found[:, :-1]
+
+
+class _Level:
+    def __init__(
+        self,
+        decoder: Decoder,
+        parameters: Parameters,
+        encoded: Encoded,
+        asked: Asked,
+        entries: tuple[Array, Array],
+        unwanted: int,
+        parents: int,
+        is_parent: bool,
+    ) -> None:
+        self.decoder, self.parents, self._parameters = decoder, parents, parameters
+        self._length, self._is_parent = len(asked.member) // parents, is_parent
+
+        def by_parent(x: Array) -> Array:
+            length = self._length if x.shape[-1] == len(asked.member) else 1
+            return x.reshape(*x.shape[:-1], length, x.shape[-1] // length, 1)
+
+        self._entry, self._lagged = (by_parent(part)[..., 0] for part in entries[:2])
+        self._unwanted = unwanted
+        self._slots = np.flatnonzero((entries[0] < unwanted).any(1))
+        prompt = decoder.prompt(parameters, encoded, self._slots)
+        self._inputs, self._slopes, self._bias = map(by_parent, prompt[:3])
+        self._location, self._log_scale = by_parent(encoded.location), by_parent(encoded.log_scale)
+
+    def run(
+        self,
+        values: Values,
+        found: Array,
+        outer: tuple[Array, Array] | None,
+        check: Callable[[], None],
+    ) -> tuple[Array, Array] | None:
+        """Fill in `found`, and give the history and residuals that the plates inside inherit."""
+        decoder, parameters, passed_on = self.decoder, self._parameters, []
+        members, sequential = len(found), decoder.level.sequential
+        history = np.zeros((members, decoder.inputs, 1, 1, 1), found.dtype)
+        inherited = history[:, :0]
+        if outer is not None:
+            history = decoder.inherit(parameters, outer[0])[:, :, None]
+            inherited = outer[1][:, :, None]
+        together = 1 if sequential else max(IN_CACHE // (members * self.parents * values.draws), 1)
+        moments = (np.zeros((1, decoder.one_hot.size, 1, 1, 1), found.dtype),) * 3
+        for first in range(0, self._length, together):
+            some, own, given = slice(first, first + together), history, inherited
+            if sequential:
+                lagged = [self._columns(found, lag[:, some]) for lag in self._lagged]
+                frame = self._location[:, :, some], self._log_scale[:, :, some]
+                more, near = decoder.from_earlier_members(parameters, *frame, lagged, moments)
+                own, given = history + more, join([inherited, near])
+            own, residuals = self._members(some, values, found, own, given, check)
+            if sequential:
+                x, flag = self._columns(found, self._entry[:, some])
+                moments = moments[0] + flag, moments[1] + x, moments[2] + x * x
+            if self._is_parent:
+                passed_on.append(join([own, join([residuals, inherited])[:, :LEADING]]))
+        if not self._is_parent:
+            return None
+        both = np.concatenate(passed_on, 2).reshape(*passed_on[0].shape[:2], -1, values.draws)
+        if not len(self._slots) and (outer is None or outer[0].shape[-1] == 1):
+            both = both[..., :1]
+        return both[:, : decoder.inputs], both[:, decoder.inputs :]
+
+    def _columns(self, found: Array, entry: Array) -> tuple[Array, Array]:
+        """The values and flags of some members, by column."""
+        one_hot = self.decoder.one_hot
+        flag = (entry < self._unwanted).astype(found.dtype)[None, one_hot.slot, ..., None]
+        return one_hot(found[:, entry]) * flag, flag
+
+    def _members(
+        self,
+        some: slice,
+        values: Values,
+        found: Array,
+        history: Array,
+        given: Array,
+        check: Callable[[], None],
+    ) -> tuple[Array, Array]:
+        """Draw the slots of some members. Give their history then, and their leading residuals."""
+        decoder, parameters, entries = self.decoder, self._parameters, self._entry[:, some]
+        level, shape = decoder.level, (*entries.shape[1:], values.draws)
+        # The residuals of other members, their sum by the Gaussian base, and the member's own.
+        context = np.zeros((len(found), decoder.given + 1 + decoder.coupled, *shape), found.dtype)
+        context[:, : decoder.given], residuals = given, context[:, decoder.given + 1 :]
+        flat = residuals.reshape(len(found), decoder.coupled, math.prod(shape))
+        wanted = entries < self._unwanted
+        anywhere, everywhere = wanted.any((1, 2)).tolist(), wanted.all((1, 2)).tolist()
+        for turn, slot in enumerate(self._slots.tolist()):
+            if not anywhere[slot]:
+                continue
+            check()
+            inputs = self._inputs[:, :, turn, some] + history
+            head = decoder.step(parameters, inputs, self._bias[:, :, turn, :1, :1])
+            location, log_scale = self._location[:, slot, some], self._log_scale[:, slot, some]
+            if classes := decoder.classes.item(slot):
+                value = values.label(entries[slot], head, classes).astype(found.dtype)
+            else:
+                summed = parameters[decoder.coupling][slot, :slot] if slot < decoder.coupled else ()
+                context[:, decoder.given] = (summed @ flat[:, : len(summed)]).reshape(-1, *shape)
+                slopes = self._slopes[:, : decoder.given + 1 + slot, turn, some]
+                shift = (slopes * context[:, : slopes.shape[1]]).sum(1)
+                bounds = bounds_of(location, log_scale, shift) if level.uniform[slot] else None
+                scale = np.exp(log_scale)
+                value = values.number(entries[slot], head, bounds, location + scale * shift, scale)
+                value = np.minimum(np.maximum(value, -FARTHEST), FARTHEST, dtype=found.dtype)
+            flag = wanted[slot, ..., None].astype(found.dtype)[None, None]
+            found[:, entries[slot]] = value if everywhere[slot] else value * flag[0]
+            if turn == len(self._slots) - 1 and not self._is_parent:
+                break
+            x = value[:, None]
+            if classes:
+                x = OneHot(decoder.classes[slot : slot + 1])(x)
+                residual = np.zeros_like(x)
+            else:
+                residual = clipped((value - location) / scale)[:, None]
+            if not everywhere[slot]:
+                x, residual = x * flag, residual * flag
+            if slot < decoder.coupled:
+                residuals[:, slot] = residual[:, 0]
+            columns = slice(*decoder.one_hot.first[slot : slot + 2].tolist())
+            term = decoder.history(parameters, columns, [flag, x, residual])
+            term += history
+            history = term
+        return history, residuals[:, :LEADING]

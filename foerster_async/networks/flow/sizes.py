@@ -1,83 +1,171 @@
-"""How large a flow is, and how it is trained, when the user does not say."""
+"""How large a flow is, and how it is trained, when the user does not say.
 
-import functools
+Sizes follow from two numbers: the *breadth* of a task, which is how many slots have weights of
+their own, and how many rows there are for each target.
+"""
+
+import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from foerster_async.data.layout import TARGET, Layout
-from foerster_async.networks.contract import Hyperparameters
+from foerster_async.data.layout import Layout
+from foerster_async.networks.contract import Hyperparameters, Lengths
+from foerster_async.networks.flow.levels import Level, levels_of
 
-_TINY, _SMALL = 3, 6
-"""Breadths up to which a task gets a smaller network."""
-_FEW_ROWS, _PLENTY_OF_ROWS = 5000, 30_000
-_FEW_TARGETS, _MANY_TARGETS = 2, 7
-_FEW_SLOTS = 40
-_LONG_ROW, _BATCH_COLUMNS = 1280, 2**19
-"""Longer rows get small batches, or an update's working memory would be mapped afresh each time."""
+_ENDLESS = 100_000
+"""A stream counts as a bank of so many rows."""
 _PASSES, _MOST_UPDATES = 100, 8000
 _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
-_SECONDS_A_MEMBER, _MOST_MEMBERS = 45, 5
-"""A member overfits 10,000 rows in about so long, or sooner with many targets."""
-_LONG_STREAM = 300
-_LARGE_ENCODER = 256
-"""Width times depth. Two flows of that size train within the memory of one part of a batch."""
+_BATCH_VALUES = 160_000
+"""More would outgrow the working memory that the C library keeps from one update to the next."""
+_ASKED_SLOTS = 12
+_MOST_LENGTHS = 12
+
+
+class Quota(NamedTuple):
+    """How much of one level each update asks for."""
+
+    members: int
+    """Of each asked member of the parent."""
+    targets: int
+    free: int
+    """Those two count the slots of each member."""
+    free_weight: float
 
 
 def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> dict[str, int]:
     """`rows` is None for an endless stream, and `seconds` where the budget names no time."""
-    breadth, targets = _breadth(layout), _breadth(layout, TARGET)
-    sizes = {"width": 64, "depth": 2, "decoder_width": 32, "components": 8, "members": 1}
-    plenty = rows is None or rows >= _PLENTY_OF_ROWS
-    if breadth <= _TINY:
-        sizes |= {"width": 32, "decoder_width": 16}
-    elif 0 < targets <= _FEW_TARGETS and not layout.trials:
-        sizes["components"] = 16
-    elif targets >= _MANY_TARGETS and not plenty:
-        # A bank cannot show fine shapes in so many dimensions.
-        sizes |= {"decoder_width": 16, "components": 4}
-    if breadth > _SMALL and (rows is None or rows >= _FEW_ROWS):
-        sizes["depth"] = 5 if plenty else 2 if targets >= _MANY_TARGETS else 4
+    breadth, targets = _breadth(levels_of(layout))
+    each = (rows or _ENDLESS) / targets
+    width = 32 if breadth <= 3 else 64
+    sizes = {
+        "width": width,
+        "depth": int(
+            np.clip(min(each / 450, math.log2(each / 100)), 2, np.clip(1 + breadth // 3, 2, 5))
+        ),
+        "decoder_width": int(np.clip(_power_of_two(each / 55), 16, width // 2)),
+        "components": int(np.clip(_power_of_two(each / 220), 4, np.clip(32 // targets, 8, 16))),
+        "members": 1,
+    }
     if seconds is not None:
-        # Time as a task of the usual size would see it.
-        seconds /= max(layout.slots / _FEW_SLOTS, 1)
-        if rows is not None:
-            each = _SECONDS_A_MEMBER * max(rows, _FEW_ROWS) / 10_000
-            each /= 3 if targets >= _MANY_TARGETS else 1
-            sizes["members"] = int(np.clip(seconds // each, 1, _MOST_MEMBERS))
-        if plenty and seconds >= _LONG_STREAM * sizes["members"] and breadth > _TINY:
+        seconds /= max(layout.slots / 40, 1)  # as a task of the usual size would see it
+        if rows is not None:  # more than that would only overfit, so it goes to an ensemble
+            enough = max(rows, 5000) / 200 * min(4 / targets, 1)
+            sizes["members"] = int(np.clip(seconds // enough, 1, 5))
+        if each > 5000 and seconds >= 300 * sizes["members"] and width == 64:
             sizes |= {"width": 96, "decoder_width": 48}
     return sizes
 
 
-def default_recipe(
-    layout: Layout, rows: int | None, width: int, depth: int, members: int
+def default_hyperparameters(
+    layout: Layout,
+    levels: tuple[Level, ...],
+    rows: int | None,
+    width: int,
+    depth: int,
+    members: int,
 ) -> Hyperparameters:
+    breadth, targets = _breadth(levels)
     rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
-    batch = 512 if layout.slots <= _TINY else 256 if layout.slots <= _FEW_SLOTS else 128
-    if (columns := int(np.maximum(layout.classes, 1).sum())) > _LONG_ROW:
-        batch = int(np.clip(1 << (_BATCH_COLUMNS // columns).bit_length() >> 1, 2, 32))
-    # A label says less in each row than a number does, and trials come in many counts.
-    harder = 3 if layout.classes[layout.role == TARGET].any() else 2 if layout.trials else 1
-    updates = min(500 * max(_breadth(layout), _TINY) * harder, _MOST_UPDATES)
-    size = members * max(width * depth / _LARGE_ENCODER, 1)
-    recipe = functools.partial(
-        Hyperparameters, batch, rate, parts=2 ** max(math.ceil(math.log2(size / 2)), 0)
-    )
+    batch = int(np.clip(_power_of_two(768 / layout.slots**0.3), 128, 512))
+    if not any(plate.fewest for plate in layout.repeated):
+        columns = np.maximum(layout.classes, 1).sum()
+        batch = max(min(batch, _power_of_two(_BATCH_VALUES / columns)), 2)
+    # A label says less in each row than a number does, and a plate comes in many lengths.
+    labels = any(level.classes[: level.targets].any() for level in levels)
+    harder = 3 if labels else 1 + len(layout.plates)
+    updates = min(500 * max(breadth, 3) * harder, _MOST_UPDATES)
+    parts = 2 ** max(math.ceil(math.log2(members * max(width * depth / 256, 1) / 2)), 0)
     if rows is None and updates == _MOST_UPDATES:  # what is left at the end is mostly noise
-        return recipe(updates, average_span=500, annealed=0.95)
+        return Hyperparameters(batch, rate, updates, average_span=500, annealed=0.95, parts=parts)
     if rows is None:
-        return recipe(updates)
+        return Hyperparameters(batch, rate, updates, parts=parts)
     updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
     # The penalty is a normal prior on the weights. Unlike decay, it yields to sharp posteriors.
-    unknowns = _breadth(layout, TARGET) or _breadth(layout)
-    precision = float(np.clip(_PRECISION_A_TARGET * unknowns, *_PRECISIONS))
-    return recipe(updates, penalty=precision / rows)
+    precision = float(np.clip(_PRECISION_A_TARGET * targets, *_PRECISIONS))
+    return Hyperparameters(batch, rate, updates, penalty=precision / rows, parts=parts)
 
 
-def _breadth(layout: Layout, role: int | None = None) -> int:
-    """How much there is to learn: the slots, with all members of a group counting as two."""
-    counted = np.ones(layout.slots, bool) if role is None else layout.role == role
-    for group in layout.exchangeable:
-        counted[group[2:]] = False
-    return int(counted.sum())
+def quotas_of(levels: tuple[Level, ...]) -> list[Quota]:
+    """Targets get nearly all the work. A task without any treats its free slots like them."""
+    has_targets = any(level.targets for level in levels)
+    free = 1 if has_targets else 8
+    quotas, asked = [Quota(1, _ASKED_SLOTS, free, 1)], [1]
+    for level in levels[1:]:
+        parents, inside = asked[level.parent or 0], _subtree(levels, level)
+        wanted = sum(part.targets if has_targets else part.drawn for part in inside)
+        members = int(any(part.drawn for part in inside))
+        if wanted:
+            members = min(math.ceil(2 * _ASKED_SLOTS / wanted / parents), level.plate.length)
+        asked.append(parents * members)
+        quotas.append(Quota(members, _ASKED_SLOTS, free, min(free / max(asked[-1], 1), 1)))
+    return quotas
+
+
+def summary_sizes(
+    levels: tuple[Level, ...], quotas: list[Quota], width: int, depth: int
+) -> list[tuple[int, int] | None]:
+    """The width and depth of each level's summary. One that only fills gaps is small."""
+    has_targets, sizes = any(level.targets for level in levels), []
+    for level, quota in zip(levels[1:], quotas[1:], strict=True):
+        minor = has_targets and not any(part.targets for part in _subtree(levels, level))
+        size = (max(width // 2, 1), 1) if minor else (width, min(depth, 2))
+        sizes.append(size if quota.members else None)
+    return [(width, depth), *sizes]
+
+
+def batch_mix(layout: Layout, batch: int) -> list[tuple[Lengths, int]]:
+    """The lengths of the plates in one batch, and the number of rows at each.
+
+    Lengths fall by thirds from the longest allowed. Long rows are fewer, and those that alone would
+    fill several batches are left out, so an update's cost does not grow with the largest count.
+    """
+    plates, budget = layout.repeated, 64 * batch
+    if not any(plate.fewest for plate in plates):
+        return [(tuple(plate.length for plate in plates), batch)]
+    ladders = []
+    for number, plate in enumerate(plates):
+        # A block of an innermost plate is padded anyway.
+        shortest = 4 if any(other.parent == number for other in plates) else 16
+        ladders.append([plate.length])
+        while (shorter := ladders[-1][-1] // 3) >= max(plate.fewest or math.inf, shortest * 0.75):
+            ladders[-1].append(shorter)
+
+    def cost(lengths: Lengths) -> int:
+        """In innermost members. A row, and a member with plates inside, cost more."""
+        members: list[int] = []
+        for plate, length in zip(plates, lengths, strict=True):
+            members.append(length * (1 if plate.parent is None else members[plate.parent]))
+        return (
+            32 + sum(members) + 3 * sum(members[p.parent] for p in plates if p.parent is not None)
+        )
+
+    ordered = sorted(itertools.islice(itertools.product(*map(reversed, ladders)), 4096), key=cost)
+    ordered = [lengths for lengths in ordered if cost(lengths) <= budget] or ordered[:1]
+    kept = np.unique(np.linspace(0, len(ordered) - 1, _MOST_LENGTHS).round().astype(int))
+    roots = np.sqrt([cost(ordered[at]) for at in kept])
+    rows = np.minimum(budget / roots / roots.sum(), batch / roots / (1 / roots).sum())
+    return [(ordered[at], max(round(count), 1)) for at, count in zip(kept, rows, strict=True)]
+
+
+def _subtree(levels: tuple[Level, ...], level: Level) -> list[Level]:
+    return [level, *(part for child in level.children for part in _subtree(levels, levels[child]))]
+
+
+def _breadth(levels: tuple[Level, ...]) -> tuple[int, int]:
+    """Of all slots, and of the targets or else again of all. A plate counts as two members."""
+    counts = [
+        level.plate.length if level.positional else min(level.plate.length, 2) for level in levels
+    ]
+    slots = sum(count * len(level.role) for count, level in zip(counts, levels, strict=True))
+    targets = sum(
+        min(count, 2) * level.targets for count, level in zip(counts, levels, strict=True)
+    )
+    return slots, targets or slots
+
+
+def _power_of_two(number: float) -> int:
+    """The largest that is at most `number`, or one."""
+    return 1 << max(int(number).bit_length() - 1, 0)

@@ -45,7 +45,7 @@ def descend(
     surrogate, simulated = Surrogate(layout), _continuous(codec, rows, rng)
     masks = learning.masks_of(problem, real, MASKS) if generator.reads_gaps else ~targets[None]
     feed, cases = learning.masked_feed(
-        codec, Encoded(simulated, simulated), masks, surrogate.batch, rng
+        surrogate, Encoded(simulated, simulated), masks, surrogate.batch, rng
     )
     updates = int(np.clip(SURROGATE_PASSES * count // surrogate.batch, *SURROGATE_UPDATES))
     likelihood = _minimised(surrogate, {}, feed, cases, updates, count, settings, rng, job)
@@ -61,18 +61,19 @@ def descend(
     observed = codec.slots.mask(real.present, real.rows)[order]
     fixed = {FIXED + name: value for name, value in likelihood.items()}
     updates = UPDATES_IN_ALL if method in SINGLE_ROUND else UPDATES_A_ROUND
-    pairs = learning.Pairs(values, observed, new_seed(rng), generator.batch)
+    pairs = learning.Pairs(generator, values, observed, new_seed(rng), generator.batch)
     weights = _minimised(generator, fixed, pairs, None, updates, size, settings, rng, job)
 
     old = values[:, targets]
     new = generator.move(weights, old, rng.standard_normal(old.shape, np.float32))
-    pooled = flows.decode(codec, new)
+    values[:, targets] = new
+    pooled = flows.decode(codec, layout.as_uniform(values)[:, targets])
     return RoundResult(learning.fit_source(problem, state.flow, pooled, settings, rng, job))
 
 
 def _continuous(codec: Codec, columns: Columns, rng: np.random.Generator) -> Array:
-    """Rows of slots with a density: counts fill their cells, and so do the codes of labels."""
-    values = codec.encode_as_drawn(columns, population.length(columns), rng)
+    """Unbounded slots with a density: counts fill their cells, and so do the codes of labels."""
+    values = codec.layout.as_normal(codec.encode_as_drawn(columns, population.length(columns), rng))
     labels = codec.layout.classes > 0
     values[:, labels] += rng.uniform(-0.5, 0.5, (len(values), np.count_nonzero(labels)))
     return values.astype(np.float32)

@@ -1,6 +1,7 @@
 """A loss that the training loop can minimise, though it is no backend: it draws no posteriors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +11,14 @@ import numpy as np
 from foerster_async.backends import Flow
 from foerster_async.data.layout import TARGET, Layout
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import FIXED, Backend, Batch, Hyperparameters, Parameters
+from foerster_async.networks.contract import (
+    FIXED,
+    Backend,
+    Batch,
+    Hyperparameters,
+    MaskedRows,
+    Parameters,
+)
 from foerster_async.networks.layers import Shapes, dense, dense_shapes, initial, silu
 
 Values = Array | jax.Array
@@ -37,6 +45,9 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Values: ...
+
+    def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:
+        return mix[0].values, mix[0].observed
 
     def initialize(self, rng: np.random.Generator) -> Parameters:
         trained = {name: s for name, s in self.shapes().items() if not name.startswith(FIXED)}

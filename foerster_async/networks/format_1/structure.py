@@ -7,16 +7,14 @@ a position in it.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET, Layout
+from foerster_async.data.layout import CONTEXT, FARTHEST, FREE, KNOWN, TARGET, Layout
 from foerster_async.model.supports import Array
-from foerster_async.networks.flow.arrays import namespace
-from foerster_async.networks.flow.grids import grids_of, neighbourhoods, patches_of, stretches
+from foerster_async.networks.arrays import Tensor, namespace
+from foerster_async.networks.format_1.grids import grids_of, neighbourhoods, patches_of, stretches
 
-FARTHEST = 30
 _SMALLEST_GRID = 48
 _MOST_UNTIED = 512
 _SPAN, _LONGEST_SPAN = 16, 128
@@ -38,11 +36,11 @@ class Structure:
     """Index arrays. Those named in the singular have an entry for each place or column."""
 
     def __init__(self, layout: Layout) -> None:
-        trials = {group for group, _ in layout.trials}
+        trials = range(len(layout.plates))
+        groups = [*(plate.slots for plate in layout.plates), *layout.exchangeable]
         taken = np.zeros(layout.slots, bool)
         members = {}
-        for index in sorted(range(len(layout.exchangeable)), key=lambda i: i not in trials):
-            slots = np.asarray(layout.exchangeable[index])
+        for index, slots in enumerate(groups):
             if slots.size and not taken[slots].any():
                 slots = slots[:, np.argsort(layout.role[slots[0]], kind="stable")]
                 members[index], taken[slots] = slots, True
@@ -54,8 +52,7 @@ class Structure:
         self.slot = np.concatenate([targets, free, known, *grouped, context])
         self.role, self.classes = layout.role[self.slot], layout.classes[self.slot]
         self.drawable = np.isin(self.role, (TARGET, FREE))
-        self.boxed = np.isin(self.slot, layout.boxed)
-        self.draws_boxed = bool((self.boxed & self.drawable).any())
+        self.uniform = np.isin(self.slot, layout.uniform)
         place_of = np.argsort(self.slot)
 
         widths = np.maximum(self.classes, 1)
@@ -105,9 +102,8 @@ class Structure:
 
         self.neighbours = self._neighbours(grids)
         """(places, any) the columns that a place reads through tied weights, with -1 for none."""
-        self.has_neighbours = self.neighbours.max(1, initial=-1) >= 0
 
-    def columns(self, values: Any) -> Any:
+    def columns(self, values: Tensor) -> Tensor:
         """(columns, rows) from (places, rows): values kept within reach, and labels one-hot."""
         if not self.classes.any():
             return values.clip(-FARTHEST, FARTHEST)
@@ -148,13 +144,7 @@ class Structure:
             add(self.column_place[cells[cells >= 0]], windows[np.nonzero(cells >= 0)[0]])
         return np.concatenate(blocks, 1)
 
-    def member_at(self, place: int) -> tuple[int, int]:
-        """The group and member of a place that is not plain."""
-        index = next(i for i, group in enumerate(self.groups) if place <= group.places[-1, -1])
-        places = self.groups[index].places
-        return index, int(place - places[0, 0]) // places.shape[1]
-
-    def teachable(self, role: int) -> Array:
+    def trained(self, role: int) -> Array:
         """The places with this role that training asks for."""
         places = np.concatenate(
             [np.arange(self.plain), *(group.places[: group.span].ravel() for group in self.groups)]

@@ -1,30 +1,29 @@
-"""The best linear answer, fitted in closed form, which the network then only has to correct.
+"""The Gaussian base: the best linear answer, fitted in closed form, which a network then corrects.
 
 Gaps are filled with their means under a normal fitted to the inputs, by a few conjugate-gradient
 steps, and the targets are regressed on the filled inputs. That gives the encoder whitened inputs
-that change little with the mask, and makes nearly Gaussian posteriors cheap in rows and updates.
+that change little with the mask, and makes nearly normal posteriors cheap in rows and updates.
 
 Inputs too many for that, such as a long series, are given as their leading principal components.
 A weight for each would mostly fit the noise.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Shape
+from foerster_async.networks.arrays import Tensor, iterate, namespace
 from foerster_async.networks.contract import FIXED, Parameters
-from foerster_async.networks.flow.arrays import iterate, namespace
-from foerster_async.networks.layers import Shapes
 
 _MOST_FILLED, _MOST_REGRESSED = 256, 1200  # the cost of each is quadratic
-_COMPONENTS, _STRETCHES = 96, 32
+_COMPONENTS, _SEGMENTS = 96, 32
 _STEPS = 6
 _RIDGE = 0.01
 _LEAST_VARIANCE = 1e-4
 
 
-class Gaussian:
+class GaussianBase:
     """For `targets` columns and `inputs` columns, the first `free` of which can be drawn too."""
 
     def __init__(self, name: str, targets: int, free: int, inputs: int) -> None:
@@ -33,29 +32,30 @@ class Gaussian:
         self.regresses = 0 < inputs <= _MOST_REGRESSED and targets <= _MOST_REGRESSED
         self.fills = self.regresses and inputs <= _MOST_FILLED
         self.compresses = inputs > _MOST_FILLED
-        self.gap_features = _STRETCHES if self.compresses else inputs
-        own = self.gap_features + (_COMPONENTS if self.compresses else 2 * inputs)
+        self.gap_features = _SEGMENTS if self.compresses else inputs
+        own = self.gap_features + (_COMPONENTS if self.compresses else (1 + self.fills) * inputs)
         self.features = own + (targets if self.regresses else 0)
         self._names = {name.removeprefix(self._prefix): name for name in self.shapes()}
 
-    def shapes(self) -> Shapes:
+    def shapes(self) -> dict[str, Shape]:
         drawn = self.targets + self.free
-        shapes: Shapes = {"mean": (self.targets + self.inputs,), "variance": (drawn,)}
+        shapes: dict[str, Shape] = {"mean": (self.targets + self.inputs,), "variance": (drawn,)}
         if self.regresses:
             shapes["slopes"] = (self.targets, self.inputs)
         if self.fills:
             square = (self.inputs, self.inputs)
+            # "doubt" is the variance that each missing input adds to each drawn column.
             shapes |= {"precision": square, "whitening": square, "doubt": (drawn, self.inputs)}
         if self.compresses:
             shapes["components"] = (_COMPONENTS, self.inputs)
         return {self._prefix + name: shape for name, shape in shapes.items()}
 
     def fit(self, targets: Array, inputs: Array) -> Parameters:
-        """Both are (columns, rows), and complete."""
-        rows = inputs.shape[1]
-        columns = np.concatenate([targets, inputs]).astype(float)
-        fitted = {"mean": columns.mean(1), "variance": np.ones(self.targets + self.free)}
-        y, x = np.split(columns - fitted["mean"][:, None], [self.targets])
+        """Both are (columns, rows). A NaN, as past the edge of a series, counts as the mean."""
+        rows, columns = inputs.shape[1], np.concatenate([targets, inputs]).astype(float)
+        mean = np.nansum(columns, 1) / np.maximum(np.isfinite(columns).sum(1), 1)
+        fitted = {"mean": mean, "variance": np.ones(self.targets + self.free)}
+        y, x = np.split(np.nan_to_num(columns - mean[:, None]), [self.targets])
         if self.regresses:
             spectrum, axes = np.linalg.eigh(x @ x.T / rows)
             spectrum = np.maximum(spectrum, 0)
@@ -74,7 +74,9 @@ class Gaussian:
             fitted["components"] = _components(x)
         return {self._prefix + name: value for name, value in fitted.items()}
 
-    def __call__(self, parameters: Parameters, inputs: Any, seen: Any) -> tuple[Any, Any, Any]:
+    def __call__(
+        self, parameters: Parameters, inputs: Tensor, seen: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Features of values and gaps, and a rough mean and log sd of each column to be drawn."""
         xp = namespace(inputs)
         fitted = {short: parameters[name] for short, name in self._names.items()}
@@ -88,20 +90,55 @@ class Gaussian:
         if self.compresses:
             # Scattered gaps would shrink every component alike.
             features = [fitted["components"] @ x / xp.maximum(seen.mean(0), 0.1)]
-            stretch = np.arange(self.inputs) * _STRETCHES // self.inputs
-            shares = (stretch == np.arange(_STRETCHES)[:, None]) * (_STRETCHES / self.inputs)
-            gaps = shares.astype(x.dtype) @ missing
+            segment = np.arange(self.inputs) * _SEGMENTS // self.inputs
+            means = (segment == np.arange(_SEGMENTS)[:, None]) * (_SEGMENTS / self.inputs)
+            gaps = means.astype(x.dtype) @ missing
         if self.fills:
+            precision = fitted["precision"]
             if self.inputs > 1 and (xp is not np or missing.any()):
-                x = _filled(fitted["precision"], x, missing, min(_STEPS, self.inputs - 1))
+                x = x + conjugate_gradients(
+                    lambda direction: missing * (precision @ direction),
+                    -missing * (precision @ x),
+                    missing / xp.diagonal(precision)[:, None],
+                    min(_STEPS, self.inputs - 1),
+                )
             features = [x, fitted["whitening"] @ x]
             variance = variance + fitted["doubt"] @ missing
         guess = xp.zeros((self.targets, x.shape[1]), x.dtype)
         if self.regresses:
             guess = fitted["slopes"] @ x
             features.append(guess)
-        centre = xp.concatenate([guess, x[: self.free]]) + mean[: self.targets + self.free]
-        return xp.concatenate([*features, gaps]), centre, 0.5 * xp.log(xp.minimum(variance, 1))
+        location = xp.concatenate([guess, x[: self.free]]) + mean[: self.targets + self.free]
+        return xp.concatenate([*features, gaps]), location, 0.5 * xp.log(xp.minimum(variance, 1))
+
+
+def conjugate_gradients(
+    times: Callable[[Tensor], Tensor],
+    target: Tensor,
+    preconditioner: Tensor,
+    most: int,
+    unsolved: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """The x for which `times(x)` is `target`, for each column, in at `most` so many steps.
+
+    `unsolved` says from the residuals which columns need more. The others then stand still, so that
+    no column depends on those beside it.
+    """
+
+    def going(state: tuple[Tensor, ...]) -> Tensor:
+        return (state[0] < most) & (unsolved is None or unsolved(state[2]).any())
+
+    def step(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        count, x, residual, direction, size = state
+        new_size = (preconditioner * residual**2).sum(0) + 1e-20
+        direction = preconditioner * residual + new_size / size * direction
+        moved = times(direction)
+        length = new_size / ((direction * moved).sum(0) + 1e-18)
+        if unsolved is not None:
+            length = namespace(x).where(unsolved(residual), length, 0)
+        return count + 1, x + length * direction, residual - length * moved, direction, new_size
+
+    return iterate(going, step, (np.int32(0), 0 * target, target, 0 * target, 1 + 0 * target[0]))[1]
 
 
 def _components(x: Array) -> Array:
@@ -121,18 +158,3 @@ def _ridge(spectrum: Array, covariances: Array, variances: Array, rows: int) -> 
     freedom = np.maximum(1 - (1.4 * (spectrum * shrunk).sum(1) + 1) / rows, 1e-6)
     errors = (np.maximum(left, 0) + 1e-9) / freedom**2
     return covariances * shrunk[errors.argmin(1)], errors.min(1)
-
-
-def _filled(precision: Any, x: Any, missing: Any, steps: int) -> Any:
-    """`x` with its missing entries moved towards where the normal's density is highest."""
-    scale = missing / namespace(x).diagonal(precision)[:, None]
-
-    def step(state: Any) -> Any:
-        x, residual, direction, size = state
-        new_size = (scale * residual**2).sum(0) + 1e-12
-        direction = scale * residual + new_size / size * direction
-        pull = precision @ direction
-        length = new_size / ((direction * pull).sum(0) + 1e-10)
-        return x + length * direction, residual - length * pull, direction, new_size
-
-    return iterate(steps, step, (x, -(precision @ x), 0 * x, 1 + 0 * x[0]))[0]

@@ -1,0 +1,109 @@
+"""The few operations that NumPy and JAX spell differently.
+
+Networks are written once, for both. JAX runs them in training. NumPy runs them for queries, where
+it is as fast on layers this small, and where no mask or size then costs a compilation.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import scipy  # its submodules load on first use
+
+from foerster_async.model.supports import Array
+
+Tensor: TypeAlias = Array
+"""A NumPy array, or a JAX one in its place."""
+State = TypeVar("State", bound=tuple[Any, ...])
+_UNTHREADED = 2**18
+"""OpenBLAS shares a product of more terms among threads, which takes 15 ms if a core is busy."""
+
+
+def namespace(array: Tensor) -> Any:
+    """`numpy` or `jax.numpy`."""
+    return np if isinstance(array, np.ndarray) else array.__array_namespace__()
+
+
+def product(matrix: Tensor, x: Tensor) -> Tensor:
+    """(ensemble, outputs, ...) from (ensemble, inputs, outputs) and (ensemble, inputs, ...)."""
+    members, inputs, outputs = matrix.shape
+    flat, shape = x.reshape(len(x), inputs, -1 if inputs else 0), (members, outputs, *x.shape[2:])
+    size = max(_UNTHREADED // max(inputs * outputs, 1), 16)
+    if not type(matrix) is type(flat) is np.ndarray or flat.shape[2] <= size:
+        return (matrix.mT @ flat).reshape(shape)
+    out = np.empty((members, outputs, flat.shape[2]), np.result_type(matrix, flat))
+    cut = flat.shape[2] // size * size
+    source, target = (a[..., :cut].reshape(*a.shape[:2], -1, size) for a in (flat, out))
+    np.matmul(matrix.mT[:, None], source.swapaxes(1, 2), target.swapaxes(1, 2))
+    np.matmul(matrix.mT, flat[..., cut:], out[..., cut:])
+    return out.reshape(shape)
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """Along the features, which are axis 1. The other axes are broadcast."""
+    xp = next((namespace(part) for part in parts if not isinstance(part, np.ndarray)), np)
+    shapes = {(part.shape[0], 1, *part.shape[2:]) for part in parts}
+    if len(shapes) > 1:
+        members, _, *rest = np.broadcast_shapes(*shapes)
+        parts = [xp.broadcast_to(part, (members, part.shape[1], *rest)) for part in parts]
+    return xp.concatenate(parts, 1)
+
+
+def split(x: Tensor, size: int, count: int) -> list[Tensor]:
+    """`count` runs of `size` features, and the rest."""
+    ends = [size * (run + 1) for run in range(count)]
+    if isinstance(x, np.ndarray):  # its own `split` is slow, as is JAX's gradient of a slice
+        return [x[:, end - size : end] for end in ends] + [x[:, ends[-1] :]]
+    return namespace(x).split(x, ends, 1)
+
+
+def take(x: Tensor, indices: Tensor) -> Tensor:
+    """Along the last axis."""
+    return namespace(x).take(x, indices, -1, mode="clip")
+
+
+def segment_sum(x: Tensor, segments: Tensor, count: int) -> Tensor:
+    """Sums along the last axis. `segments` is sorted, and has each number below `count`."""
+    if isinstance(x, np.ndarray):
+        return np.add.reduceat(x, np.searchsorted(segments, np.arange(count)), -1)
+    import jax
+
+    return jax.ops.segment_sum(x.T, segments, count, indices_are_sorted=True, mode="clip").T
+
+
+def present(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Values that mark a gap with NaN, as values with zero there and flags that are one elsewhere."""
+    there = x == x
+    return namespace(x).where(there, x, 0), there.astype(x.dtype)
+
+
+def relu(x: Tensor) -> Tensor:
+    return np.maximum(x, 0) if isinstance(x, np.ndarray) else namespace(x).where(x > 0, x, 0)
+
+
+def log_sum_exp(x: Tensor, axis: int) -> Tensor:
+    if isinstance(x, np.ndarray):
+        top = x.max(axis, keepdims=True)
+        return top.squeeze(axis) + np.log(np.exp(x - top).sum(axis))
+    import jax
+
+    return jax.nn.logsumexp(x, axis)
+
+
+def erf(x: Tensor) -> Tensor:
+    if isinstance(x, np.ndarray):
+        return scipy.special.erf(x)
+    import jax
+
+    return jax.lax.erf(x)
+
+
+def iterate(going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
+    """`step` applied while `going`. JAX compiles it once, if the last of `state` is its array."""
+    if isinstance(state[-1], np.ndarray):
+        while going(state):
+            state = step(state)
+        return state
+    import jax
+
+    return jax.lax.while_loop(going, step, state)

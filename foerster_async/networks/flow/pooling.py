@@ -1,0 +1,184 @@
+"""The encoder's way up: from a plate's observed members to a summary for their parent.
+
+Members pass through one small network and are averaged, so their number costs no weights and their
+order cannot matter. In a series or an image, neighbouring members first form blocks, and blocks
+read each other. Each plate also reports the mean, the spread and the count of its observed values.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from foerster_async.networks.arrays import Tensor, join, namespace, present, segment_sum, take
+from foerster_async.networks.contract import FIXED, Parameters
+from foerster_async.networks.flow.batches import Blocks, block_offsets
+from foerster_async.networks.flow.layers import Gated, Linear, Scope, limited
+from foerster_async.networks.flow.levels import Level, OneHot
+
+_WAVES, _SHARED_WITH_NEIGHBOURS = 4, 8
+_RARELY = 0.005
+
+
+class Pooled(NamedTuple):
+    """The first four have a last axis of the parent level's members."""
+
+    mean: Tensor
+    log_sd: Tensor
+    """Both are (1, columns, parents), and NaN where too little was observed."""
+    counts: Tensor
+    """Features of how many values each column has."""
+    learned: Tensor
+    blocks: Tensor
+    """(ensemble, width, blocks): what is known of each block."""
+
+
+class Pooling:
+    def __init__(self, scope: Scope, level: Level, children: list["Pooling"], width: int) -> None:
+        self._level, plate = level, level.plate
+        self._one_hot = OneHot(level.classes[level.targets :])
+        own = self._one_hot.size * (1 + level.differenced)
+        self.columns: int = own + sum(2 * child.columns for child in children)
+        """A member's data: its own, and the means and spreads of the plates inside it."""
+        self.floor = f"{FIXED}{scope.prefix}/least variance"
+        self.width = width = width if children else pooled_width(level, self.columns, width)
+        inputs = (3 + plate.ordered) * self.columns
+        inputs += sum(2 * child.columns + child.width for child in children)
+
+        self._members: list[Gated] = []
+        if plate.one_mechanism:
+            sizes = [inputs, width, width][: 2 + bool(children)]
+            self._members = [Gated(scope / f"member{n}", i, width) for n, i in enumerate(sizes)]
+            inputs = width
+        else:
+            inputs *= int(np.prod(level.block))
+        self._mixing: list[tuple[Linear, Gated]] = []
+        if plate.ordered:
+            self._block = Gated(scope / "block", inputs + position_size(level), width)
+            heard = _SHARED_WITH_NEIGHBOURS * len(block_offsets(level))
+            self._mixing = [
+                (
+                    Linear(scope / f"offer{layer}", width, _SHARED_WITH_NEIGHBOURS, 0.5),
+                    Gated(scope / f"mix{layer}", width + heard, width),
+                )
+                for layer in range(1 + plate.one_mechanism)
+            ]
+
+    def least_variance(self, pooled: Pooled) -> Tensor:
+        """A floor under the variances, from training rows that were pooled without one.
+
+        Equal readings would otherwise give a log spread far below any that training showed.
+        """
+        log_sd = np.nan_to_num(pooled.log_sd[0], nan=0.0)
+        return np.maximum(np.exp(2 * np.quantile(log_sd, _RARELY, 1)), 1e-10)
+
+    def __call__(
+        self,
+        parameters: Parameters,
+        blocks: Blocks,
+        parents: int,
+        children: list[Pooled],
+        learned: bool,
+    ) -> Pooled:
+        xp, level = namespace(blocks.values), self._level
+
+        def total(x: Tensor) -> Tensor:
+            """From blocks to parents."""
+            if blocks.parent is None:
+                return x.reshape(*x.shape[:2], parents, x.shape[2] // parents).sum(-1)
+            return segment_sum(x, blocks.parent, parents)
+
+        def each(x: Tensor) -> Tensor:
+            """From parents to the members of their blocks."""
+            if blocks.parent is None:
+                return xp.repeat(x, blocks.values.shape[-1] // parents, -1)[:, :, None]
+            return take(x, blocks.parent)[:, :, None]
+
+        x, seen = present(self._data(blocks.values, children))
+        count, sums = xp.split(total(join([seen.sum(2), x.sum(2)])), 2, 1)
+        mean = sums / xp.maximum(count, 1)
+        deviation = (x - each(mean)) * seen
+        variance = total((deviation**2).sum(2)) / xp.maximum(count, 1)
+        variance += parameters[self.floor][:, None]
+        statistics = (
+            xp.where(count > 0, mean, np.nan),
+            xp.where(count > 1, 0.5 * xp.log(variance), np.nan),
+            join([xp.log1p(count) - 2, 2 / xp.sqrt(count + 1)]),
+        )
+        if not learned:
+            return Pooled(*statistics, mean[:, :0], mean[:, :0])
+        deviation *= each(variance**-0.5)
+        features = [x, 1 - seen, deviation]
+        if level.plate.ordered:  # what lies in the size of a series' swings, as its volatility does
+            features.append(seen * (0.5 * xp.log(deviation**2 + 0.02) + 0.5))
+        features += [
+            part[:, :, None] for child in children for part in (child.counts, child.learned)
+        ]
+        observed = seen.max(1, keepdims=True, initial=0)
+        hidden, weight = self._of_blocks(parameters, join(features), observed, blocks)
+        pooled = limited(total(hidden * weight) / xp.maximum(total(weight), 1))
+        return Pooled(*statistics, pooled, hidden)
+
+    def _data(self, values: Tensor, children: list[Pooled]) -> Tensor:
+        """(1, columns, members of a block, blocks), with NaN in the gaps."""
+        own = self._one_hot(values[None, : len(self._one_hot.first) - 1])
+        parts = [own]
+        if self._level.differenced:
+            parts.append(own - self._one_hot(values[None, len(values) // 2 :]))
+        parts += [part[:, :, None] for child in children for part in (child.mean, child.log_sd)]
+        return join(parts)
+
+    def _of_blocks(
+        self, parameters: Parameters, hidden: Tensor, observed: Tensor, blocks: Blocks
+    ) -> tuple[Tensor, Tensor]:
+        """Each block's features, and the number of its members of which anything was observed."""
+        xp, level, weight = namespace(hidden), self._level, observed.sum(2)
+        if self._members:
+            first, *others = self._members
+            hidden = first(parameters, hidden)
+            for layer in others:
+                hidden = hidden + layer(parameters, limited(hidden) if level.children else hidden)
+            hidden = (hidden * observed).sum(2) / xp.maximum(weight, 1)
+        else:
+            hidden = hidden.reshape(len(hidden), -1, hidden.shape[-1])
+        if blocks.position is None or blocks.linked is None:
+            return hidden, weight
+        middle = (blocks.position + 0.5) * np.array(level.block)[:, None] - 0.5
+        place = position_features(level, middle.astype(hidden.dtype))
+        hidden = self._block(
+            parameters, join([limited(hidden) if self._members else hidden, place])
+        )
+        # A block of gaps says nothing, just like one past the end of the series.
+        speaks = xp.minimum(weight, 1)
+        width = -(-(level.plate.image_width or 0) // level.block[-1])
+        shifts = block_offsets(level) @ ([width, 1] if width else [1])
+        for offer, mix in self._mixing:
+            near = limited(hidden)
+            offered = offer(parameters, near) * speaks
+            heard = [
+                xp.roll(offered, -shift, -1) * blocks.linked[number]
+                for number, shift in enumerate(shifts.tolist())
+            ]
+            hidden = hidden + mix(parameters, join([near, *heard]))
+        return hidden, weight
+
+
+def pooled_width(level: Level, columns: int, width: int) -> int:
+    """Wider for more columns, and where the members are so few that width costs little."""
+    cheap = level.plate.length <= width or not level.plate.one_mechanism
+    return min(max(width // 4 * columns, width // 2 * cheap, 8), max(width, 8))
+
+
+def position_size(level: Level) -> int:
+    return position_features(level, np.zeros((len(level.block), 1))).shape[1]
+
+
+def position_features(level: Level, position: Tensor) -> Tensor:
+    """(1, features, members) from (axes, members)."""
+    xp, plate = namespace(position), level.plate
+    if not level.positional:  # the length varies, so only the distance from the start has meaning
+        return xp.concatenate([2 / (1 + position), xp.log1p(position) / 2 - 1])[None]
+    width = plate.image_width
+    shape = np.array([plate.length // width, width] if width else [plate.length], position.dtype)
+    fraction = (position + 0.5) / shape[:, None]
+    waves = [xp.cos(np.pi * (2 * wave + 2) * fraction) for wave in range(_WAVES // len(shape))]
+    return xp.concatenate([4 * fraction - 2, 2 / (1 + position), *waves])[None]
