@@ -163,8 +163,8 @@ class Examinee:
 
     def _trials(self, observed: Array) -> Iterator[tuple[Array, Array]]:
         """Each `repeat`'s slots, and each row's count of trials: up to the last one observed."""
-        for group, fewest in self.layout.trials:
-            members = self.layout.exchangeable[group]
+        for plate in self.layout.repeated:
+            members, fewest = plate.slots, plate.fewest or plate.length
             numbers = observed[:, members].any(2) * np.arange(1, len(members) + 1)
             yield members, np.maximum(numbers.max(1), fewest)
 

@@ -14,7 +14,6 @@ from foerster_async.checks.points import Points, flat
 from foerster_async.checks.questions import Examinee, family
 from foerster_async.checks.verdict import Finding
 from foerster_async.data.codec import Columns
-from foerster_async.data.transforms import Counting
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.pointwise import scorable, site_terms
 from foerster_async.density.runs import Runner
@@ -158,24 +157,14 @@ class Weighing:
         assert fitted is not None
         query = Query.of(fitted, self._examinee.table(points.truth, points.observed))
         values = flat({name: column[:, :count] for name, column in columns.items()})
-        scaling, rows = fitted.codec.scaling, count * len(points.drawn)
-        reals, terms = slots.reals(values, rows), np.zeros((rows, slots.count))
-        for name, column in values.items():
-            if isinstance(transform := slots.transforms[name], Counting):
-                # The network spreads a count over its cell, of which one point is enough here.
-                inside, log_spread = transform.spread(column, self._rng.random(column.shape))
-                spread = transform.forward(inside)
-                reals[:, slots.of[name]] = spread.reshape(rows, -1)
-                terms[:, slots.of[name]] = (transform.log_slope(spread) - log_spread).reshape(
-                    rows, -1
-                )
-        asked = np.repeat(points.drawn & (scaling.scale != 0), count, 0)
+        uniform = self._rng.random((count * len(points.drawn), slots.count))
+        standard, terms = fitted.codec.dequantise(values, uniform)
+        asked = np.repeat(points.drawn & (fitted.codec.scaling.scale != 0), count, 0)
         given, observed = (np.repeat(part, count, 0) for part in (query.values, query.observed))
         self._runner.check()
         with np.errstate(all="ignore"):
-            standard = np.where(asked, fitted.codec.standardise(reals), given)
+            standard, terms = np.where(asked, standard, given), np.where(asked, terms, 0)
             learned = fitted.network.log_prob(fitted.parameters, standard, observed, asked)
-            terms = np.where(asked, terms + scaling.log_slope(reals), 0)
         return None if learned is None else (learned + terms.sum(1)).reshape(-1, count)
 
 

@@ -144,10 +144,9 @@ def joined(problem: Problem, table: Table, name: Name, drawn: Array | None, draw
     if drawn is not None:
         column = drawn if column is None else np.where(table.present[name][:, None], column, drawn)
     assert column is not None
-    if plates := problem.plates_of[name]:
+    if (plates := problem.plates_of[name]) and not (exists := table.exists(problem, name)).all():
         # An absent member copies the first, so that the whole row can always be replayed.
-        if not (exists := table.exists(problem, name)).all():
-            column = np.where(exists[:, None], column, column[:, :, *[slice(1)] * len(plates)])
+        column = np.where(exists[:, None], column, column[:, :, *[slice(1)] * len(plates)])
     shape = (table.rows, draws, *problem.schema[name].shape)
     return column if column.shape == shape else np.broadcast_to(column, shape)
 

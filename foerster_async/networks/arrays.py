@@ -72,7 +72,7 @@ def segment_sum(x: Tensor, segments: Tensor, count: int) -> Tensor:
 
 
 def present(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Values that mark a gap with NaN, as values with zero there and flags that are one elsewhere."""
+    """From values with NaN in their gaps: the values with zero there, and flags of presence."""
     there = x == x
     return namespace(x).where(there, x, 0), there.astype(x.dtype)
 

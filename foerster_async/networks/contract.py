@@ -154,7 +154,7 @@ class Network(ABC):
         return None
 
     def resized(self, layout: Layout) -> "Network":
-        """The network for questions whose plates have other lengths. Its parameters are the same."""
+        """The network, with the same parameters, for questions whose plates have other lengths."""
         return self if layout == self.layout else _Padded(self, layout)
 
 

@@ -152,7 +152,7 @@ async def trials(count):
 async def test_exchangeable_members_are_treated_alike():
     layout = await layout_of(trials, 6, targets=["centre"])
     tokens, rng = Tokens(layout), np.random.default_rng(0)
-    members, order = layout.exchangeable[0], np.arange(layout.slots)
+    members, order = layout.plates[0].slots, np.arange(layout.slots)
     order[members] = members[[3, 0, 5, 1, 4, 2]]
     data = rng.standard_normal((layout.slots, 500)) + rng.standard_normal(500)
     fit = Regressions(tokens, along_graph=True).fit(data)
@@ -175,7 +175,7 @@ async def test_absent_trials_have_no_say(heads):
     network, rng = GSDM(width=8, layers=1, heads=heads).build(layout), np.random.default_rng(0)
     values = rng.standard_normal((500, layout.slots)) + rng.standard_normal((500, 1))
     base = {n: p for n, p in network.initialize(rng, values).items() if n.startswith(FIXED)}
-    members = layout.exchangeable[layout.trials[0][0]]
+    members = layout.plates[0].slots
 
     def centres(absent_noise, wanted_trials):
         class Noise:

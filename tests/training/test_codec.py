@@ -44,16 +44,19 @@ def test_round_trip_on_a_scale_that_a_network_can_learn(kind, column):
         assert kind.contains(codec.decode(wild, "v")).all()
 
 
-@pytest.mark.parametrize("high", [[3.0, 5.0], [3.0, np.inf]], ids=["all boxed", "one boxed"])
-def test_shares_decode_to_their_place_between_the_bounds(high):
+@pytest.mark.parametrize("high", [[3.0, 5.0], [3.0, np.inf]], ids=["both uniform", "one uniform"])
+def test_uniform_values_keep_their_own_scale(high):
     kind, column = support.Interval([1.0, 1.0], high), RNG.uniform(1, [3, 5], (ROWS, 2))
     if high[1] == np.inf:
         column[:, 1] = 1 + np.exp(RNG.normal(0, 5, ROWS))
     problem = fa.boundary(None, id="one", schema={"v": kind}).problem
     codec = Codec.fit(problem, {"v": column}, np.random.default_rng(1))
     values = codec.encode({"v": column}, ROWS)
-    assert codec.boxed.tolist() == np.isfinite(high).tolist()
-    shares = np.where(codec.boxed, (column - 1) / [2, 4] - 0.5, values)
-    np.testing.assert_allclose(codec.decode_shares(shares, "v"), column, atol=1e-9)
-    beyond = codec.decode_shares(np.array([[-0.5, 0], [0.6, 0]]), "v")[:, 0]
+    uniform = np.isfinite(high)
+    assert codec.layout.uniform == tuple(np.flatnonzero(uniform))
+    np.testing.assert_allclose(
+        values[:, uniform], (((column - 1) / [2, 4] - 0.5) * 12**0.5)[:, uniform]
+    )
+    np.testing.assert_allclose(codec.decode(values, "v"), column, atol=1e-9)
+    beyond = codec.decode(np.array([[-(3**0.5), 0], [2, 0]]), "v")[:, 0]
     assert 1 < beyond[0] < 1 + 1e-9 and 3 - 1e-9 < beyond[1] < 3

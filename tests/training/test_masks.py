@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET
+from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET, PlateSlots
 from foerster_async.data.masks import MaskSampler
 from tests.networks.test_flow import layout_of
 
@@ -68,7 +68,10 @@ def test_fixed_conditionings_are_the_only_masks():
 def test_trials_come_in_every_count_with_occasional_gaps():
     members = 1 + np.arange(400).reshape(2, 200).T
     variables = (TARGET, (), 0), (KNOWN, (200,), 0), (FREE, (200,), 0)
-    observed, _ = masks(layout_of(*variables, exchangeable=[members], trials=((0, 5),)))
+    layout = layout_of(*variables, plates=(PlateSlots(members, fewest=5),))
+    observed = masks(layout)[0] & MaskSampler(layout, None).members(
+        np.random.default_rng(1), 20_000
+    )
     present, answered = observed[:, 1:201], observed[:, 201:]
     counts = present.sum(1)
     assert set(counts) == set(range(5, 201))

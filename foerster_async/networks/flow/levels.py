@@ -21,7 +21,7 @@ _WINDOW = 8
 
 
 class OneHot:
-    """From slots to *columns*: one for a continuous slot, and one for each label of a finite one."""
+    """From slots to *columns*: one for a continuous slot, and one a label for a finite one."""
 
     def __init__(self, classes: Array) -> None:
         widths = np.maximum(classes, 1)

@@ -25,7 +25,7 @@ from foerster_async.networks.flow.decoder import Decoder
 from foerster_async.networks.flow.encoder import Encoder
 from foerster_async.networks.flow.layers import Scope, start
 from foerster_async.networks.flow.levels import levels_of
-from foerster_async.networks.flow.sampler import IN_CACHE, Drawing, Sampler, Scoring
+from foerster_async.networks.flow.sampler import IN_CACHE, Drawing, Sampler, Scoring, noise_of
 
 if TYPE_CHECKING:
     import jax
@@ -132,8 +132,8 @@ class FlowNetwork(Network):
             for part in sampler.parts(draws, _MOST_DRAWS):
                 count = part.stop - part.start
                 each = math.ceil(count / members)
-                noise = Drawing(counts, rngs[rows], members, each, bounded, sampler.dtype)
-                found = sampler.run(noise, check).swapaxes(0, 1).reshape(len(row), -1)
+                noise = noise_of(counts, rngs[rows], members, each, bounded, sampler.dtype)
+                found = sampler.run(Drawing(noise), check).swapaxes(0, 1).reshape(len(row), -1)
                 if members > 1:  # shuffled, so that any part of the draws is fair
                     order = np.array([rng.permutation(members * each) for rng in rngs[rows]])
                     found = np.take_along_axis(found, order[row, :count], 1)

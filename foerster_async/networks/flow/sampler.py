@@ -39,28 +39,33 @@ class Values(Protocol):
     def label(self, entry: Array, head: MixtureHead, classes: int) -> Array: ...
 
 
-class Drawing:
-    """Draws the values. A row's noise depends on its own question alone."""
+def noise_of(
+    counts: Sequence[int],
+    rngs: Sequence[np.random.Generator],
+    members: int,
+    draws: int,
+    bounded: bool,
+    dtype: np.dtype,
+) -> Array:
+    """(kinds, ensemble, entries + 1, draws), for rows with so many wanted slots each.
 
-    def __init__(
-        self,
-        counts: Sequence[int],
-        rngs: Sequence[np.random.Generator],
-        members: int,
-        draws: int,
-        bounded: bool,
-        dtype: np.dtype,
-    ) -> None:
-        """`counts` has each row's number of wanted slots."""
-        self.draws, first = draws, 0
-        noise = np.zeros((2 + bounded, sum(counts) + 1, members, draws), dtype)
-        for count, rng in zip(counts, rngs, strict=True):
-            own, first = noise[:, first : first + count], first + count
-            rng.random(dtype=dtype, out=own[0])
-            rng.standard_normal(dtype=dtype, out=own[1])
-            if bounded:
-                rng.random(dtype=dtype, out=own[2])
-        self._noise = noise.swapaxes(1, 2)
+    A row's noise depends on its own question alone, whatever shares the call.
+    """
+    noise, first = np.zeros((2 + bounded, sum(counts) + 1, members, draws), dtype), 0
+    for count, rng in zip(counts, rngs, strict=True):
+        own, first = noise[:, first : first + count], first + count
+        rng.random(dtype=dtype, out=own[0])
+        rng.standard_normal(dtype=dtype, out=own[1])
+        if bounded:
+            rng.random(dtype=dtype, out=own[2])
+    return noise.swapaxes(1, 2)
+
+
+class Drawing:
+    """Draws the values from `noise_of`."""
+
+    def __init__(self, noise: Array) -> None:
+        self.draws, self._noise = noise.shape[-1], noise
 
     def number(
         self, entry: Array, head: MixtureHead, bounds: Bounds | None, centre: Array, scale: Array

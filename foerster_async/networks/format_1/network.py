@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from foerster_async.data.layout import FREE, TARGET, Layout
+from foerster_async.data.layout import FARTHEST, FREE, TARGET, Layout
 from foerster_async.model.supports import Array
 from foerster_async.networks.arrays import Tensor, log_sum_exp, namespace
 from foerster_async.networks.contract import FIXED, Hyperparameters, MaskedRows, Network, Parameters
 from foerster_async.networks.flow.levels import levels_of
 from foerster_async.networks.flow.network import wanted_in_training
+from foerster_async.networks.flow.sampler import noise_of
 from foerster_async.networks.flow.sizes import default_hyperparameters
 from foerster_async.networks.format_1 import FormatOneFlow
 from foerster_async.networks.format_1.decoder import Decoded, Decoder
@@ -22,7 +23,7 @@ from foerster_async.networks.format_1.structure import Structure
 if TYPE_CHECKING:
     import jax
 
-_CHUNK_VALUES = 2**20
+_CHUNK_VALUES, _MOST_DRAWS = 2**20, 1024
 
 
 class FormatOneNetwork(Network):
@@ -127,21 +128,25 @@ class FormatOneNetwork(Network):
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        structure = self._structure
-        found = np.zeros((len(values), draws, self.layout.slots), self.backend.dtype)
-        for row, rng in enumerate(rngs):
+        structure, members, dtype = self._structure, self._members, np.dtype(self.backend.dtype)
+        found = np.zeros((len(values), draws, self.layout.slots), dtype)
+        asked = (wanted & ~observed & self.layout.drawable)[:, structure.slot]
+        bounded = bool((structure.uniform & structure.drawable).any())
+        for row in np.flatnonzero(asked.any(1)).tolist():
+            places, rng = np.flatnonzero(asked[row]), rngs[row]
             seen = self._columns(values[row : row + 1], observed[row : row + 1])
-            places = np.flatnonzero(
-                (wanted[row] & ~observed[row])[structure.slot] & structure.drawable
-            )
-            members = rng.integers(self._members, size=draws)
-            for member, own in enumerate(self._each(parameters)):
-                which = np.flatnonzero(members == member)
-                for some in (
-                    np.array_split(which, -(-len(which) // 1024) or 1) if len(places) else ()
-                ):
-                    drawn = self._draw(own, seen, places, len(some), rng, check)
-                    found[row, some[:, None], structure.slot[places]] = drawn.T
+            for first in range(0, draws, _MOST_DRAWS):
+                count = min(_MOST_DRAWS, draws - first)
+                each = math.ceil(count / members)
+                noise = noise_of([len(places)], [rng], members, each, bounded, dtype)
+                parts = [
+                    self._draw(own, seen, places, noise[:, member], check)
+                    for member, own in enumerate(self._each(parameters))
+                ]
+                order = rng.permutation(members * each)[:count] if members > 1 else slice(None)
+                found[row][first : first + count, structure.slot[places]] = np.hstack(parts).T[
+                    order
+                ]
         return found
 
     def _draw(
@@ -149,26 +154,27 @@ class FormatOneNetwork(Network):
         parameters: Parameters,
         seen: tuple[Tensor, Tensor],
         places: Array,
-        draws: int,
-        rng: np.random.Generator,
+        noise: Array,
         check: Callable[[], None],
     ) -> Array:
         """(places, draws) for one row."""
         structure, encoded = self._structure, self._encoder(parameters, *seen)
-        x, flags = np.zeros((2, structure.first_column[places[-1] + 1], draws), self.backend.dtype)
-        found = np.zeros((len(places), draws), x.dtype)
-        for value, place in zip(found if draws else (), places, strict=False):
+        x, flags = np.zeros(
+            (2, structure.first_column[places[-1] + 1], noise.shape[2]), noise.dtype
+        )
+        found = np.zeros((len(places), noise.shape[2]), x.dtype)
+        for turn, (value, place) in enumerate(zip(found, places, strict=True)):
             check()
             first, last = structure.first_column[place : place + 2]
             head, bounds, centre, scale = self._decoder(
                 parameters, encoded, place[None], seen, (x[:first], flags[:first])
             )
-            noise = np.stack([rng.random(draws), rng.standard_normal(draws), rng.random(draws)])
+            own = noise[:, None, None, turn]
             if classes := structure.classes[place]:
-                value[:] = head.draw_label(noise[:, None, None], classes)[0, 0]
+                value[:] = head.draw_label(own, classes)[0, 0]
                 x[first:last] = value == np.arange(classes)[:, None]
             else:
-                standard = head.draw(noise[:, None, None], bounds)
-                value[:] = x[first] = (centre + scale * standard)[0, 0].clip(-30, 30)
+                standard = head.draw(own, bounds if structure.uniform[place] else None)
+                value[:] = x[first] = (centre + scale * standard)[0, 0].clip(-FARTHEST, FARTHEST)
             flags[first:last] = 1
         return found
