@@ -55,7 +55,7 @@ async def log_prob(fitted: Fitted, values: Any, observed: Any, *, nan: str = "er
 
 
 def read_values(
-    problem: Problem, given: Any, nan: str, job: jobs.Job, observation: Table
+    problem: Problem, given: Any, nan: str, job: jobs.Job, observation: Table | None = None
 ) -> tuple[Table, Array, bool]:
     """The values, the rows that leave a support (and hold fillers), and whether there are many."""
     if isinstance(given, Posterior):

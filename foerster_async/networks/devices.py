@@ -12,6 +12,8 @@ from foerster_async.runtime.jax_settings import jit_with, standard_jax
 _REPEATABLE = "xla_gpu_deterministic_ops", True
 _QUICK_COMPILATION = "xla_cpu_use_fusion_emitters", False
 """Halves the time that compilation takes, and the training loop runs about as fast."""
+_OWN_SUMS = "xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+"""XLA would hand sums to YNNPACK too, which is ten times slower on those of broadcast products."""
 
 
 def find_device(name: str | None) -> Any:
@@ -58,4 +60,4 @@ def placed(backend: Backend) -> Iterator[None]:
 def jitted(function: Callable[..., Any], quickly: bool = False) -> Callable[..., Any]:
     """`jax.jit`, with the same bits from every run on a GPU too."""
     require_jax("This network")
-    return jit_with([_REPEATABLE, _QUICK_COMPILATION] if quickly else [_REPEATABLE], function)
+    return jit_with([_REPEATABLE, _OWN_SUMS, *[_QUICK_COMPILATION] * quickly], function)
