@@ -32,7 +32,7 @@ class Censoring(enum.Enum):
     """The same for whole numbers. Each is the floor of a real unknown, which has no gradient."""
 
 
-def confined(xp: Namespace, point: Any, low: Any, high: Any) -> tuple[Any, Any]:
+def confined(xp: Namespace, point: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """The value between the bounds at each coordinate, and the log of its derivative."""
     has_low, has_high = xp.isfinite(low), xp.isfinite(high)
     both, one = has_low & has_high, has_low ^ has_high
@@ -52,7 +52,7 @@ def starting_point(value: Array, low: Array, high: Array, noise: Array) -> Array
     return np.where(has_low & has_high, noise, np.where(has_low | has_high, one_sided, value))
 
 
-def log_mass(xp: Namespace, distribution: Any, low: Any, high: Any) -> Any:
+def log_mass(xp: Namespace, distribution: Any, low: Array, high: Array) -> Any:
     """`distribution.log_mass`, also for the members of a plate in a single row."""
     if not isinstance(distribution, Stacked):
         return distribution.log_mass(xp, low, high)
@@ -61,7 +61,7 @@ def log_mass(xp: Namespace, distribution: Any, low: Any, high: Any) -> Any:
     return None if masses[0] is None else np.array(masses)
 
 
-def draw_between(distribution: Distribution, noise: Any, low: Array, high: Array) -> Any:
+def draw_between(distribution: Distribution, noise: Array, low: Array, high: Array) -> Any:
     """`distribution.push_between`, also for the members of a plate in a single row."""
     if not isinstance(distribution, Stacked):
         return distribution.push_between(noise, low, high)

@@ -45,7 +45,7 @@ class Centring(NamedTuple):
     tracking: Any
     sd: Any
 
-    def beyond(self, location: Any) -> Any:
+    def beyond(self, location: Array) -> Any:
         """How far the pseudo-observation lies above the prior's location."""
         return self.offset + (self.tracking - 1) * location
 
@@ -64,8 +64,8 @@ class Standardised(NamedTuple):
 
 
 def value_and_log_density(
-    xp: Namespace, distribution: Any, point: Any, centring: Centring
-) -> tuple[Any, Any]:
+    xp: Namespace, distribution: Any, point: Array, centring: Centring
+) -> tuple[Array, Array]:
     """The value at these coordinates, and the coordinates' log density for each event."""
     if isinstance(distribution, dist.MultivariateNormal):
         mean, factor = distribution.factored(xp)
@@ -86,18 +86,18 @@ def value_and_log_density(
     return xp.exp(value) if isinstance(distribution, dist.LogNormal) else value, log_density
 
 
-def line(xp: Namespace, scale: Any, point: Any, centring: Centring) -> tuple[Any, Any]:
+def line(xp: Namespace, scale: Array, point: Array, centring: Centring) -> tuple[Array, Array]:
     """The slope and the intercept of the same value, as a function of its location."""
     pull = scale * _per_spread(xp, scale, centring)
     return 1 + pull**2 * (centring.tracking - 1), pull * (point + pull * centring.offset)
 
 
-def _per_spread(xp: Namespace, scale: Any, centring: Centring) -> Any:
+def _per_spread(xp: Namespace, scale: Array, centring: Centring) -> Any:
     variance = scale**2 + centring.sd**2
     return 1 / np.sqrt(variance) if xp is arrays else xp.rsqrt(variance)
 
 
-def _log_standard(xp: Namespace, distribution: Any, residual: Any) -> Any:
+def _log_standard(xp: Namespace, distribution: Any, residual: Array) -> Any:
     """The log density of the family's member with location 0 and scale 1."""
     if isinstance(distribution, dist.Normal | dist.LogNormal):
         return -0.5 * residual**2 - LOG_ROOT_2PI

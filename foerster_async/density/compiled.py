@@ -13,7 +13,7 @@ from foerster_async.compiler.expressions import Node
 from foerster_async.density import elimination, lowering, rolling
 from foerster_async.density.execution import Execution
 from foerster_async.density.factorization import Factorization
-from foerster_async.density.labels import Chain
+from foerster_async.density.labels import LabelChain
 from foerster_async.density.observed import Observed
 from foerster_async.density.packing import Data, Packing
 from foerster_async.density.padding import pad
@@ -44,7 +44,7 @@ class CompiledDensity:
         terms: Factorization,
         unknowns: Unknowns,
         order: Sequence[Node | int],
-        chain: Chain | None,
+        chain: LabelChain | None,
     ) -> None:
         self._terms, self._unknowns, self._chain = terms, unknowns, chain
         self._packing = Packing(terms, unknowns)
@@ -120,7 +120,12 @@ class CompiledDensity:
         return columns
 
     def _in_batches(
-        self, function: Any, data: Data, check: Callable[[], None], points: Array, *others: Array
+        self,
+        function: Callable[..., jax.Array],
+        data: Data,
+        check: Callable[[], None],
+        points: Array,
+        *others: Array,
     ) -> Array:
         """Rows come first. All batches have one size, so there is one compilation."""
         count, size, results = len(points), self._rows, list[Any]()
@@ -136,7 +141,7 @@ class CompiledDensity:
                 results.append(function(data, parts[0].T.copy(), *parts[1:]))
             return np.concatenate(list(map(np.asarray, results)))[:count]
 
-    def _labels_at(self, data: Data, points: Any, bits: Any) -> Any:
+    def _labels_at(self, data: Data, points: jax.Array, bits: jax.Array) -> jax.Array:
         assert self._chain
         tables = self._run(data, points)[1]
         return elimination.draw(self._chain, tables, bits.T * 2.0**-32).T
@@ -151,21 +156,21 @@ class CompiledDensity:
                 own, depth = run.cells[value], self._lowered.kinds[value].depth
                 own = np.expand_dims(own, tuple(range(depth, depth + role.free.ndim - own.ndim)))
                 row[role.columns[role.free]] = np.broadcast_to(own, role.free.shape)[role.free]
-        found = run.full(cells, Kind(cells.shape, float))
+        found = run.full(cells, Kind(cells.shape, lowering.REAL))
         found = found if data.places is None else found.at[:, data.places].get(mode="clip")
         return jnp.moveaxis(found, -1, 0)
 
-    def _log_density(self, data: Data, points: Any) -> Any:
+    def _log_density(self, data: Data, points: jax.Array) -> jax.Array:
         total, tables = self._run(data, points)
         if self._chain:
             total = total + elimination.log_sum(self._chain, tables) + data.constant
         return _without_nan(total)
 
-    def _run(self, data: Data, points: Any) -> tuple[Any, Any]:
+    def _run(self, data: Data, points: jax.Array) -> tuple[Any, Any]:
         """The sum of the terms that read no labels, and the tables of those that do."""
         low, chain, rows = self._lowered, self._chain, points.shape[-1]
 
-        def under(setting: Any) -> tuple[Any, Any]:
+        def under(setting: Array) -> tuple[Any, Any]:
             run = self._executed(data, points, setting)
             total = jnp.zeros(rows)
             if low.totals:
@@ -181,7 +186,7 @@ class CompiledDensity:
         totals, tables = zip(*map(under, settings), strict=True)
         return totals[0], list(tables)
 
-    def _executed(self, data: Data, points: jax.Array, setting: Any) -> Execution:
+    def _executed(self, data: Data, points: jax.Array, setting: Array) -> Execution:
         """All the steps, under one setting of the labels."""
         low, run = self._lowered, Execution(self._lowered.kinds, points.shape[-1])
         if data.columns is not None:
@@ -194,7 +199,7 @@ class CompiledDensity:
         run.run(self._schedule)
         return run
 
-    def _by_place(self, run: Execution, rows: int) -> Any:
+    def _by_place(self, run: Execution, rows: int) -> jax.Array:
         """(places, rows): the sum of the terms whose later label lies at each place."""
         assert self._chain
         count, tables = len(self._chain.sizes), self._lowered.tables
@@ -237,7 +242,7 @@ _without_nan.defjvps(lambda tangent, *_: tangent)
 
 
 @jax.custom_vjp
-def _padded(points: Any, columns: Any, places: Any) -> Any:
+def _padded(points: jax.Array, columns: Array, places: Array) -> jax.Array:
     """The padded model's coordinates. Padding has no gradient, so that needs no slow scatter."""
     return points.at[columns].get(mode="promise_in_bounds")
 

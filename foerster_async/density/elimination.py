@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.density.jax_namespace import tracers
-from foerster_async.density.labels import Chain
+from foerster_async.density.labels import LabelChain
 from foerster_async.model.supports import Array
 
 FEW = 4
@@ -22,7 +22,7 @@ IMPOSSIBLE = -1e200
 """Stands for the log of zero, so that differences and gradients stay finite."""
 
 
-def settings(chain: Chain) -> Array:
+def settings(chain: LabelChain) -> Array:
     """(settings, colours): the value that all labels of each colour take."""
     return np.indices((int(chain.sizes.max()),) * chain.colours).reshape(chain.colours, -1).T
 
@@ -34,7 +34,7 @@ def _each(function: Callable[..., Any], *columns: Any) -> Any:
     return jax.vmap(function)(*columns)
 
 
-def log_sum(chain: Chain, tables: Any) -> Any:
+def log_sum(chain: LabelChain, tables: jax.Array) -> jax.Array:
     """For each row, the log of the sum over all values of the labels."""
     logs = _logs(chain, tables)
     if not chain.linked:
@@ -46,7 +46,7 @@ def log_sum(chain: Chain, tables: Any) -> Any:
     return jnp.where(total > IMPOSSIBLE / 2, total, -jnp.inf)
 
 
-def draw(chain: Chain, tables: Any, uniform: Any) -> Any:
+def draw(chain: LabelChain, tables: jax.Array, uniform: jax.Array) -> jax.Array:
     """(places, rows) labels from their distribution given the rest, by as many uniform numbers."""
     logs = _logs(chain, tables)
     if not chain.linked:
@@ -59,7 +59,7 @@ def draw(chain: Chain, tables: Any, uniform: Any) -> Any:
         links = _as_links(chain, jnp.maximum(logs, IMPOSSIBLE))
         filtered = _forward_in_logs(links)
 
-    def step(later: Any, place: Any) -> Any:
+    def step(later: jax.Array, place: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         so_far, link, own = place
         label = _choose(so_far * later if scaled else _weights(so_far + later)[0], own)
         chosen = jnp.where(np.arange(len(link))[:, None, None] == label, link.swapaxes(0, 1), 0)
@@ -69,7 +69,7 @@ def draw(chain: Chain, tables: Any, uniform: Any) -> Any:
     return jax.lax.scan(step, start, (filtered, links, uniform), reverse=True)[1]
 
 
-def _logs(chain: Chain, tables: Any) -> Any:
+def _logs(chain: LabelChain, tables: jax.Array) -> jax.Array:
     """The tables, with -inf where a label has fewer values than the setting asks for."""
     colours = np.arange(len(chain.sizes)) % chain.colours
     exists = (settings(chain)[:, colours] < chain.sizes)[..., None]
@@ -78,28 +78,28 @@ def _logs(chain: Chain, tables: Any) -> Any:
     return _each(lambda table, there: jnp.where(there, table, -jnp.inf), tables, exists)
 
 
-def _as_links(chain: Chain, tables: Any) -> Any:
+def _as_links(chain: LabelChain, tables: jax.Array) -> jax.Array:
     """By place, earlier value, value and row."""
     most, count = int(chain.sizes.max()), len(chain.sizes)
     by_colour, odd = tables.reshape(most, most, count, -1), np.arange(count) % 2 == 1
     return jnp.moveaxis(jnp.where(odd[:, None], by_colour, by_colour.swapaxes(0, 1)), 2, 0)
 
 
-def _weights(logs: Any) -> tuple[Any, Any]:
+def _weights(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The exponentials over the largest along the first axis, and the log of that."""
     top = jax.lax.stop_gradient(jnp.maximum(_reduced(jnp.maximum, logs), -1e300))
     return _each(lambda each: jnp.exp(each - top), logs), top
 
 
-def _log_total(logs: Any) -> Any:
+def _log_total(logs: jax.Array) -> jax.Array:
     weights, top = _weights(logs)
     return tracers.log(_reduced(jnp.add, weights)) + top
 
 
-def _forward(links: Any) -> tuple[Any, Any]:
+def _forward(links: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each label's chances given the terms so far, and what they were divided by."""
 
-    def step(chances: Any, link: Any) -> Any:
+    def step(chances: jax.Array, link: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         chances = _reduced(jnp.add, chances[:, None] * link)
         total = _reduced(jnp.add, chances)
         chances = chances / jnp.where(total > 0, total, 1.0)
@@ -108,21 +108,21 @@ def _forward(links: Any) -> tuple[Any, Any]:
     return jax.lax.scan(step, jnp.zeros_like(links[0, 0]).at[0].set(1.0), links)[1]
 
 
-def _forward_in_logs(links: Any) -> Any:
+def _forward_in_logs(links: jax.Array) -> jax.Array:
     """For each value of each label, the log mass of the terms so far.
 
     It takes twice as long. But where some links are impossible, a chance that underflows may be
     all that later data allow.
     """
 
-    def step(earlier: Any, link: Any) -> Any:
+    def step(earlier: jax.Array, link: jax.Array) -> tuple[jax.Array, jax.Array]:
         filtered = _log_total(earlier[:, None] + link)
         return filtered, filtered
 
     return jax.lax.scan(step, jnp.full_like(links[0, 0], IMPOSSIBLE).at[0].set(0.0), links)[1]
 
 
-def _choose(weights: Any, uniform: Any) -> Any:
+def _choose(weights: jax.Array, uniform: jax.Array) -> jax.Array:
     """The position along the first axis at which the running sum passes a share of the total."""
     if len(weights) > FEW:
         running = jnp.cumsum(weights, 0)
@@ -132,7 +132,7 @@ def _choose(weights: Any, uniform: Any) -> Any:
     return sum(passed, jnp.zeros(uniform.shape, jnp.int8))
 
 
-def _reduced(function: Any, columns: Any) -> Any:
+def _reduced(function: Any, columns: jax.Array) -> jax.Array:
     if len(columns) <= FEW:
         return functools.reduce(function, columns)
     return function.reduce(columns, 0)

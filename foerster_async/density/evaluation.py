@@ -14,7 +14,7 @@ from foerster_async.compiler.expressions import Node, outline
 from foerster_async.compiler.task import Task
 from foerster_async.density.censoring import Censoring
 from foerster_async.density.factorization import Factorization
-from foerster_async.density.labels import Chain, find_chain
+from foerster_async.density.labels import LabelChain, find_chain
 from foerster_async.density.packing import form_of_priors
 from foerster_async.density.padding import padded_length, padded_unknowns
 from foerster_async.density.roles import Role, Unknowns
@@ -121,7 +121,7 @@ class Evaluation:
         return not moved or role.transform not in (None, Transform.NOISE)
 
     @functools.cached_property
-    def chain(self) -> Chain | None:
+    def chain(self) -> LabelChain | None:
         labels = self._unknowns.labels
         return find_chain(self._terms, self._unknowns, self._nodes) if labels else None
 

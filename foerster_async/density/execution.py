@@ -16,7 +16,7 @@ from foerster_async.compiler.cells import by_owner, new_cells, owner_of
 from foerster_async.compiler.operations import select
 from foerster_async.density.jax_namespace import tracers
 from foerster_async.density.jax_operations import mapped
-from foerster_async.density.rolling import FEWEST_REPEATS, Loop
+from foerster_async.density.rolling import FEWEST_REPEATS, RolledLoop
 from foerster_async.density.steps import Kind, Step
 from foerster_async.model.supports import Array, Shape
 
@@ -66,7 +66,7 @@ class Execution:
                 self.cells.update(zip(step.outputs, outputs, strict=True))
 
     def _one(self, step: Step, inputs: Sequence[Array]) -> list[Array]:
-        if isinstance(step, Loop):
+        if isinstance(step, RolledLoop):
             return self._loop(step, inputs)
         if step.moves:
             return [step.moves(*inputs)]
@@ -97,7 +97,7 @@ class Execution:
             cells = self.hold(array, (len(group), *kind.shape))
             self.cells.update((step.outputs[k], cells[i, ...]) for i, step in enumerate(group))
 
-    def _loop(self, loop: Loop, inputs: Sequence[Array]) -> list[Array]:
+    def _loop(self, loop: RolledLoop, inputs: Sequence[Array]) -> list[Array]:
         feed = iter(inputs)
         fixed, scanned, carried = {}, {}, {}
         for (j, slot), count in loop.outer.items():

@@ -38,7 +38,7 @@ class Factorization:
         self.priors = {task.sites[name].index: prior for name, prior in priors.items()}
         """The distributions that replace some sites' own."""
         whole = len(program.rules) == len(task.sites)
-        guards = _apart(program) if whole else []
+        guards = _separate_guards(program) if whole else []
         self.own = len(task.sites)
         self.sites = [*task.ordered_sites, *_guard_sites(task.ordered_sites, guards)]
         for index, prior in self.priors.items():
@@ -181,7 +181,7 @@ def with_noise_of(prior: Distribution, site: Site) -> Site:
     return dataclasses.replace(site, noise_shape=events + prior.noise_shape, noise_start=0)
 
 
-def _apart(program: Program) -> list[Node]:
+def _separate_guards(program: Program) -> list[Node]:
     """The compiler merges its guards for speed. Apart, each bears on only a few sites."""
     roots = [node for rule in program.rules for node in outline(rule)[1]] if program.guards else []
     used = set(ancestry(roots) or ())

@@ -25,7 +25,7 @@ _NO_CENTRING = Centring(None, None, None)
 
 
 @dataclass(frozen=True)
-class Run:
+class Conditions:
     """What the rows of one run are given, and where they leave their results."""
 
     unknowns: Unknowns
@@ -42,7 +42,7 @@ class Run:
 class _Conditioned(Interpreter):
     """Observed elements keep their values. An impossible row gets -inf, and ends there."""
 
-    def __init__(self, rows: Rows, run: Run) -> None:
+    def __init__(self, rows: Rows, run: Conditions) -> None:
         super().__init__(rows)
         self._run = run
         self._single = isinstance(rows, int)
@@ -117,7 +117,7 @@ class _Conditioned(Interpreter):
 class _Given(dict[Name, Array]):
     """Whole columns, for the sites that a plan reads without running them."""
 
-    def __init__(self, run: Run, count: int) -> None:
+    def __init__(self, run: Conditions, count: int) -> None:
         self._run = run
         self._count = count
 
@@ -133,7 +133,7 @@ class _Given(dict[Name, Array]):
 class Scorer(_Conditioned):
     """Adds up the joint log density at the points."""
 
-    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+    def sample(self, site: Site, distribution: Distribution, noise: Array) -> Any:
         role = self._role(site)
         if role and site.index in self._run.unknowns.inputs:
             return self._plain(self._data(site))
@@ -174,7 +174,7 @@ class Scorer(_Conditioned):
 class Completer(_Conditioned):
     """Sets the unknowns from the points or from given values, and draws all else from the noise."""
 
-    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+    def sample(self, site: Site, distribution: Distribution, noise: Array) -> Any:
         events = site.shape[: len(site.shape) - len(distribution.event_shape)]
         self._require_of_members(distribution.valid(), site, events)
         role = self._role(site)
@@ -191,7 +191,7 @@ class Completer(_Conditioned):
             value = data if value is None else np.where(role.seen, data, value)
         return self._plain(value)
 
-    def _drawn(self, role: Role, distribution: Distribution, noise: Any) -> Any:
+    def _drawn(self, role: Role, distribution: Distribution, noise: Array) -> Any:
         """The elements on which no data depend, each inside its interval if it has one."""
         drawn = distribution.push(noise)
         if role.censoring is not Censoring.INTEGRATED or not role.censored.any():
@@ -199,7 +199,7 @@ class Completer(_Conditioned):
         inside = draw_between(distribution, noise, *self._bounds(role.site))
         return np.where(role.censored, inside, drawn)
 
-    def _unknown(self, role: Role, distribution: Distribution, noise: Any) -> Any:
+    def _unknown(self, role: Role, distribution: Distribution, noise: Array) -> Any:
         column = self._run.values.get(role.site.name)
         if self._run.points is None and role.censoring:
             rough = distribution.push(noise) if column is None else self.select(column)
@@ -216,7 +216,7 @@ class Completer(_Conditioned):
             return point
         return constrain(arrays, transform, distribution, point, self._centring(role))[0]
 
-    def _censored_point(self, role: Role, rough: Any, noise: Any) -> Array:
+    def _censored_point(self, role: Role, rough: Any, noise: Array) -> Array:
         if np.shape(noise) != np.shape(rough):  # the distribution needs several numbers of noise
             noise = np.reshape(noise, (*np.shape(rough), -1))[..., 0]
         return starting_point(rough, *self._bounds(role.site), noise)
@@ -225,12 +225,12 @@ class Completer(_Conditioned):
 class Locator(Completer):
     """Draws or is given the unknowns, and writes their coordinates into `found`."""
 
-    def __init__(self, rows: Rows, run: Run, found: Array, rng: np.random.Generator) -> None:
+    def __init__(self, rows: Rows, run: Conditions, found: Array, rng: np.random.Generator) -> None:
         super().__init__(rows, run)
         self._found = found[rows]
         self._rng = rng
 
-    def _unknown(self, role: Role, distribution: Distribution, noise: Any) -> Any:
+    def _unknown(self, role: Role, distribution: Distribution, noise: Array) -> Any:
         value = super()._unknown(role, distribution, noise)
         if role.columns is None:
             return value
@@ -247,11 +247,11 @@ class Locator(Completer):
 class Standardiser(Completer):
     """Writes the parts of `Standardised` into `found`, for each recentred coordinate."""
 
-    def __init__(self, rows: Rows, run: Run, found: Array) -> None:
+    def __init__(self, rows: Rows, run: Conditions, found: Array) -> None:
         super().__init__(rows, run)
         self._found = found[:, rows]
 
-    def _unknown(self, role: Role, distribution: Distribution, noise: Any) -> Any:
+    def _unknown(self, role: Role, distribution: Distribution, noise: Array) -> Any:
         value = super()._unknown(role, distribution, noise)
         if role.transform is Transform.RECENTRED:
             for found, part in zip(self._found, standardise(distribution, value), strict=True):
@@ -266,7 +266,7 @@ def _write(found: Array, role: Role, numbers: Any) -> None:
     found[..., role.columns[role.placed]] = numbers[..., role.placed]
 
 
-class Surveyor(Interpreter):
+class ExampleKeeper(Interpreter):
     """Keeps an example of each site's distribution."""
 
     def __init__(self, rows: Rows, wanted: Collection[int], found: dict[int, Distribution]) -> None:
@@ -274,7 +274,7 @@ class Surveyor(Interpreter):
         self._wanted = wanted
         self._found = found
 
-    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+    def sample(self, site: Site, distribution: Distribution, noise: Array) -> Any:
         if site.index in self._wanted:
             self._found[site.index] = distribution
         return super().sample(site, distribution, noise)

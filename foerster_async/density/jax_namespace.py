@@ -1,14 +1,13 @@
 """JAX's functions under the names of NumPy and SciPy, so that one formula serves both."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy import linalg, special
 
 from foerster_async.density import jax_tails
-from foerster_async.model.distributions.namespaces import Namespace
+from foerster_async.model.distributions.namespaces import Function, Namespace
 from foerster_async.model.distributions.scores import LOG_ROOT_2PI
 
 _ROOT_HALF = 0x3FE6A09E667F3BCD
@@ -21,19 +20,19 @@ _LOG_2_HEAD, _LOG_2_TAIL = 0.693147180369123816490, 1.90821492927058770002e-10
 """They sum to log 2. The first has so few bits that its multiples are exact."""
 
 
-def _logarithm(offset: float) -> Any:
+def _logarithm(offset: float) -> Function:
     """`log(offset + x)`. XLA's own takes doubles one at a time, and is five times as slow."""
 
     @jax.custom_jvp
     @jax.jit
-    def log(x: Any) -> Any:
+    def log(x: jax.Array) -> jax.Array:
         whole = offset + x
         bits = jax.lax.bitcast_convert_type(whole, jnp.int64)
         power = (bits - _ROOT_HALF) >> 52
         fraction = jax.lax.bitcast_convert_type(bits - (power << 52), jnp.float64) - 1
         fraction = jnp.where(power == 0, x, fraction) if offset else fraction
         ratio = fraction / (2 + fraction)
-        series: Any = 2 / 19
+        series: jax.Array | float = 2 / 19
         for odd in range(17, 0, -2):
             series = series * (ratio * ratio) + 2 / odd
         found = ratio * series + power.astype(jnp.int32) * math.log(2)
@@ -80,14 +79,14 @@ _rsqrt.defjvps(lambda tangent, found, _: tangent * (-0.5 * found * found * found
 
 
 @jax.custom_jvp
-def _log_expit(x: Any) -> Any:
+def _log_expit(x: jax.Array) -> jax.Array:
     return jnp.minimum(x, 0.0) - tracers.log1p(tracers.exp(-jnp.abs(x)))
 
 
 _log_expit.defjvps(lambda tangent, _, x: tangent / (1 + tracers.exp(x)))
 
 
-def _log_ndtr(x: Any) -> Any:
+def _log_ndtr(x: jax.Array) -> jax.Array:
     """Far quicker to compile than JAX's. Beyond where `erfc` underflows, it takes the expansion."""
     near, far = jnp.maximum(x, -37.0), jnp.minimum(x, -37.0)
     tail = special.erfc(jnp.abs(near) * math.sqrt(0.5)) / 2
@@ -96,7 +95,7 @@ def _log_ndtr(x: Any) -> Any:
     return found - jnp.where(x < -37, far**2 / 2 + LOG_ROOT_2PI, 0.0)
 
 
-def _solve_lower(factor: Any, vector: Any) -> Any:
+def _solve_lower(factor: jax.Array, vector: jax.Array) -> jax.Array:
     size = vector.shape[-1]
     if factor.size == size * size:  # one matrix for all: a single call of LAPACK
         columns = vector.reshape(-1, size).T
@@ -107,12 +106,12 @@ def _solve_lower(factor: Any, vector: Any) -> Any:
     return linalg.solve_triangular(factor, vector[..., None], lower=True)[..., 0]
 
 
-def _of_lower_triangle(function: Any) -> Any:
+def _of_lower_triangle(function: Function) -> Function:
     """NumPy reads only that half of a symmetric matrix, and JAX the mean of both."""
     return lambda matrix: function(jnp.tril(matrix) + jnp.tril(matrix, -1).mT)
 
 
-tracers = Namespace(
+tracers: Namespace = Namespace(
     "jax.numpy",
     "jax.numpy.linalg",
     "jax.scipy.special",

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from foerster_async.compiler.expressions import Choice, Law, Node, outline
 from foerster_async.compiler.interpreter import Site
@@ -23,6 +24,7 @@ from foerster_async.density.transforms import Transform
 from foerster_async.model.distributions import LogNormal
 from foerster_async.model.distributions.base import Differentiable
 from foerster_async.model.distributions.composite import limit_parameters
+from foerster_async.model.distributions.namespaces import Namespace
 from foerster_async.model.supports import Shape
 
 
@@ -61,7 +63,7 @@ class SiteFunctions:
         names = rule.parameters if recentred else limit_parameters(rule.template)
         return {name: rule.parameters[name] for name in names}
 
-    def value(self, *operands: Any) -> list[Any]:
+    def value(self, *operands: Array) -> list[Array]:
         assert isinstance(self.rule, Law) and self.rule.template
         template = self.rule.template
         nodes, own_axes = self.value_parameters, template.parameters
@@ -83,7 +85,7 @@ class SiteFunctions:
         scale = self._parameter(self.location_and_scale[1], 0, scale)
         return list(line(tracers, scale, point, Centring(*centring)))
 
-    def on_line(self, location: Any, slope: Any, intercept: Any, *data: Any) -> list[Any]:
+    def on_line(self, location: Array, slope: Array, intercept: Array, *data: Array) -> list[Array]:
         """The value from its `line`. Any `data` are the known values, and where they count."""
         assert isinstance(self.rule, Law)
         value = slope * self._parameter(self.location_and_scale[0], 0, location) + intercept
@@ -95,13 +97,13 @@ class SiteFunctions:
         assert isinstance(self.rule, Law)
         return [self.rule.parameters[n] for n in LOCATION_AND_SCALE[type(self.rule.template)]]
 
-    def term(self, *operands: Any) -> tuple[Any, Any]:
+    def term(self, *operands: Array) -> tuple[Array, Array | bool]:
         """For each event its log density, and whether it is possible."""
         nodes, own_axes = self.parameters, parameter_axes(self.rule)
         parameters = list(map(self._parameter, nodes, own_axes, operands))
         others = self._rows_before_event(operands[len(nodes) :])
 
-        def compute(*arrays: Any) -> tuple[Any, Any]:
+        def compute(*arrays: Array) -> tuple[Array, Array]:
             distribution = _instance(self.rule, iter(arrays))
             given = self._inputs(arrays[len(nodes) :])
             return value_and_term(tracers, self.form, distribution, given)[1:]
@@ -113,13 +115,13 @@ class SiteFunctions:
             pairs = zip(parameters, own_axes, strict=True)
             parameters = [array if axes else widened(array, shape) for array, axes in pairs]
 
-        def masked(*arrays: Any) -> Any:
+        def masked(*arrays: Array) -> Array:
             term, possible = compute(*arrays)
             return jnp.where(possible, term, -jnp.inf)
 
         return with_finite_gradient(masked, [*parameters, *others]), True
 
-    def _parameter(self, node: Node, own_axes: int, array: Any) -> Any:
+    def _parameter(self, node: Node, own_axes: int, array: Array) -> Array:
         lengths = array.shape[: len(node.plates)]
         if own_axes:
             array = jnp.broadcast_to(array, (*lengths, *node.shape, array.shape[-1]))
@@ -129,15 +131,15 @@ class SiteFunctions:
             array = array.reshape(*lengths, *padding, *array.shape[len(lengths) :])
         return array
 
-    def _rows_before_event(self, operands: Sequence[Any]) -> list[Any]:
+    def _rows_before_event(self, operands: Sequence[Array]) -> list[Array]:
         return [jnp.moveaxis(operand, -1, len(self.events)) for operand in operands]
 
-    def _inputs(self, arrays: Sequence[Any]) -> Inputs:
+    def _inputs(self, arrays: Sequence[Array]) -> Inputs:
         feed = iter(arrays)
         return Inputs(*(next(feed) if there else None for there in self.present))
 
 
-def _instance(rule: Law | Choice, parameters: Iterator[Any]) -> Any:
+def _instance(rule: Law | Choice, parameters: Iterator[Array]) -> Any:
     if isinstance(rule, Choice):
         condition = next(parameters)
         true = _instance(rule.true, parameters)
@@ -149,13 +151,13 @@ def _instance(rule: Law | Choice, parameters: Iterator[Any]) -> Any:
 class _Either:
     """For each event, the density of one of two distributions."""
 
-    def __init__(self, condition: Any, true: Differentiable, false: Differentiable) -> None:
+    def __init__(self, condition: Array, true: Differentiable, false: Differentiable) -> None:
         self._condition, self._sides = condition, (true, false)
 
-    def valid(self, xp: Any) -> Any:
+    def valid(self, xp: Namespace) -> Array:
         return xp.where(self._condition, *(side.valid(xp) for side in self._sides))
 
-    def log_density(self, xp: Any, value: Any) -> Iterator[Any]:
+    def log_density(self, xp: Namespace, value: Any) -> Iterator[Array]:
         both = zip(*(side.log_density(xp, value) for side in self._sides), strict=True)
         return (xp.where(self._condition, *pair) for pair in both)
 
@@ -166,11 +168,11 @@ def confine(point: Any, low: Any, high: Any, free: Any) -> list[Any]:
     return [value, jnp.where(free, log_slopes, 0.0).reshape(-1, point.shape[-1]).sum(0)]
 
 
-def guard_term(guard: Any, counted: Any) -> tuple[Any, Any]:
+def guard_term(guard: Array, counted: Array) -> tuple[Array, Array]:
     return jnp.zeros(1), ~(fails(tracers, guard) & counted)
 
 
-def summed(term_of: Callable[..., Any], events: Shape, *operands: Any) -> list[Any]:
+def summed(term_of: Callable[..., Any], events: Shape, *operands: Array) -> list[Array]:
     """A term's total in each row."""
     term, possible = map(jnp.atleast_1d, term_of(*operands))
     total = jnp.broadcast_to(term, (*events, term.shape[-1])).sum(tuple(range(len(events))))
@@ -178,7 +180,7 @@ def summed(term_of: Callable[..., Any], events: Shape, *operands: Any) -> list[A
     return [total + jnp.where(possible.all(tuple(range(possible.ndim - 1))), 0.0, -jnp.inf)]
 
 
-def by_event(term_of: Callable[..., Any], events: Shape, *operands: Any) -> list[Any]:
+def by_event(term_of: Callable[..., Any], events: Shape, *operands: Array) -> list[Array]:
     """A term for each event and row."""
     term, possible = term_of(*operands)
     table = jnp.atleast_1d(jnp.where(possible, term, -jnp.inf))

@@ -16,11 +16,11 @@ from foerster_async.density.blocks import blocks_of
 from foerster_async.density.evaluation import evaluation_for
 from foerster_async.density.interpreters import (
     Completer,
+    Conditions,
+    ExampleKeeper,
     Locator,
-    Run,
     Scorer,
     Standardiser,
-    Surveyor,
 )
 from foerster_async.density.label_modes import FEW_LABELS, modes_given_labels
 from foerster_async.density.observed import Observed
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 Guess = Callable[[Sequence[Name], int, np.random.Generator], Mapping[Name, Array]]
 """Gives so many rough draws of some variables."""
 
-SURVEY_ROWS, COMPARED_ROWS = 64, 32
+EXAMPLE_RUNS, COMPARED_ROWS = 64, 32
 NEGLIGIBLE_CHANGE = 0.002
 """New coordinates are not worth having if the old ones explain all but this of their variance."""
 MOST_GUESSED = 64
@@ -54,25 +54,31 @@ def unknowns_of(
     """Without `row_by_row`, raises a bare `NoDensity` rather than run the plain simulator."""
     terms = runner.terms
 
-    def survey(missing: Collection[int]) -> None:
+    def find_examples(missing: Collection[int]) -> None:
         if not row_by_row:
             raise NoDensity
-        for _ in range(SURVEY_ROWS):
+        for _ in range(EXAMPLE_RUNS):
             runner.run(
-                lambda rows: Surveyor(rows, missing, terms.examples), np.zeros(1), missing, (), rng
+                lambda rows: ExampleKeeper(rows, missing, terms.examples),
+                np.zeros(1),
+                missing,
+                (),
+                rng,
             )
             if terms.examples.keys() >= set(missing):
                 return
         raise SimulationError(
-            f"All of {SURVEY_ROWS} runs of the simulator failed, so an exact answer has nothing to "
-            "go on. Narrow the priors to where it works."
+            f"All of {EXAMPLE_RUNS} runs of the simulator failed, so an exact answer has nothing "
+            "to go on. Narrow the priors to where it works."
         )
 
     problem, censored = runner.task.problem, censored_elements(observation)
     counts = [observation.counts_of(problem, plate) for plate in problem.plates]
     masks = [*observation.present.values(), *censored.values(), *counts]
     key = tuple(observation.present), tuple(censored), b"".join([m.tobytes() for m in masks])
-    return terms.remembered(key, lambda: find_unknowns(runner.task, terms, observation, survey))
+    return terms.remembered(
+        key, lambda: find_unknowns(runner.task, terms, observation, find_examples)
+    )
 
 
 class Joint(Target):
@@ -300,8 +306,8 @@ class Joint(Target):
 
     def _run(
         self, count: int, points: Array | None, values: Mapping[Name, Array] | None = None
-    ) -> Run:
-        return Run(
+    ) -> Conditions:
+        return Conditions(
             self.unknowns, self._observed, points, self._centring, np.zeros(count), values or {}
         )
 
@@ -313,7 +319,10 @@ class Joint(Target):
         return found
 
     def _visit(
-        self, interpret: Callable[[Rows], Interpreter], run: Run, rng: np.random.Generator | None
+        self,
+        interpret: Callable[[Rows], Interpreter],
+        run: Conditions,
+        rng: np.random.Generator | None,
     ) -> None:
         """Run the sites that have coordinates."""
         wanted = [role.site.index for role in self._with_coordinates]

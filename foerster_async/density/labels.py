@@ -37,7 +37,7 @@ class _Entangled(Exception):
 
 
 @dataclass(frozen=True)
-class Chain:
+class LabelChain:
     """All unknown labels in one sequence, in which a term reads at most two neighbours."""
 
     sizes: Array
@@ -56,7 +56,9 @@ class Chain:
         return 2 if self.linked else 1
 
 
-def find_chain(terms: Factorization, unknowns: Unknowns, nodes: Sequence[Node]) -> Chain | None:
+def find_chain(
+    terms: Factorization, unknowns: Unknowns, nodes: Sequence[Node]
+) -> LabelChain | None:
     """`nodes` are those that the density needs, inputs first."""
     numbers, sizes = {}, list[int]()
     for index in sorted(unknowns.labels):
@@ -77,7 +79,7 @@ def find_chain(terms: Factorization, unknowns: Unknowns, nodes: Sequence[Node]) 
         return None
     place = np.append(np.argsort(order), -1)
     linking = (index for index, both in read.items() if (both[..., 0] != both[..., 1]).any())
-    return Chain(
+    return LabelChain(
         np.array(sizes)[order],
         bool(len(links)),
         all(index in numbers and _is_never_zero(terms, index, reads) for index in linking),

@@ -13,10 +13,10 @@ from foerster_async.density import jax_operations, jax_sites, recurrences
 from foerster_async.density.centring import Centring
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.gradients import is_linear, is_singular
-from foerster_async.density.labels import Chain
+from foerster_async.density.labels import LabelChain
 from foerster_async.density.packing import FREE, HIGH, LOW, SEEN, VALUES, Packing, positions
 from foerster_async.density.roles import Role, Unknowns
-from foerster_async.density.steps import Kind, Steps, rearranged
+from foerster_async.density.steps import Kind, Step, Steps, rearranged
 from foerster_async.density.substitutes import is_flip_by_logits
 from foerster_async.density.terms import Form, Inputs
 from foerster_async.density.transforms import Transform
@@ -37,7 +37,7 @@ class Lowering(Steps):
         unknowns: Unknowns,
         packing: Packing,
         order: Sequence[Node | int],
-        chain: Chain | None,
+        chain: LabelChain | None,
     ) -> None:
         """`order` has the nodes and sites that the density needs, as the program made them."""
         super().__init__(
@@ -95,7 +95,7 @@ class Lowering(Steps):
         if singular:
             self._singular.add(value)
 
-    def _shift(self, state: Node) -> Any:
+    def _shift(self, state: Node) -> Step:
         assert state.carry
         start = self.for_each_member(self._of_node[state.carry.start], state.lengths[:-1])
         following = self.for_each_member(self._of_node[state.carry.next], state.lengths)
@@ -149,7 +149,7 @@ class Lowering(Steps):
         for each, value in zip(outputs or [node], made, strict=True):
             self._define(each, value, singular)
 
-    def _site_kind(self, index: int, dtype: Any) -> Kind:
+    def _site_kind(self, index: int, dtype: np.dtype[Any]) -> Kind:
         site = self._terms.sites[index]
         return Kind(site.shape, dtype, len(site.plates))
 
@@ -333,7 +333,7 @@ class Lowering(Steps):
             self.totals.append(value)
 
 
-def _numeric_type(dtype: Any) -> Any:
+def _numeric_type(dtype: np.dtype[Any]) -> Any:
     return dtype if dtype.kind in "biuf" else WHOLE
 
 

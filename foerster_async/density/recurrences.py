@@ -10,7 +10,6 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,7 @@ def shift(kinds: Sequence[Kind], start: int, following: int, state: int) -> Step
     """The step that makes a `state`. Its `start` lies in all of the state's plates but the scan."""
     _, dtype, depth = kinds[state]
 
-    def function(first: Any, later: Any) -> list[Any]:
+    def function(first: jax.Array, later: jax.Array) -> list[jax.Array]:
         return [_shifted(jnp.expand_dims(first, depth - 1), later, depth - 1).astype(dtype)]
 
     return Step(object(), [start, following], [state], function)
@@ -120,10 +119,10 @@ class _Recurrence:
         function = self._by_adjoint if small else self._by_plain_loop
         self.step = Step(object(), self._inputs, self._outputs, function, length=length + 1)
 
-    def _by_plain_loop(self, *operands: Any) -> list[Any]:
+    def _by_plain_loop(self, *operands: jax.Array) -> list[jax.Array]:
         return self._loop(dict(zip(self._inputs, operands, strict=True)), self._outputs)
 
-    def _by_adjoint(self, *operands: Any) -> list[Any]:
+    def _by_adjoint(self, *operands: jax.Array) -> list[jax.Array]:
         """The loop gives only the states. Their gradient comes from a linear recursion.
 
         JAX's own gradient of a loop does all of the body's work inside a second loop. This does it
@@ -136,7 +135,9 @@ class _Recurrence:
             self._packed(self._first(fixed)), self._packed(self._loop(fixed, self._nexts)), 0
         )
 
-        def at_once(inputs: Mapping[int, Any], packed: Any, wanted: Sequence[int]) -> list[Any]:
+        def at_once(
+            inputs: Mapping[int, jax.Array], packed: jax.Array, wanted: Sequence[int]
+        ) -> list[jax.Array]:
             values = {**inputs, **dict(zip(self._states, self._unpacked(packed), strict=True))}
             return self._run(self._kinds, values, wanted)
 
@@ -150,24 +151,24 @@ class _Recurrence:
         jacobian = jnp.where(jnp.isfinite(jacobian), jacobian, 0)
         return at_once(given, _solved(states, jacobian, start, nexts), self._outputs)
 
-    def _packed(self, arrays: Sequence[Any]) -> Any:
+    def _packed(self, arrays: Sequence[jax.Array]) -> jax.Array:
         """The parts of the state as one array: (steps, *outer plates, numbers, rows)."""
         flat = [a.reshape(*a.shape[: self._axis + 1], -1, a.shape[-1]) for a in arrays]
         return jnp.moveaxis(jnp.concatenate(flat, -2, float), self._axis, 0)
 
-    def _unpacked(self, packed: Any) -> list[Any]:
+    def _unpacked(self, packed: jax.Array) -> list[jax.Array]:
         parts = jnp.split(jnp.moveaxis(packed, 0, self._axis), np.cumsum(self._sizes[:-1]), -2)
         pairs = zip(parts, self._states, strict=True)
         return [part.reshape(*self._kinds[state].shape, -1) for part, state in pairs]
 
-    def _first(self, given: Mapping[int, Any]) -> list[Any]:
+    def _first(self, given: Mapping[int, jax.Array]) -> list[jax.Array]:
         """The states in the first step."""
         rows, kinds = _rows(given), [self._of_one_step[state] for state in self._states]
         starts = (jnp.expand_dims(given[start], self._axis) for start in self._starts)
         pairs = zip(starts, kinds, strict=True)
         return [jnp.broadcast_to(a, (*kind.shape, rows)).astype(kind.dtype) for a, kind in pairs]
 
-    def _loop(self, given: Mapping[int, Any], wanted: Sequence[int]) -> list[Any]:
+    def _loop(self, given: Mapping[int, jax.Array], wanted: Sequence[int]) -> list[jax.Array]:
         """The `wanted` values of all steps."""
         axis, count = self._axis, len(self._states)
         scanned = {
@@ -176,7 +177,9 @@ class _Recurrence:
             if self._kinds[value].depth > axis
         }
 
-        def body(states: list[Any], own: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+        def body(
+            states: list[jax.Array], own: dict[int, jax.Array]
+        ) -> tuple[list[jax.Array], list[jax.Array]]:
             values = {**given, **own, **dict(zip(self._states, states, strict=True))}
             found = self._run(self._of_one_step, values, [*self._nexts, *wanted])
             nexts = [new.astype(old.dtype) for new, old in zip(found, states, strict=False)]
@@ -187,8 +190,8 @@ class _Recurrence:
         return [jnp.moveaxis(jnp.squeeze(stack, axis + 1), 0, axis) for stack in stacks]
 
     def _run(
-        self, kinds: Sequence[Kind], values: Mapping[int, Any], wanted: Sequence[int]
-    ) -> list[Any]:
+        self, kinds: Sequence[Kind], values: Mapping[int, jax.Array], wanted: Sequence[int]
+    ) -> list[jax.Array]:
         run = Execution(kinds, _rows(values))
         for value, array in values.items():
             run.cells[value] = run.hold(array, kinds[value].shape)
@@ -196,12 +199,14 @@ class _Recurrence:
         return [run.full(run.cells[value], kinds[value]) for value in wanted]
 
 
-def _rows(values: Mapping[int, Any]) -> int:
+def _rows(values: Mapping[int, jax.Array]) -> int:
     return max(array.shape[-1] for array in values.values())
 
 
 @jax.custom_vjp
-def _solved(states: Any, jacobian: Any, start: Any, nexts: Any) -> Any:
+def _solved(
+    states: jax.Array, jacobian: jax.Array, start: jax.Array, nexts: jax.Array
+) -> jax.Array:
     """`states`, with the gradient that they have as the solution of their recurrence.
 
     `nexts` was computed from them with no gradient, and `jacobian` is its derivative in them.
@@ -209,10 +214,10 @@ def _solved(states: Any, jacobian: Any, start: Any, nexts: Any) -> Any:
     return states
 
 
-def _adjoint(jacobian: Any, cotangents: Any) -> tuple[Any, ...]:
+def _adjoint(jacobian: jax.Array, cotangents: jax.Array) -> tuple[jax.Array | None, ...]:
     """From the last step back, a state's cotangent adds that of the state after it."""
 
-    def step(later: Any, own: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(later: jax.Array, own: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         slopes, cotangent = own
         terms = (slopes[..., k, :, :] * later[..., k, None, :] for k in range(later.shape[-2]))
         total = functools.reduce(jnp.add, terms, cotangent)

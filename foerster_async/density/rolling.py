@@ -29,7 +29,7 @@ class Lagged(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Loop(Step):
+class RolledLoop(Step):
     """Its `inputs` are those of `outer`, and its `outputs` those of `kept`, each by repeat."""
 
     body: Sequence[Step]
@@ -88,7 +88,7 @@ def length(groups: Iterable[Sequence[Step]]) -> int:
     steps = (s for group in groups for s in (group if len(group) < FEWEST_REPEATS else group[:1]))
     return sum(
         length([inner] for inner in step.body)
-        if isinstance(step, Loop)
+        if isinstance(step, RolledLoop)
         else step.length * (step.moves is None)
         for step in steps
     )
@@ -167,7 +167,7 @@ def _loop(
     carries: dict[tuple[int, int], Lagged],
     last_use: dict[int, int],
     stop: int,
-) -> Loop:
+) -> RolledLoop:
     body, inputs, outer, kept = run[:period], [], {}, []
     for j, step in enumerate(body):
         for slot in range(len(step.inputs)):
@@ -185,6 +185,6 @@ def _loop(
     repeats = len(run) // period
     wiring = tuple(sorted(carries.items())), tuple(outer.values()), tuple(kept)
     key = tuple(step.key for step in body), repeats, wiring
-    return Loop(
+    return RolledLoop(
         key, inputs, outputs, body=body, repeats=repeats, carries=carries, outer=outer, kept=kept
     )

@@ -164,7 +164,7 @@ class _OwnNoise(Interpreter):
         self._inner.part = self.part
         return self._inner.deterministic(site, value)
 
-    def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
+    def sample(self, site: Site, distribution: Distribution, noise: Array) -> Any:
         self._inner.part = self.part
         if site.index in self._priors:
             distribution = self._priors[site.index]

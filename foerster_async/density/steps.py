@@ -14,7 +14,7 @@ class Kind(NamedTuple):
     """The shape and type of a value in one row."""
 
     shape: Shape
-    dtype: Any
+    dtype: np.dtype[Any]
     depth: int = 0
     """How many of its first axes are plates."""
 

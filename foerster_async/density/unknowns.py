@@ -41,9 +41,12 @@ def no_density(site: Site) -> NoDensity:
 
 
 def find_unknowns(
-    task: Task, terms: Factorization, observation: Table, survey: Callable[[Collection[int]], None]
+    task: Task,
+    terms: Factorization,
+    observation: Table,
+    find_examples: Callable[[Collection[int]], None],
 ) -> Unknowns:
-    """`survey(indices)` is called to find examples of distributions that the program lacks."""
+    """`find_examples(indices)` runs the simulator, for distributions that the program lacks."""
     seen = {task.sites[n].index: m[0] for n, m in observation.present.items() if m.any()}
     censored = {task.sites[n].index: m[0] for n, m in censored_elements(observation).items()}
     data = seen.keys() | censored.keys()
@@ -52,7 +55,7 @@ def find_unknowns(
     ancestors = terms.ancestors(data)
     relevant = [i for i in sorted(ancestors | data) if terms.sites[i].random]
     if missing := [index for index in relevant if index not in terms.examples]:
-        survey(missing)
+        find_examples(missing)
     members = {p.name: observation.members(task.problem, p)[0] for p in task.problem.plates}
     members = {name: mask for name, mask in members.items() if not mask.all()}
 
@@ -87,7 +90,9 @@ def find_unknowns(
     gappy = [i for i, role in roles.items() if (role.exists > role.seen | role.free).any()]
     later = beyond | terms.descendants(gappy, terms.computed)
     guards = {s.index: existing(s) for s in terms.sites[terms.own :] if s.index not in later}
-    roles = _alike(terms, roles, [index for index in outside if index not in beyond], existing)
+    roles = _with_one_term_a_loop(
+        terms, roles, [index for index in outside if index not in beyond], existing
+    )
     roles, size = numbered(roles, ())
     return Unknowns(roles, inputs, guards, size, labels, members)
 
@@ -197,7 +202,7 @@ def _gains_by_recentring(terms: Factorization, role: Role, unknown: Collection[i
     return nodes is None or any(node.site in unknown for node in nodes)
 
 
-def _alike(
+def _with_one_term_a_loop(
     terms: Factorization,
     roles: dict[int, Role],
     spare: list[int],

@@ -70,14 +70,14 @@ def _sparse_times(factor: SparseFactor, white: jax.Array) -> jax.Array:
     moved = _symmetric_times(factor.neighbours, factor.weights, white)
     if len(factor.shared):
         moved += factor.columns @ white[factor.shared]
-    return factor.scales[:, None] * moved
+    return jnp.multiply(factor.scales[:, None], moved)
 
 
 @jax.custom_vjp
 def _symmetric_times(neighbours: Array, weights: Array, vectors: jax.Array) -> jax.Array:
     """The gradient is the same product, which spares JAX a slow scatter."""
     if weights.shape[1] == 1:
-        return weights * vectors
+        return vectors * weights
     parts = (vectors.at[own].get(mode="promise_in_bounds") for own in neighbours.T)
     return functools.reduce(jnp.add, map(jnp.multiply, weights.T[..., None], parts))
 

@@ -7,7 +7,7 @@ import foerster_async as fa
 from foerster_async import dist, sample
 from foerster_async.density import rolling
 from foerster_async.density.execution import Execution, Kind
-from foerster_async.density.rolling import Loop, Step
+from foerster_async.density.rolling import RolledLoop, Step
 from tests.density import harness
 from tests.density.harness import assert_density_is_right
 
@@ -128,6 +128,6 @@ def test_a_schedule_computes_what_its_steps_do(monkeypatch):
         groups = rolling.schedule(steps, results)
         run.run(groups)
         assert [run.read(run.cells[v], int) for v in results] == [values[v] for v in results]
-        loops = [step for group in groups for step in group if isinstance(step, Loop)]
-        nested += any(isinstance(step, Loop) for loop in loops for step in loop.body)
+        loops = [step for group in groups for step in group if isinstance(step, RolledLoop)]
+        nested += any(isinstance(step, RolledLoop) for loop in loops for step in loop.body)
     assert nested
