@@ -47,9 +47,7 @@ def paired(first: Any, second: Any, called: tuple[str, str]) -> Paired:
         ]
     else:
         columns = [("column", _whole(first, called[0]), _whole(second, called[1]))]
-    parts = [
-        _numeric(name, _array(a, called[0]), _array(b, called[1]), called) for name, a, b in columns
-    ]
+    parts = [_numeric(name, a, b, called) for name, a, b in columns]
     sizes = [len(part.first) for part in parts], [len(part.second) for part in parts]
     for side, lengths in zip(called, sizes, strict=True):
         if len(set(lengths)) > 1:
@@ -85,7 +83,7 @@ def _keys(sample: Any) -> list[Any] | None:
     return None
 
 
-def _name(key: Any) -> Name:
+def _name(key: object) -> Name:
     return as_name(key if isinstance(key, tuple) else str(key))
 
 
@@ -99,7 +97,7 @@ def _whole(sample: Any, side: str) -> Any:
     return np.hstack([array.reshape(len(array), -1) for array in arrays])
 
 
-def _array(column: Any, side: str) -> Array:
+def _array(column: object, side: str) -> Array:
     if np.ma.is_masked(column):
         raise InvalidValueError(f"{side} has masked values. Leave out those draws.")
     try:
@@ -115,13 +113,25 @@ def _array(column: Any, side: str) -> Array:
     return array
 
 
-def _numeric(name: Name, first: Array, second: Array, called: tuple[str, str]) -> Paired:
+def _numeric(name: Name, first: Any, second: Any, called: tuple[str, str]) -> Paired:
+    """An element that is masked in every draw is an absent member of a group, and is left out."""
+    absent = [np.ma.getmaskarray(c).all(0) for c in (first, second) if np.ma.is_masked(c)]
+    exists = ~absent[0] if absent and absent[0].any() and not absent[0].all() else None
+    if exists is not None:
+        first, second = (
+            np.ma.asarray(c)[:, exists] if np.shape(c)[1:] == exists.shape else c
+            for c in (first, second)
+        )
+    first, second = _array(first, called[0]), _array(second, called[1])
     if first[0:1].size != second[0:1].size:
         raise InvalidValueError(
             f"A draw of {label(name)} has shape {first.shape[1:]} in {called[0]} and "
             f"{second.shape[1:]} in {called[1]}. Put the draws first, and the same things in both."
         )
-    names = [element_label(name, element) for element in np.ndindex(first.shape[1:])]
+    elements = (
+        np.ndindex(first.shape[1:]) if exists is None else map(tuple, np.argwhere(exists).tolist())
+    )
+    names = [element_label(name, element) for element in elements]
     both = np.concatenate(
         [
             array.reshape(len(array), -1).astype(

@@ -2,41 +2,45 @@
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from foerster_async.checks import answers
+from foerster_async.checks.cases import fresh_cases
 from foerster_async.checks.columns import Paired, paired
-from foerster_async.checks.questions import Examinee, checked_rows
 from foerster_async.checks.ranks import INTERVALS, QUANTILES, pairs_among
-from foerster_async.checks.verdict import Evidence, Finding, Standard, beyond
+from foerster_async.checks.tested_model import TestedModel, checked_rows
+from foerster_async.checks.verdict import Criterion, Finding, MaskFindings, beyond
 from foerster_async.data.bank import Bank
-from foerster_async.data.frames import element_label, json_ready
+from foerster_async.data.frames import json_ready
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.fitted.model import Assessment, Fitted
 from foerster_async.inference.infer import infer
 from foerster_async.inference.posterior import Posterior
-from foerster_async.model.names import NameIndex, as_name
-from foerster_async.model.supports import Array
+from foerster_async.model.names import Name, NameIndex, as_name
+from foerster_async.model.supports import Array, Circular
 from foerster_async.parsing.containers import is_container
 from foerster_async.parsing.labels import by_site
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import whole_number
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 
+Moments = Mapping[Any, object]
+"""A number or an array for each name. A tuple of parts is a name too, so the keys are open."""
+
 FEWEST_DRAWS = 100
 _CUTS = np.unique(np.concatenate([QUANTILES, 0.5 + INTERVALS / 2, 0.5 - INTERVALS / 2]).round(3))
 
 
 def reference(
-    observed: Any = None,
-    samples: Any = None,
+    observed: object = None,
+    samples: object = None,
     *,
-    mean: Any = None,
-    sd: Any = None,
+    mean: Moments | Sequence[Moments] | None = None,
+    sd: Moments | Sequence[Moments] | None = None,
     draws: int = 10_000,
     simulations: int | Bank | None = None,
     nan: str = "error",
@@ -46,19 +50,26 @@ def reference(
 ) -> Callable[[Fitted], Awaitable[Assessment]]:
     """A validator that compares the posterior given `observed` with an answer known otherwise.
 
-    It judges the network's own draws, with no correction.
+    It judges the network's own draws, with no correction. With no observation it compares
+    posteriors, pooled over fresh simulations, with those rows' own values. A network that returns
+    the prior agrees with them, so that can fail a model and never passes one. Cancellation
+    propagates.
 
-    The answer is `mean` and `sd`, each a mapping of names to values, or `samples`: independent
-    draws by name, or a `Posterior`. With a list of observations, each of these is a list too. It
-    fails a model on evidence that a mean is off by over `tolerance` sds, an sd by over that share,
-    or a quantile or a correlation by as much, and fails one within that with a chance of at most
-    `level`. Each observation is read as by `fa.infer`, with `nan`, and gets `draws` draws.
-
-    With no observation it compares posteriors, pooled over fresh `simulations`, with those rows'
-    own values. A network that returns the prior agrees with them, so that can fail a model and
-    never passes one. Cancellation propagates.
+    Args:
+        observed: An observation, as for `fa.infer`, or a list of them. With a list, `samples`,
+            `mean` and `sd` are lists too.
+        samples: Independent draws of the right answer by name, or a `Posterior`.
+        mean: The right means, by name.
+        sd: The right standard deviations, by name.
+        draws: How many draws the model makes for each observation.
+        simulations: With no observation, how many rows to simulate, or a bank of them.
+        nan: `"missing"` makes NaN in the observation a gap. Otherwise it is an error.
+        tolerance: A model fails if a mean or a quantile is shown to be off by more than so many
+            sds, or an sd by more than this share.
+        level: The most chance of failing a model that is within the tolerance.
+        seed: Fixes the draws.
     """
-    standard, chosen_seed = Standard(tolerance, level), resolve_seed(seed)
+    criterion, chosen_seed = Criterion(tolerance, level), resolve_seed(seed)
     count, rows = whole_number("draws", draws, low=FEWEST_DRAWS), checked_rows(simulations)
     known = _known(observed, samples, mean, sd)
     if known and rows is not None:
@@ -66,28 +77,30 @@ def reference(
 
     async def validator(fitted: Fitted) -> Assessment:
         if not known:
-            return await jobs.run(lambda job: _pooled(fitted, rows, standard, chosen_seed, job))
-        evidence = []
+            return await jobs.run(lambda job: _pooled(fitted, rows, criterion, chosen_seed, job))
+        results = []
         for number, answer in enumerate(known):
             own_seed = int(generator(chosen_seed, Stream.CHECKS, number).integers(2**63))
             posterior = await infer(
                 fitted, answer.observed, draws=count, nan=nan, seed=own_seed, exact=False
             )
-            compare = functools.partial(answer.compare, posterior, standard.tolerance, chosen_seed)
-            evidence.append(await jobs.run(compare))
-        return standard.assess(evidence)
+            compare = functools.partial(answer.compare, posterior, criterion.tolerance, chosen_seed)
+            results.append(await jobs.run(compare))
+        return criterion.assess(results)
 
     return validator
 
 
 @dataclass(frozen=True)
 class _Known:
-    observed: Any
-    samples: Any
-    mean: Mapping[Any, Any]
-    sd: Mapping[Any, Any]
+    observed: object
+    samples: object
+    mean: Mapping[Name, object]
+    sd: Mapping[Name, object]
 
-    def compare(self, posterior: Posterior, tolerance: float, seed: int, job: jobs.Job) -> Evidence:
+    def compare(
+        self, posterior: Posterior, tolerance: float, seed: int, job: jobs.Job
+    ) -> MaskFindings:
         table = posterior.observation
         given = {
             name: np.where(table.present[name], values.astype(object), np.array(None))[0]
@@ -105,7 +118,7 @@ class _Known:
             findings += _samples(both, tolerance, job)
             data["samples"] = len(both.second)
         mask = {"name": "given", "observed": {n: p[0] for n, p in table.present.items()}}
-        return Evidence(json_ready(mask), json_ready(data | {"seed": seed}), findings)
+        return MaskFindings(json_ready(mask), json_ready(data | {"seed": seed}), findings)
 
     def _moments(self, posterior: Posterior, tolerance: float) -> list[Finding]:
         columns = {}
@@ -115,15 +128,18 @@ class _Known:
             values = posterior[name]
             if values.dtype.kind not in "biuf":
                 raise InvalidValueError(f"{name!r} has labels, and so no mean. Give samples=.")
-            given = [_moment(name, k.get(name), values.shape[1:]) for k in (mean, sd)]
+            site = names.members(name, "")[0]
+            exists = ~np.ma.getmaskarray(values[:1])[0]
+            given = [_moment(name, known.get(name), exists) for known in (mean, sd)]
             if (given[1] < 0).any():
                 raise InvalidValueError(f"The sd of {name!r} is negative.")
-            for element in np.ndindex(values.shape[1:]):
-                column = values[(slice(None), *element)].astype(float)
-                columns[element_label(as_name(name), element)] = (
-                    column,
-                    *(g[element] for g in given),
-                )
+            values = np.ma.getdata(values).astype(float)
+            if isinstance(getattr(posterior.problem.schema.get(site), "support", None), Circular):
+                values = Circular.unwrapped(values)
+                turns = np.round((given[0] - values.mean(0)) / (2 * np.pi))
+                given[0] = given[0] - 2 * np.pi * turns
+            for heading, at in posterior.members.headings(as_name(name), exists.shape).items():
+                columns[heading] = values[..., *at], given[0][at], given[1][at]
         if not columns:
             return []
         draws, means, sds = map(np.array, zip(*columns.values(), strict=True))
@@ -187,22 +203,35 @@ def _known(observed: Any, samples: Any, mean: Any, sd: Any) -> list[_Known]:
     return [known]
 
 
-def _by_label(names: NameIndex, given: Mapping[Any, Any]) -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
+def _by_label(names: NameIndex, given: Mapping[Name, object]) -> dict[Name, object]:
+    found: dict[Name, object] = {}
     for name, value in given.items():
         found |= by_site(names, name, value) if is_container(type(value)) else {name: value}
     return found
 
 
-def _moment(name: Any, given: Any, shape: tuple[int, ...]) -> Array:
+def _moment(name: Name, given: object, exists: Array) -> Array:
+    """In the shape of a draw. Groups of different counts may be given as a list of lists."""
+    values = np.full(exists.shape, np.nan)
     if given is None:
-        return np.full(shape, np.nan)
+        return values
     with contextlib.suppress(TypeError, ValueError):
-        if np.isfinite(values := np.broadcast_to(np.asarray(given, float), shape)).all():
+        if exists.all() or not isinstance(given, list | tuple):
+            values[exists] = np.broadcast_to(np.asarray(given, float), exists.shape)[exists]
+        elif len(numbers := _leaves(given)) == exists.sum():
+            values[exists] = numbers
+        if np.isfinite(values[exists]).all():
             return values
     raise InvalidValueError(
-        f"The mean and sd of {name!r} must be finite numbers of shape {shape}; got {given!r}."
+        f"The mean and sd of {name!r} must be finite numbers of shape {exists.shape}, "
+        f"not {given!r}."
     )
+
+
+def _leaves(nested: object) -> list[object]:
+    if isinstance(nested, list | tuple):
+        return [leaf for part in nested for leaf in _leaves(part)]
+    return np.ravel(np.asarray(nested)).tolist()
 
 
 def _samples(both: Paired, tolerance: float, job: jobs.Job) -> list[Finding]:
@@ -240,18 +269,20 @@ def _quantiles(check: str, both: Paired, tolerance: float, job: jobs.Job) -> Fin
 
 
 def _pooled(
-    fitted: Fitted, rows: int | Bank | None, standard: Standard, seed: int, job: jobs.Job
+    fitted: Fitted, rows: int | Bank | None, criterion: Criterion, seed: int, job: jobs.Job
 ) -> Assessment:
-    examinee, evidence = Examinee(fitted), []
-    bank, data = examinee.fresh_rows(rows, seed, job)
-    truth = examinee.slots.reals(bank.columns, len(bank))
-    for number, mask in enumerate(examinee.usual_masks(len(bank), seed)):
-        if (chosen := np.asarray(examinee.unknown(mask.observed).any(0))).any():
-            chunks = answers.answers(
-                examinee, None, bank.columns, mask.observed, 1, (seed, number), job
-            )
-            drawn = np.concatenate([answers.reals(examinee, values)[:, 0] for _, values in chunks])
-            both = Paired(drawn[:, chosen], truth[:, chosen], examinee.labels(chosen)[0])
-            findings = _samples(both, standard.tolerance, job)
-            evidence.append(Evidence(examinee.describe(mask), data, findings, conclusive=False))
-    return standard.assess(evidence)
+    results: list[MaskFindings] = []
+    for cases in fresh_cases(TestedModel(fitted), rows, {}, seed, job):
+        tested = cases.tested
+        truth = tested.reals(cases.columns, cases.rows)
+        for mask in tested.usual_masks(cases.rows, seed):
+            unknown = tested.unknown(mask.observed)
+            if (chosen := np.asarray(unknown.any(0))).any():
+                seeds = seed, len(results)
+                chunks = answers.answers(tested, None, cases.columns, mask.observed, 1, seeds, job)
+                drawn = np.concatenate([answers.reals(tested, each)[:, 0] for _, each in chunks])
+                drawn = np.where(unknown, drawn, truth)
+                both = Paired(drawn[:, chosen], truth[:, chosen], tested.labels(chosen)[0])
+                findings = _samples(both, criterion.tolerance, job)
+                results.append(MaskFindings(cases.describe(mask), cases.data, findings, False))
+    return criterion.assess(results)

@@ -5,33 +5,36 @@ import numpy as np
 from foerster_async.checks.points import Points
 from foerster_async.data.frames import element_label
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Circular
 
 MOST_DRAWS, LARGEST = 31, 1e100
 AGREEMENT = 4.0
-"""In standard errors."""
+"""The truths agree with the draws on the prior's variance if within so many standard errors."""
 
 
 class Contraction:
     """1 - posterior variance / prior variance, in the user's units, averaged over the rows.
 
-    It is of the targets, or else of all that is drawn.
+    The members of a plate count as further rows of one parameter.
     """
 
     def __init__(self) -> None:
         self._variances: dict[Name, _OfNumbers | _OfLabels] = {}
 
     def add(self, points: Points) -> None:
-        examinee = points.examinee
-        for name in [n for n in examinee.problem.targets if n in points.draws] or points.draws:
-            if not (drawn := examinee.elements(points.drawn, name)).any():
-                continue
-            column = points.column(name, MOST_DRAWS)
+        tested = points.tested
+        for name, drawn in points.parameters().items():
+            column, transform = points.column(name, MOST_DRAWS), tested.slots.transforms[name]
             numeric = column.dtype.kind in "biuf"
             if name not in self._variances:
                 self._variances[name] = _OfNumbers() if numeric else _OfLabels()
-            values = column if numeric else examinee.slots.transforms[name].forward(column)
-            self._variances[name].add(values.astype(float), drawn)
+            if not numeric or isinstance(transform.support, Circular):
+                column = transform.forward(column)
+            own = drawn.shape[1 + len(tested.problem.plates_of[name]) :]
+            by_member = np.moveaxis(column, 1, drawn.ndim - len(own))
+            drawn = drawn.reshape(-1, *own)
+            values = by_member.reshape(len(drawn), column.shape[1], *own, -1).astype(float)
+            self._variances[name].add(values, drawn)
 
     def by_element(self) -> dict[str, float]:
         """An element that does not vary has none."""
@@ -49,8 +52,8 @@ class _OfNumbers:
         self._totals: list[Array] = []
 
     def add(self, values: Array, drawn: Array) -> None:
-        """`values` is (rows, points, ...), and `drawn` is (rows, ...)."""
-        values = values.clip(-LARGEST, LARGEST)
+        """`drawn` is (rows, ...). `values` is (rows, points, ..., 1), or 2 for an angle."""
+        values, drawn = values.clip(-LARGEST, LARGEST), drawn[..., None]
         if not self._totals:
             self._centre, self._totals = np.median(values[:, 0], 0), [np.zeros(())] * 4
         values = np.where(drawn[:, None], values - self._centre, 0)
@@ -63,10 +66,13 @@ class _OfNumbers:
         So they give its variance, unless the truths disagree.
         """
         rows, sums, squares, posterior = self._totals
-        each = (squares - sums**2 / rows) / (rows - 1)
+        each, posterior = (
+            ((squares - sums**2 / rows) / (rows - 1)).sum(-1),
+            (posterior / rows).sum(-1),
+        )
         logs = np.log(each.clip(1e-300))
         agree = np.abs(logs[0] - logs[1:].mean(0)) <= AGREEMENT * logs[1:].std(0, ddof=1)
-        return np.asarray(posterior / rows / np.where(agree, each[1:].mean(0), each[0]))
+        return np.asarray(posterior / np.where(agree, each[1:].mean(0), each[0]))
 
 
 class _OfLabels:
@@ -76,6 +82,7 @@ class _OfLabels:
         self._parts: list[tuple[Array, Array]] = []
 
     def add(self, codes: Array, drawn: Array) -> None:
+        codes = codes[..., 0]
         differ = (codes[:, 1:-1] != codes[:, 2:]).mean(1)
         self._parts.append((np.where(drawn, codes[:, 0], np.nan), np.where(drawn, differ, 0)))
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from foerster_async.checks import answers
 from foerster_async.checks.answers import Sampler, checked_sampler
-from foerster_async.checks.questions import MAX_ROWS, TIES, Examinee, Mask, checked_draws
 from foerster_async.checks.ranks import Ranks
-from foerster_async.checks.verdict import FEWEST_ROWS, Evidence, Standard
+from foerster_async.checks.tested_model import MAX_ROWS, TIES, Mask, TestedModel, checked_draws
+from foerster_async.checks.verdict import FEWEST_ROWS, Criterion, MaskFindings
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
 from foerster_async.data.codec import Columns
@@ -85,7 +85,7 @@ def local(
         checked_draws(draws),
         checked_sampler(sampler),
         Options(concurrency=concurrency, executor=executor),
-        Standard(tolerance, level),
+        Criterion(tolerance, level),
         resolve_seed(seed),
     )
 
@@ -98,7 +98,7 @@ class LocalValidator:
     draws: int
     sampler: Sampler | None
     options: Options
-    standard: Standard
+    criterion: Criterion
     seed: int
 
     @property
@@ -110,11 +110,11 @@ class LocalValidator:
         return await jobs.run(lambda job: self._assess(model, job))
 
     def _assess(self, model: Fitted | Task, job: jobs.Job) -> Assessment:
-        examinee, question, columns = self._prepared(model, job)
-        task, rng = examinee.task, generator(self.seed, Stream.CHECKS, _PATH)
+        tested, question, columns = self._prepared(model, job)
+        task, rng = tested.task, generator(self.seed, Stream.CHECKS, _PATH)
         assert task is not None
         seen = question.observed | Numbers(task.problem).mask_of(task.known_inputs)
-        asker = _Asker(examinee, self.sampler, seen, self.seed, job)
+        asker = _Asker(tested, self.sampler, seen, self.seed, job)
         central = {name: c[0] for name, c in asker.all(columns, CENTRAL_DRAWS, 0).items()}
         try:
             parameters = parameters_for(task, question.inputs, [question.observed], job)
@@ -125,23 +125,23 @@ class LocalValidator:
             window = Window.around(parameters, central, 0.75 * parameters.size**0.5, rng)
             count = self.simulations - parameters.probes
             points = sampling.draw(window.log_density, window.proposal, count, rng)
-            bank = self._simulated(examinee, parameters.columns(points), count, job)
+            bank = self._simulated(tested, parameters.columns(points), count, job)
 
-        scored = question.unknown & examinee.slots.mask_of(central)
+        scored = question.unknown & tested.slots.mask_of(central)
         if not scored.any():
             raise InvalidValueError("The observation leaves nothing unknown, so there is no check.")
         truth, ranks = (
-            examinee.slots.reals(bank.columns, len(bank)),
-            Ranks(*examinee.labels(scored)),
+            tested.reals(bank.columns, len(bank)),
+            Ranks(*tested.labels(scored)),
         )
         ties = generator(self.seed, Stream.CHECKS, TIES, _PATH)
         pool = self.draws * (POOL_A_DRAW if window else 1)
         for rows, values in asker.chunks(bank.columns, pool, 1):
-            drawn = answers.reals(examinee, values)[..., scored]
+            drawn = answers.reals(tested, values)[..., scored]
             if window is not None:
                 drawn = _reweighted(drawn, window.log_weights(values), self.draws, rng)
             ranks.add(truth[rows, scored], drawn, np.ones(drawn[:, 0].shape, bool), ties)
-        findings = ranks.findings(truth[:, question.observed], self.standard.tolerance, job)
+        findings = ranks.findings(truth[:, question.observed], self.criterion.tolerance, job)
         data = {
             "source": "simulator, near the observation",
             "rows": len(bank),
@@ -149,10 +149,12 @@ class LocalValidator:
             "seed": self.seed,
             "draws": self.draws,
         }
-        mask = examinee.describe(Mask("near the observation", seen[None]))
-        return self.standard.assess([Evidence(mask, data, findings, len(bank) >= FEWEST_ROWS)])
+        mask = tested.describe(Mask("near the observation", seen[None]))
+        return self.criterion.assess([MaskFindings(mask, data, findings, len(bank) >= FEWEST_ROWS)])
 
-    def _prepared(self, model: Fitted | Task, job: jobs.Job) -> tuple[Examinee, Question, Columns]:
+    def _prepared(
+        self, model: Fitted | Task, job: jobs.Job
+    ) -> tuple[TestedModel, Question, Columns]:
         """The model at the observation's counts, and the observation as a row of every variable."""
         task = model if self.sampler and isinstance(model, Task) else None
         task = task or usable(model).require_task("A local check")
@@ -173,30 +175,31 @@ class LocalValidator:
         question, numbers = Question.of(task.problem, table), Numbers(model.problem)
         columns = {**table.values, **numbers.values(question.inputs[None], task.known_inputs)}
         blank = numbers.columns(np.zeros((1, numbers.size)), np.ones(numbers.size, bool))
-        return Examinee(model, self.sampler is not None), question, blank | columns
+        tested = TestedModel(model, self.sampler is not None, table.counts)
+        return tested, question, blank | columns
 
-    def _simulated(self, examinee: Examinee, given: Columns, count: int, job: jobs.Job) -> Bank:
-        assert examinee.task is not None
+    def _simulated(self, tested: TestedModel, given: Columns, count: int, job: jobs.Job) -> Bank:
+        assert tested.task is not None
         seeding = Seeding(self.seed, Stream.CHECK_ROWS, (_PATH,), given)
-        options = dataclasses.replace(self.options, failures=examinee.failures)
-        return collect(examinee.task, range(count), seeding, options, job).bank()
+        options = dataclasses.replace(self.options, failures=tested.failures)
+        return collect(tested.task, range(count), seeding, options, job).bank()
 
     def _nearest(self, asker: "_Asker", columns: Columns, central: Columns, job: jobs.Job) -> Bank:
         """Where no parameter can be set: the prior's runs whose posteriors are most like its own.
 
         They are chosen by their data alone, so a right model stays calibrated on them.
         """
-        examinee, count = asker.examinee, self.rows or USUAL_ROWS * NEAREST_OF
-        if examinee.task is None or examinee.task.simulator is None:
+        tested, count = asker.tested, self.rows or USUAL_ROWS * NEAREST_OF
+        if tested.task is None or tested.task.simulator is None:
             raise UnsupportedError(
                 "A local check runs the simulator near the observation, and this task has none. "
                 "Use fa.checks.calibration with a bank that training has not seen."
             )
-        given = {n: np.repeat(columns[n], count, 0) for n in examinee.problem.known_inputs}
-        bank = self._simulated(examinee, given, count, job)
-        own = examinee.slots.reals(central, CENTRAL_DRAWS)
-        means = answers.reals(examinee, asker.all(bank.columns, self.draws, 2)).mean(1)
-        unknown = examinee.slots.mask_of(central) & ~asker.seen & (own.std(0) > 0)
+        given = {n: np.repeat(columns[n], count, 0) for n in tested.problem.known_inputs}
+        bank = self._simulated(tested, given, count, job)
+        own = tested.reals(central, CENTRAL_DRAWS)
+        means = answers.reals(tested, asker.all(bank.columns, self.draws, 2)).mean(1)
+        unknown = tested.slots.mask_of(central) & ~asker.seen & (own.std(0) > 0)
         away = (means - own.mean(0))[:, unknown] / own.std(0)[unknown]
         nearest = np.argsort((away**2).sum(1))[: max(math.ceil(count / NEAREST_OF), FEWEST_ROWS)]
         return dataclasses.replace(bank, columns={n: c[nearest] for n, c in bank.columns.items()})
@@ -206,7 +209,7 @@ class LocalValidator:
 class _Asker:
     """Gets draws for rows of which the slots in `seen` are observed."""
 
-    examinee: Examinee
+    tested: TestedModel
     sampler: Sampler | None
     seen: Array
     seed: int
@@ -215,7 +218,7 @@ class _Asker:
     def chunks(self, columns: Columns, draws: int, path: int) -> Any:
         masks = np.tile(self.seen, (len(next(iter(columns.values()))), 1))
         seeds = self.seed, _PATH + path
-        return answers.answers(self.examinee, self.sampler, columns, masks, draws, seeds, self.job)
+        return answers.answers(self.tested, self.sampler, columns, masks, draws, seeds, self.job)
 
     def all(self, columns: Columns, draws: int, path: int) -> Mapping[Name, Array]:
         parts = [values for _, values in self.chunks(columns, draws, path)]

@@ -11,6 +11,7 @@ from foerster_async.model.supports import Array
 
 CANDIDATES = 4
 TILTS = np.geomspace(0.5, 5000, 28)
+"""The exponents at which Chernoff's bound is tried, over the sd of the total loss."""
 
 
 def excess_variance(tolerance: float) -> float:

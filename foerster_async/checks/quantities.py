@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.checks.questions import Examinee, family
+from foerster_async.checks.tested_model import TestedModel, family
 from foerster_async.data.codec import Columns
-from foerster_async.data.frames import element_label
 from foerster_async.data.transforms import Transform
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array, Finite
@@ -31,8 +30,8 @@ class Quantities:
     Each is taken in its own units and on the real line, and a label by whether it is each value.
     """
 
-    def __init__(self, examinee: Examinee, chosen: Array, most_elements: int) -> None:
-        self._slots = slots = examinee.slots
+    def __init__(self, tested: TestedModel, chosen: Array, most_elements: int) -> None:
+        self._slots = slots = tested.slots
         self.names = [name for name, place in slots.of.items() if chosen[place].any()]
         self._views = [view for name in self.names for view in self._views_of(name)]
         self._chosen = chosen
@@ -47,7 +46,7 @@ class Quantities:
                 along = enumerate(index) if len(index) > 1 else ()
                 for where in "", *(f" at {i} on axis {axis}" for axis, i in along):
                     groups.setdefault(f"mean of {stem}{view.suffix}{where}", []).append(len(labels))
-                labels.append(element_label(view.name, tuple(element)) + view.suffix)
+                labels.append(tested.slot_label(view.name, tuple(element)) + view.suffix)
                 families.append(stem + view.suffix)
         several = [name for name, members in groups.items() if len(members) > 1]
         averaged = sorted(several, key=lambda name: -len(groups[name]))[:MOST_AVERAGES]
@@ -81,13 +80,15 @@ class Quantities:
             labels = support.values if 2 < len(support.values) <= MOST_LABELS else ()
             indicators = [_View(name, code, f" = {label!r}") for code, label in enumerate(labels)]
             return [_View(name, REAL_LINE, ""), *indicators]
+        if len(transform.shape) != len(support.shape) or not support.drawable:
+            return [_View(name, REAL_LINE, "")]  # its slots are not its elements
         curved = type(transform) is not Transform
         return [_View(name, OWN_UNITS, ""), *[_View(name, REAL_LINE, ", unbounded")] * curved]
 
     def _read(self, view: _View, column: Array) -> Array:
         transform = self._slots.transforms[view.name]
         if view.kind != OWN_UNITS:
-            column = transform.forward(column)
+            column = np.nan_to_num(transform.forward(column))
         elif transform.shape:
             column = column[..., : transform.shape[-1]]  # the last of some shares has no slot
         column = column.reshape(*column.shape[:2], -1)[..., self._chosen[self._slots.of[view.name]]]

@@ -21,11 +21,13 @@ from foerster_async.runtime.jobs import Job
 QUANTILES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 INTERVALS = np.array([0.5, 0.8, 0.95])
 ALL_PAIRS = 8
+"""Up to so many elements, every pair of them is tested."""
 TARP_ELEMENTS = 4
 """In many dimensions, distances would magnify errors that are within the tolerance."""
 REGRESSION_ROWS, FEWEST_REGRESSED, RIDGE = 2000, 20, 1.0
 HISTOGRAMS, BINS = 8, 20
 ROUNDING = 4e-15
+"""A draw that differs from the truth by less than this share of it is a tie."""
 
 
 def pairs_among(count: int) -> list[tuple[int, int]]:

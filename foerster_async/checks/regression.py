@@ -12,8 +12,8 @@ import numpy as np
 from foerster_async.checks.losses import chance_of_less, excess_variance
 from foerster_async.checks.points import Points
 from foerster_async.checks.quantities import Quantities
-from foerster_async.checks.questions import Examinee
 from foerster_async.checks.ranks import FEWEST_REGRESSED, REGRESSION_ROWS, Subjects
+from foerster_async.checks.tested_model import TestedModel
 from foerster_async.checks.verdict import Finding
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
@@ -21,7 +21,7 @@ from foerster_async.runtime.jobs import Job
 MOST_DRAWS, MOST_VALUES = 15, 2**20
 MOST_UNKNOWNS, MOST_FEATURES, MOST_PREDICTED = 256, 512, 32
 PENALTIES = (1e-6, 1e-3, 0.03, 1.0)
-"""For each row, on standardised inputs."""
+"""Ridge penalties, times the number of rows, on standardised inputs."""
 ROUNDING, FARTHEST = 1e-7, 1e50
 STATISTICS = (
     "rms distance of the draws from a regression, over that of the truth",
@@ -30,27 +30,29 @@ STATISTICS = (
 
 
 class Regression:
-    def __init__(self, examinee: Examinee, observed: Array, drawn: Array) -> None:
+    """Collects the truths, draws and data of some rows, and then fits and tests the regressions."""
+
+    def __init__(self, tested: TestedModel, observed: Array, drawn: Array) -> None:
         """`observed` and `drawn` are (rows, slots)."""
         always, ever, seen = map(np.asarray, (drawn.all(0), drawn.any(0), observed.any(0)))
-        self._unknowns = Quantities(examinee, always if always.any() else ever, MOST_UNKNOWNS)
-        self._data = Quantities(examinee, seen, MOST_FEATURES)
+        self._unknowns = Quantities(tested, always if always.any() else ever, MOST_UNKNOWNS)
+        self._data = Quantities(tested, seen, MOST_FEATURES)
         size = (1 + MOST_DRAWS) * len(self._unknowns.labels)
-        self._room = min(MOST_VALUES // size, REGRESSION_ROWS) if self._data.labels else 0
+        self._rows_wanted = min(MOST_VALUES // size, REGRESSION_ROWS) if self._data.labels else 0
         self._parts: list[tuple[Array, Array, Array]] = []
 
     def add(self, points: Points) -> None:
-        if self._room <= 0:
+        if self._rows_wanted <= 0:
             return
         unknowns = {name: points.column(name, MOST_DRAWS) for name in self._unknowns.names}
         data = {name: points.truth[name][:, None] for name in self._data.names}
         part = (
-            self._unknowns.read(unknowns, points.observed | points.drawn)[: self._room],
-            self._data.read(data, points.observed)[: self._room],
-            self._unknowns.any_of(points.drawn)[: self._room],
+            self._unknowns.read(unknowns, points.observed | points.drawn)[: self._rows_wanted],
+            self._data.read(data, points.observed)[: self._rows_wanted],
+            self._unknowns.any_of(points.drawn)[: self._rows_wanted],
         )
         self._parts.append(part)
-        self._room -= len(points.drawn)
+        self._rows_wanted -= len(points.drawn)
 
     def findings(self, tolerance: float, job: Job) -> list[Finding]:
         if sum(len(part[0]) for part in self._parts) < FEWEST_REGRESSED:

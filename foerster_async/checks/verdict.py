@@ -36,6 +36,8 @@ class Finding:
     """Of some elements' ranks, for a picture."""
     contraction: Mapping[str, float] | None = None
     """Of each parameter: 1 - posterior variance / prior variance."""
+    recovery: Mapping[str, Mapping[str, list[float]]] | None = None
+    """Some parameters' true values and estimates, for a picture."""
 
     @classmethod
     def worst(
@@ -44,20 +46,28 @@ class Finding:
         subjects: Sequence[str],
         statistics: Sequence[str],
         found: Array,
-        expected: Any,
-        allowed: Any,
+        expected: Array | float,
+        allowed: Array | float,
         p_values: Array,
     ) -> "Finding":
         """The arrays broadcast to (statistics, subjects)."""
         found, expected, allowed, p_values = np.broadcast_arrays(found, expected, allowed, p_values)
         excess = np.abs(found - expected) - allowed
         at = np.unravel_index(np.lexsort((-excess.ravel(), p_values.ravel()))[0], found.shape)
-        numbers: Any = (float(array[at]) for array in (found, expected, allowed, p_values))
-        return cls(check, found.size, subjects[at[1]], statistics[at[0]], *numbers)
+        return cls(
+            check,
+            found.size,
+            subjects[at[1]],
+            statistics[at[0]],
+            found=float(found[at]),
+            expected=float(expected[at]),
+            allowed=float(allowed[at]),
+            p_value=float(p_values[at]),
+        )
 
 
 @dataclass(frozen=True)
-class Evidence:
+class MaskFindings:
     """What was found under one mask, with plain descriptions of that mask and of the data."""
 
     mask: Mapping[str, Any]
@@ -67,7 +77,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Standard:
+class Criterion:
     """`tolerance` is in posterior sds; `level` bounds the chance of failing a model within it."""
 
     tolerance: float
@@ -81,9 +91,9 @@ class Standard:
                 raise InvalidValueError(f"{name} must be below 1, not {value}.")
             object.__setattr__(self, name, value)
 
-    def assess(self, evidence: Sequence[Evidence]) -> Assessment:
+    def assess(self, results: Sequence[MaskFindings]) -> Assessment:
         """Each check has an equal share of the level, and divides it equally among its tests."""
-        pairs = [(each, finding) for each in evidence for finding in each.findings]
+        pairs = [(each, finding) for each in results for finding in each.findings]
         checks = []
         for each, finding in pairs:
             p_value = min(finding.p_value * finding.tests * len(pairs), 1.0)
@@ -103,11 +113,13 @@ class Standard:
             )
         if not all(check["passed"] for check in checks):
             return Assessment(False, checks)
-        enough = any(each.conclusive and each.findings for each in evidence)
+        enough = any(each.conclusive and each.findings for each in results)
         return Assessment(True if enough else None, checks)
 
 
-def beyond(error: Array, allowed: Any, standard_error: Array, freedom: Any = np.inf) -> Array:
+def beyond(
+    error: Array, allowed: Array | float, standard_error: Array, freedom: Array | float = np.inf
+) -> Array:
     """The two-sided p-value of the claim that the true error is within what is `allowed`."""
     excess = np.abs(error) - allowed
     with np.errstate(divide="ignore", invalid="ignore"):

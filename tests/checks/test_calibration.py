@@ -13,7 +13,7 @@ import foerster_async as fa
 from examples.benchmarks.deployment import FAULTS, failures, gaussian_sampler
 from foerster_async import dist, sample
 from foerster_async.checks.ranks import Ranks
-from foerster_async.checks.verdict import Evidence, Standard
+from foerster_async.checks.verdict import Criterion, MaskFindings
 from tests.models import chain
 from tests.simulation.simulators import half_nan
 from tests.training.samples import make
@@ -39,7 +39,7 @@ def verdict(truth, draws, features, rng, tolerance=0.1, level=0.01):
     ranks = Ranks(labels, ["z"] * len(labels))
     ranks.add(truth, draws, np.ones(truth.shape, bool), rng)
     findings = ranks.findings(features, tolerance, SimpleNamespace(check=int))
-    return Standard(tolerance, level).assess([Evidence({}, {}, findings)])
+    return Criterion(tolerance, level).assess([MaskFindings({}, {}, findings)])
 
 
 @pytest.mark.parametrize("shared", [0.0, 0.99])

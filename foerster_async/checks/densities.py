@@ -11,7 +11,7 @@ import numpy as np
 
 from foerster_async.checks.losses import chance_of_less, excess_variance
 from foerster_async.checks.points import Points, flat
-from foerster_async.checks.questions import Examinee, family
+from foerster_async.checks.tested_model import TestedModel, family
 from foerster_async.checks.verdict import Finding
 from foerster_async.data.codec import Columns
 from foerster_async.density.factorization import Factorization
@@ -25,17 +25,21 @@ from foerster_async.runtime.seeds import Stream
 from foerster_async.simulation.seeding import Seeding
 
 SCORED_DRAWS, WEIGHED_DRAWS = 7, 3
+"""How many of a row's draws get the simulator's density, and how many the network's too."""
 FARTHEST = 10.0
 """In nats for each direction. A stray draw counts for no more, or one would decide the verdict."""
 WEIGHTS = "weights"
 
 
-class Weighing:
-    """It only ever runs the batched program, so a slow simulator is not run again."""
+class DensityTests:
+    """Compares log densities at the truth with those at the draws, a chunk of rows at a time.
+
+    It only ever runs the batched program, so a slow simulator is not run again.
+    """
 
     def __init__(
         self,
-        examinee: Examinee,
+        tested: TestedModel,
         known: list[Name],
         learned: bool,
         tolerance: float,
@@ -43,43 +47,44 @@ class Weighing:
         job: Job,
     ) -> None:
         """`known` variables are observed or drawn in every row. `learned` draws are a network's."""
-        self._examinee, self._known, self._learned = examinee, known, learned
+        self._tested, self._known, self._learned = tested, known, learned
         self._tolerance, self._rng = tolerance, rng
         self._parts: dict[tuple[str, str], list[tuple[Array, Array]]] = {}
         self._sites = []
-        task = examinee.fitted.runnable if examinee.fitted else examinee.task
+        task = tested.fitted.runnable if tested.fitted else tested.task
         if task is None or task.program is None:
             return
         terms = Factorization.of(task)
         self._runner = Runner(task, terms, job, job.check, Seeding(0, Stream.CHECKS), False)
         self._sites = scorable(terms, set(known))
         fixed = {n for n in task.known_inputs if not terms.parents[task.sites[n].index]}
+        fixed.update(task.problem.given)
         self._whole = fixed.union(site.name for site in self._sites) >= task.schema.keys()
 
     def add(self, points: Points) -> None:
         if not self._sites:
             return
-        examinee, rows = self._examinee, len(points.drawn)
+        tested, rows = self._tested, len(points.drawn)
         points = dataclasses.replace(points, drawn=self._without_predictions(points))
-        columns, log_slopes = self._inside(points)
+        columns, log_slopes = self._off_the_bounds(points)
         terms = site_terms(self._runner, self._sites, flat(columns))
         unknowns = points.drawn.sum(1)
         joint, likelihoods = -log_slopes, dict[str, list[tuple[Array, Array]]]()
         for name, term in terms.items():
             term = term.reshape(*log_slopes.shape, -1)
             observed, drawn = (
-                examinee.elements(mask, name).reshape(rows, term.shape[2], -1)
+                tested.elements(mask, name).reshape(rows, term.shape[2], -1)
                 for mask in (points.observed, points.drawn)
             )
             joint = joint + _total(term, np.asarray((observed | drawn).all(2)))
-            if name not in examinee.problem.known_inputs:
+            if name not in tested.problem.known_inputs:
                 seen = np.asarray(observed.all(2))
                 part = _total(term, seen), seen.sum(1) * observed.shape[2]
                 likelihoods.setdefault(family(name), []).append(part)
         excess, informed = excess_variance(self._tolerance), np.zeros(rows)
         for name, parts in likelihoods.items():
             scores, numbers = (np.sum(each, 0) for each in zip(*parts, strict=True))
-            # So many numbers can inform no more directions than that.
+            # The data inform at most as many directions as they have numbers.
             directions = np.minimum(numbers, unknowns)
             informed = np.minimum(informed + numbers, unknowns)
             self._keep("density", f"likelihood of {name}", scores, directions, excess * directions)
@@ -89,7 +94,7 @@ class Weighing:
         if self._learned and (learned := self._own_density(points, columns)) is not None:
             # Every other direction may still be off by the tolerance, in its mean and its sd.
             allowed = excess * informed + 3 * self._tolerance**2 * unknowns
-            weights = joint[:, : learned.shape[1]] - learned
+            weights = (joint + log_slopes)[:, : learned.shape[1]] - learned
             self._keep(WEIGHTS, "importance weight", weights, unknowns, allowed)
 
     def findings(self) -> list[Finding]:
@@ -112,7 +117,7 @@ class Weighing:
 
     def _without_predictions(self, points: Points) -> Array:
         """The drawn slots of targets and of what the data depend on. The rest integrate to one."""
-        task, terms, slots = self._runner.task, self._runner.terms, self._examinee.slots
+        task, terms, slots = self._runner.task, self._runner.terms, self._tested.slots
         drawn, targets = points.drawn.copy(), set(task.targets)
         needed = np.zeros((terms.own, len(drawn)), bool)
         for site in reversed(task.ordered_sites):
@@ -129,22 +134,27 @@ class Weighing:
     def _keep(
         self, check: str, subject: str, scores: Array, directions: Array, allowed: Array
     ) -> None:
+        """Each point's loss is how far its score is below the row's median, within limits."""
         scores = np.nan_to_num(scores, nan=-1e300, posinf=1e300, neginf=-1e300)
         losses = np.median(scores, 1, keepdims=True) - scores
         reach = FARTHEST * directions[:, None]
         losses = np.where(np.abs(losses) > 1e-6, losses.clip(-reach, reach), 0)  # not rounding
         self._parts.setdefault((check, subject), []).append((losses, allowed))
 
-    def _inside(self, points: Points) -> tuple[dict[Name, Array], Array]:
-        """Every point, kept off the bounds alike; and its log slope towards the real line."""
-        slots, columns = self._examinee.slots, {}
+    def _off_the_bounds(self, points: Points) -> tuple[dict[Name, Array], Array]:
+        """The columns of all points, and the log Jacobian of their transform to the real line.
+
+        A true value may have rounded onto a bound, which a draw never does. So every point goes
+        to the real line and back, which treats them alike.
+        """
+        slots, columns = self._tested.slots, {}
         log_slopes = np.zeros((len(points.drawn), 1 + SCORED_DRAWS))
         for name in self._known:
             column, transform = points.column(name, SCORED_DRAWS), slots.transforms[name]
             drawn = points.drawn[:, None, slots.of[name]]
-            if drawn.any() and column.dtype.kind == "f":
+            if drawn.any() and column.dtype.kind == "f" and not transform.dequantises:
                 reals = transform.forward(column)
-                moved = self._examinee.elements(points.drawn, name)[:, None]
+                moved = self._tested.elements(points.drawn, name)[:, None]
                 column = np.where(moved, transform.inverse(reals), column)
                 slopes = transform.log_slope(reals).reshape(*log_slopes.shape, -1)
                 log_slopes += np.where(drawn, slopes, 0).sum(2)
@@ -152,20 +162,23 @@ class Weighing:
         return columns, log_slopes
 
     def _own_density(self, points: Points, columns: Columns) -> Array | None:
-        """The network's log density on the real line at the first few points, if it has one."""
-        fitted, slots, count = self._examinee.fitted, self._examinee.slots, 1 + WEIGHED_DRAWS
+        """The network's log density in the user's units at the first few points, if it has one."""
+        fitted, count = self._tested.fitted, 1 + WEIGHED_DRAWS
         assert fitted is not None
-        query = Query.of(fitted, self._examinee.table(points.truth, points.observed))
-        values = flat({name: column[:, :count] for name, column in columns.items()})
-        uniform = self._rng.random((count * len(points.drawn), slots.count))
-        standard, terms = fitted.codec.dequantise(values, uniform)
+        query = Query.of(fitted, self._tested.table(points.truth, points.observed, points.rows))
+        values = flat({name: columns[name][:, :count] for name in points.draws if name in columns})
         asked = np.repeat(points.drawn & (fitted.codec.scaling.scale != 0), count, 0)
+        # The network spreads a count over a cell, of which one random point is enough here.
+        inputs, log_weights = fitted.codec.dequantise(values, self._rng.random(asked.shape))
+        asked &= ~np.isnan(inputs)
         given, observed = (np.repeat(part, count, 0) for part in (query.values, query.observed))
         self._runner.check()
         with np.errstate(all="ignore"):
-            standard, terms = np.where(asked, standard, given), np.where(asked, terms, 0)
-            learned = fitted.network.log_prob(fitted.parameters, standard, observed, asked)
-        return None if learned is None else (learned + terms.sum(1)).reshape(-1, count)
+            inputs = np.where(asked, inputs, given)
+            learned = fitted.network.log_prob(fitted.parameters, inputs, observed, asked)
+        if learned is None:
+            return None
+        return (learned + np.where(asked, log_weights, 0).sum(1)).reshape(-1, count)
 
 
 def _total(term: Array, counted: Array) -> Array:
