@@ -21,7 +21,7 @@ from foerster_async.errors import InvalidValueError, StorageError, UnsupportedEr
 from foerster_async.fitted import migrations
 from foerster_async.fitted.focus import Focus, Focused
 from foerster_async.fitted.model import MAX_CASES, OUTCOMES, Assessment, Fitted, Provenance, Receipt
-from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.fitted.state import OPTIMIZER, names_in_state
 from foerster_async.model import supports
 from foerster_async.model.supports import Array, Embedding, Finite
@@ -53,7 +53,7 @@ class Model:
     scaling: Scaling
     backend: Backend
     state: Mapping[str, Array]
-    familiar: Familiar
+    detector: NoveltyDetector
     outcome: str
     receipt: Receipt
     provenance: Provenance
@@ -230,9 +230,9 @@ def _check_arrays(fitted: Fitted) -> None:
     require(
         all(0 < length <= limit for length, limit in zip(lengths, most, strict=False)), "lengths"
     )
-    fitted.familiar.check(fitted.sample.codec.slots.count)
+    fitted.detector.check(fitted.sample.codec.slots.count)
     require(
-        all(np.asarray(a).dtype.kind in "biuf" for a in fields_of(fitted.familiar).values()),
+        all(np.asarray(a).dtype.kind in "biuf" for a in fields_of(fitted.detector).values()),
         "ranges",
     )
     if fitted.focus is None:

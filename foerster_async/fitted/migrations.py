@@ -23,8 +23,9 @@ def model_from_2(model: Record) -> None:
     # The optimizer's arrays had another layout. Without them, training starts its moments afresh.
     state = model["state"]
     state["pairs"] = [pair for pair in state["pairs"] if pair[0] not in _OLD_OPTIMIZER]
-    if model["backend"]["type"] == "Flow":
+    if model["backend"]["type"] == "Flow":  # its layers differ from those of today's
         model["backend"]["type"] = "FormatOneFlow"
+    model["detector"] = model.pop("familiar") | {"type": "NoveltyDetector"}
     provenance = model["provenance"]
     if provenance["bank"] == "source":  # which stood where a bank's fingerprint does
         provenance |= {"bank": None, "from_source": True}

@@ -14,7 +14,7 @@ from foerster_async.data.codec import Codec
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.errors import InvalidTypeError, UnsupportedError
 from foerster_async.fitted.focus import Focus
-from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.fitted.state import State, averaged
 from foerster_async.model.names import Name
 from foerster_async.networks.contract import Backend, Network, Parameters
@@ -180,7 +180,8 @@ class Fitted(Displayed):
     """The network's settings, with every size chosen."""
     state: State
     """The weights, their running average and the optimizer's state, at the selected step."""
-    familiar: Familiar
+    detector: NoveltyDetector
+    """Notices an observation that is unlike the training rows."""
     outcome: str
     """Why training ended: `"budget-exhausted"`, `"time-limit"`, `"validation-plateau"` or
     `"numerical-failure"`."""
@@ -198,7 +199,7 @@ class Fitted(Displayed):
     program_left_out: bool = False
     """Its file could not hold the batched program."""
     sample_lengths: tuple[int, ...] = ()
-    """The lengths of the plates in the rows that `familiar` was fitted to, if not the longest."""
+    """The lengths of the plates in the rows that `detector` was fitted to, if not the longest."""
     focus: Focus | None = None
     """The rounds and estimators of a model that was trained with `observed=`. It has no weights."""
     optimizer: "optax.GradientTransformation | None" = None
@@ -208,7 +209,7 @@ class Fitted(Displayed):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "state", FrozenDict(self.state))
-        for arrays in self.state, fields_of(self.codec.scaling), fields_of(self.familiar):
+        for arrays in self.state, fields_of(self.codec.scaling), fields_of(self.detector):
             make_read_only(array for array in arrays.values() if isinstance(array, np.ndarray))
 
     @property

@@ -201,22 +201,12 @@ def unusual(fitted: Fitted, query: Query, consequence: str) -> dict[int, list[st
     if fitted.focus is not None:  # it refuses what it does not know
         return {}
     layout, sampled = fitted.codec.layout, fitted.sample.codec.layout
-    values, observed, like = layout.as_normal(query.values), query.observed, np.s_[:]
-    if layout is not sampled:  # combinations are known for the first members of each plate
-        like, own = layout.slots_in(sampled, None), sampled.slots_in(layout)
-        values, observed = values[:, own], observed[:, own] & (own >= 0)
-    outside = fitted.familiar.outside(query.reals, query.observed, like)
-    together = fitted.familiar.unfamiliar(values, observed)
-    if layout is not sampled:
-        together = {row: own[slots] for row, slots in together.items()}
-    if not together and not outside.any():
-        return {}
-    alone = {row: np.flatnonzero(outside[row]) for row in np.flatnonzero(outside.any(1)).tolist()}
-    names, warnings = list(fitted.problem.schema), {}
-    for row, slots in (together | alone).items():
-        variables = sorted(set(fitted.codec.layout.variable[slots].tolist()))
+    found = fitted.detector.outliers(layout, sampled, query.reals, query.values, query.observed)
+    names, warnings = list(fitted.problem.schema) if found else [], {}
+    for row, (slots, jointly) in found.items():
+        variables = sorted(set(layout.variable[slots].tolist()))
         listed = ", ".join(repr(names[variable]) for variable in variables[:8])
-        what = listed if row in alone or len(slots) == 1 else f"combination of values in {listed}"
+        what = f"combination of values in {listed}" if jointly else listed
         warnings[row] = [
             f"The observed {what} is unlike anything simulated, so {consequence}. "
             "Check the values and their units, or widen the simulator's priors."

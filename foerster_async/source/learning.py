@@ -15,7 +15,7 @@ from foerster_async.data.masks import MaskSampler
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
 from foerster_async.fitted.model import FAILURE, Fitted, Provenance
-from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.fitted.state import State
 from foerster_async.model.supports import Array
 from foerster_async.networks.contract import Backend, Batch, Hyperparameters, MaskedRows
@@ -247,8 +247,8 @@ def _ready(
     codec, count = Codec.fit(problem, scaled_to, rng), population.length(rows)
     if before is not None and _similar(before.codec, codec):
         encoded = Encoded.of(before.codec, rows, backend.dtype, rng, job)
-        familiar = Familiar.fit(before.codec, encoded.seen)
-        return dataclasses.replace(before, familiar=familiar), encoded, 1
+        detector = NoveltyDetector.fit(before.codec, encoded.seen)
+        return dataclasses.replace(before, detector=detector), encoded, 1
     encoded = Encoded.of(codec, rows, backend.dtype, rng, job)
     provenance = Provenance(seed, count, from_source=True)
     flow = untrained(codec, backend.sized(codec.layout, count), encoded, provenance, rng)

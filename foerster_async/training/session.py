@@ -22,7 +22,7 @@ from foerster_async.fitted.model import (
     Provenance,
     Receipt,
 )
-from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.fitted.state import initial_state
 from foerster_async.model.names import Name
 from foerster_async.networks.choice import default_backend
@@ -80,7 +80,7 @@ def untrained(
     network = backend.build(codec.layout).resized(sample.layout)
     rows = encoded.drawn[: max(INITIAL_VALUES // sample.slots.count, 256)]
     state = initial_state(network.initialize(rng, rows), backend.dtype)
-    parts = state, Familiar.fit(sample, encoded.seen), TIME_LIMIT, Receipt(), plan
+    parts = state, NoveltyDetector.fit(sample, encoded.seen), TIME_LIMIT, Receipt(), plan
     return Fitted(codec, backend, *parts, sample_lengths=tuple((lengths or {}).values()))
 
 

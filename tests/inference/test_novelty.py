@@ -161,7 +161,7 @@ async def test_each_row_is_judged_under_its_own_mask_among_thousands_of_slots():
     y[8, 900] = x[39, :900] = np.ma.masked
     table = Table(40, {"x": x.data, "y": y.data}, {"x": ~x.mask, "y": ~y.mask})
     assert sorted(unusual(fitted, Query.of(fitted, table), "")) == [7, 39]
-    assert sum(part.nbytes for part in fields_of(fitted.familiar).values()) < 1_000_000
+    assert sum(part.nbytes for part in fields_of(fitted.detector).values()) < 1_000_000
 
 
 async def test_a_constant_that_moved_is_named():
@@ -177,13 +177,13 @@ async def test_a_constant_that_moved_is_named():
 
 async def test_a_damaged_record_is_refused():
     fitted = await untrained(shapes, rows=8000)
-    for name, part in fields_of(fitted.familiar).items():
+    for name, part in fields_of(fitted.detector).items():
         assert part.size
         spoilt = np.full_like(part, np.nan if part.dtype.kind == "f" else 100)
         for damaged in part[None], part.astype(complex), spoilt[1:] if "cells" in name else spoilt:
-            familiar = dataclasses.replace(fitted.familiar, **{name: damaged})
+            detector = dataclasses.replace(fitted.detector, **{name: damaged})
             with pytest.raises(fa.StorageError, match="damaged"):
-                fa.thaw(fa.freeze(dataclasses.replace(fitted, familiar=familiar)))
+                fa.thaw(fa.freeze(dataclasses.replace(fitted, detector=detector)))
 
 
 async def test_a_design_point_on_its_bound_is_ordinary():

@@ -59,8 +59,9 @@ async def test_kept_artifacts_open_and_draw_as_they_did(name):
     for fitted in alone, joined:
         assert fitted.assessment == fa.Assessment(True, {"note": ["kept", 1.5]})
         new, old = payload_of(fa.freeze(fitted)), payload_of(kept(name))
-        for part in "scaling", "familiar", "outcome", "receipt", "provenance", "notes":
+        for part in "scaling", "outcome", "receipt", "provenance", "notes":
             assert holds_all_of(new[part], old[part])
+        assert new["detector"] == old["familiar"] | {"type": "NoveltyDetector"}
         assert holds_all_of(new["problem"]["schema"], old["problem"]["schema"])
         parameters = [pair for pair in old["state"]["pairs"] if "/" in pair[0]]
         assert new["state"]["pairs"] == parameters

@@ -17,7 +17,7 @@ from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.fitted.focus import Focus, Focused, Question
 from foerster_async.fitted.model import EXHAUSTED, PLATEAU, TIME_LIMIT, Fitted, Provenance, Receipt
-from foerster_async.fitted.novelty import Familiar
+from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
@@ -108,8 +108,8 @@ def _blank(means: Means) -> Fitted:
     columns = numbers.columns(rng.random((4, numbers.size)), np.ones(numbers.size, bool))
     codec = Codec.fit(problem, columns, rng)
     provenance = Provenance(means.seed, None)
-    familiar = Familiar.fit(codec, codec.encode(columns, 4))
-    return Fitted(codec, Focused(), {}, familiar, EXHAUSTED, Receipt(), provenance, task=means.task)
+    detector = NoveltyDetector.fit(codec, codec.encode(columns, 4))
+    return Fitted(codec, Focused(), {}, detector, EXHAUSTED, Receipt(), provenance, task=means.task)
 
 
 def _with_outcomes(fitted: Fitted, outcomes: Sequence[Outcome], means: Means) -> Fitted:

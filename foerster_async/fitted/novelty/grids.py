@@ -1,35 +1,31 @@
-"""Fits the tests that notice an unusual combination of ordinary values.
+"""Occupancy grids over the binned values of one, two or three slots.
 
-Each test looks at a few slots, and applies when all of them are observed. Half of the rows fit the
-tests. The other half, fully observed, sets how far out is too far for all tests together. A mask
-only takes tests away, so no mask raises more false alarms than that.
+The cells that hold a training row are dilated until they cover nearly all held-out rows. A value in
+any other cell is unusual: it lies in a gap or off a curve, or has labels that never occur together.
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from foerster_async.fitted.novelty import CHUNK_VALUES, FALSE_ALARMS, FEW_SLOTS
 from foerster_async.model.supports import Array
 
 BINS = 32
 SIDES = {1: BINS, 2: BINS, 3: BINS // 2}
-"""The side of a grid, by its number of slots."""
+"""The side of a grid, by its number of slots, which is called its order."""
 MOST_LABELS = BINS // 2
 RARE = 30
+"""A label with fewer training rows than this is never called unusual."""
 LABEL_DISTANCE = 6
 """A cell with another label is as far away as one so many bins off."""
-FALSE_ALARMS = 0.001
-"""For each kind of test."""
-PAIRS, ALL_TRIPLES, MOST_IN_RELATION = 2048, 8, 64
-CHUNK_VALUES = 2**20
-
-Members = tuple[int, ...]
+PAIRS = 2048
+"""About how many pairs of slots get a grid."""
 
 
 def bin_edges(columns: Array, classes: Array) -> Array:
-    """(slots, BINS - 1). Half by rank and half by width, so that both crowds and gaps have room.
+    """(slots, BINS - 1). A blend of quantiles and even steps, to resolve both peaks and gaps.
 
     A label falls into the bin of twice its code, which a coarser grid still tells apart.
     """
@@ -83,22 +79,17 @@ class Grids:
         )
         self._bits = np.concatenate([bits.ravel() for _, bits in fitted])
 
-    def far(self, bins: Array) -> Array:
-        """(tests, rows): 1 where a row's cell is far from every simulation."""
+    def is_empty(self, bins: Array) -> Array:
+        """(tests, rows): 1 where no training row came near a row's cell."""
         cells = np.add.reduce((bins[self.members] >> self._coarsening) * self._strides)
         cells += self._starts
         return self._bits.take(cells >> 3) >> (cells & 7) & 1
 
 
-def residuals(columns: Array, members: Array, weights: Array, starts: Array) -> Array:
-    """(relations, rows): weighted sums of consecutive runs of `members`."""
-    return np.add.reduceat(columns[members] * weights[:, None], starts)
-
-
-def partners(bins: Array) -> list[list[int]]:
+def related_slots(bins: Array) -> list[list[int]]:
     """For each slot, the earlier ones that it depends on most, in its level or in its spread.
 
-    Earlier ones, because a prefix is a common mask, as of trials.
+    Earlier ones, because an observation often has only the first trials or steps.
     """
     level = _standardised(bins)
     features = level, _standardised(np.abs(level))
@@ -106,26 +97,26 @@ def partners(bins: Array) -> list[list[int]]:
     found = []
     for start in range(0, len(bins), size):
         rows = slice(start, start + size)
-        ties = sum((a[rows] @ b[: rows.stop].T) ** 2 for a in features for b in features)
-        for slot, row in enumerate(np.asarray(ties), start):
+        dependence = sum((a[rows] @ b[: rows.stop].T) ** 2 for a in features for b in features)
+        for slot, row in enumerate(np.asarray(dependence), start):
             best = np.argpartition(-row[:slot], count)[:count] if slot > count else np.arange(slot)
             found.append(best[np.argsort(-row[best], kind="stable")].tolist())
     return found
 
 
-def grid_members(near: Sequence[Sequence[int]], usable: Array) -> Iterator[Array]:
+def candidates(related: Sequence[Sequence[int]], usable: Array) -> Iterator[Array]:
     """The single slots, the pairs and the triples that get a grid."""
-    slots = range(len(near))
-    triples = [(*near[slot][:2], slot) for slot in slots[2 : PAIRS // 16]]
-    if len(near) <= ALL_TRIPLES:
+    slots = range(len(related))
+    triples = [(*related[slot][:2], slot) for slot in slots[2 : PAIRS // 16]]
+    if len(related) <= FEW_SLOTS:
         triples = list(itertools.combinations(slots, 3))
-    pairs = [(other, slot) for slot in slots for other in near[slot]]
+    pairs = [(other, slot) for slot in slots for other in related[slot]]
     for order, sets in enumerate([[(slot,) for slot in slots], pairs, triples], 1):
         members = np.array(sets, np.int32).reshape(-1, order)
         yield members[usable[members].all(1)]
 
 
-def fit_grids(bins: Array, classes: Array, members: Array) -> tuple[Array, Array]:
+def fit(bins: Array, classes: Array, members: Array) -> tuple[Array, Array]:
     """The grids that have a cell far from every row, and those cells as packed bits."""
     (tests, order), half = members.shape, bins.shape[1] // 2
     side = SIDES[order]
@@ -133,7 +124,8 @@ def fit_grids(bins: Array, classes: Array, members: Array) -> tuple[Array, Array
     labelled = classes[members] > 0
     rare = _rare_labels(bins[:, :half], classes)[:, :: BINS // side]
 
-    def growing(rows: slice) -> Iterator[Array]:
+    def dilations(rows: slice) -> Iterator[Array]:
+        """The cells within 0, 1, 2, ... bins of these rows."""
         near = np.zeros((tests, *[side] * order), bool)
         near.reshape(-1)[cells[:, rows]] = True
         for axis in range(order):
@@ -151,12 +143,13 @@ def fit_grids(bins: Array, classes: Array, members: Array) -> tuple[Array, Array
 
     radius, held = 0, cells[:, half:]
     allowed = int(FALSE_ALARMS * held.shape[1])
-    for near in growing(slice(half)):
+    for near in dilations(slice(half)):
         held = held[:, ~near.reshape(-1)[held].all(0)]
         if held.shape[1] <= allowed:
             break
         radius += 1
-    near = next(itertools.islice(growing(slice(None)), radius + 1 + 200 // half, None))
+    # One more bin is a margin, and few rows get a wider one.
+    near = next(itertools.islice(dilations(slice(None)), radius + 1 + 200 // half, None))
     useful = ~near.all(1)
     return members[useful], np.packbits(~near[useful], 1, bitorder="little")
 
@@ -173,62 +166,6 @@ def _rare_labels(bins: Array, classes: Array) -> Array:
         if not counts[rare[slot]].any():
             rare[slot, : 2 * classes[slot] : 2] = False
     return rare
-
-
-def relation_members(near: Sequence[Sequence[int]], variable: Array) -> list[Members]:
-    """Sets of slots, smallest first, in which the last is regressed on the others."""
-    sets: set[Members] = set()
-    for slot, others in enumerate(near):
-        choices = [[other] for other in others] + [others[:size] for size in (2, 4, 8)]
-        if slot < MOST_IN_RELATION:
-            choices += [
-                list(range(slot)),
-                np.flatnonzero(variable[:slot] == variable[slot]).tolist(),
-            ]
-        if len(near) <= ALL_TRIPLES:
-            choices += map(list, itertools.combinations(range(slot), 2))
-        sets.update((*sorted(choice), slot) for choice in choices if choice)
-    return sorted(sets, key=lambda members: (len(members), members))
-
-
-def fit_relations(columns: Array, sets: Sequence[Members]) -> tuple[Array, Array, Array, Array]:
-    """Members, weights, starts and centres. A residual more than 1 from its centre is unusual."""
-    half = columns.shape[1] // 2
-    mean = columns[:, :half].mean(1)
-    centred = columns - mean[:, None]
-    kept: list[Array] = []
-    slopes: list[Array] = []
-    worst = np.zeros(columns.shape[1] - half)
-    for size, group in itertools.groupby(sets, len):
-        alike = np.array(list(group)) if size <= half // 4 else np.zeros((0, size), int)
-        step = max(CHUNK_VALUES // (size * columns.shape[1]), 1)
-        for members in (alike[start : start + step] for start in range(0, len(alike), step)):
-            useful, weights, errors = _regress(centred[members], half)
-            kept += list(members[useful])
-            slopes += list(weights)
-            worst = np.maximum(worst, errors.max(0, initial=0))
-    # The largest of few rows says little about the next, so the margin grows as they get fewer.
-    limit = max(np.sort(worst)[-1 - int(FALSE_ALARMS * len(worst))], 1) * (1.15 + 30 / half)
-    flat = np.concatenate([np.zeros(0, int), *kept]).astype(np.int32)
-    weights = (np.concatenate([np.zeros(0), *slopes]) / limit).astype(np.float32)
-    starts = np.cumsum([0, *map(len, kept)], dtype=np.int32)[:-1]
-    return flat, weights, starts, residuals(mean[:, None], flat, weights, starts)[:, 0]
-
-
-def _regress(values: Array, half: int) -> tuple[Array, Array, Array]:
-    """Which regressions explain much; their weights, and their errors on the second half, both
-    in units of a large error on the first. `values` is (sets, members, rows)."""
-    first = values[..., :half].astype(float)
-    moments = first @ first.swapaxes(1, 2) / half
-    among = moments[:, :-1, :-1] + 1e-9 * np.eye(values.shape[1] - 1)
-    weights = np.c_[-np.linalg.solve(among, moments[:, :-1, -1:])[..., 0], np.ones(len(values))]
-    variance = np.einsum("si,sij,sj->s", weights, moments, weights)
-    useful = variance < 0.8 * moments[:, -1, -1]
-    errors = np.abs(weights[useful, None].astype(values.dtype) @ values[useful])[:, 0]
-    rank = half - 1 - math.floor(FALSE_ALARMS * half)
-    large = np.partition(errors[:, :half], rank, 1)[:, rank]
-    large = np.maximum(large, 3.3 * np.sqrt(np.maximum(variance[useful], 1e-8)))[:, None]
-    return useful, weights[useful] / large, errors[:, half:] / large
 
 
 def _standardised(columns: Array) -> Array:

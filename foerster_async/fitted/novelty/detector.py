@@ -1,55 +1,57 @@
-"""Notices an observation that is unlike anything simulated: a value, or a combination of them."""
+"""The fitted tests of one model, and their use on observations."""
 
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy  # its submodules load on first use
 
 from foerster_async.data.codec import Codec
-from foerster_async.data.layout import FARTHEST, TARGET
-from foerster_async.fitted import combinations
-from foerster_async.fitted.combinations import (
-    BINS,
-    CHUNK_VALUES,
-    FALSE_ALARMS,
-    MOST_LABELS,
-    SIDES,
-    bins_of,
-    residuals,
-)
+from foerster_async.data.layout import FARTHEST, TARGET, Layout
+from foerster_async.fitted.novelty import CHUNK_VALUES, FALSE_ALARMS, grids, regressions
+from foerster_async.fitted.novelty.grids import BINS, MOST_LABELS, SIDES
 from foerster_async.model.supports import Array
 
 MARGIN = 0.15
+"""The least fraction by which a slot's range is extended at each end."""
 FEWEST_ROWS, MOST_ROWS, MOST_WATCHED = 32, 8192, 4096
+"""Grids and regressions are fitted to this range of rows, and to at most so many slots."""
+
+
+class Outlier(NamedTuple):
+    slots: Array
+    jointly: bool
+    """Whether each value is ordinary, and only their combination is not."""
 
 
 @dataclass(frozen=True, eq=False)
-class Familiar:
-    """What ordinary observations look like. All but the ranges see slots as a network does."""
+class NoveltyDetector:
+    """Ranges are on the real line, before scaling. The other tests read standardised slots."""
 
     low: Array
     high: Array
-    """For each slot, the range that it stays in, on the real line."""
+    """For each slot, the range that it stays in."""
     watched: Array
-    """The slots that the other tests look at. Those name each by its position here."""
+    """The slots that grids and regressions read. They refer to each by its position here."""
     edges: Array
+    """Of each watched slot's bins."""
     singles: Array
     single_cells: Array
     pairs: Array
     pair_cells: Array
     triples: Array
     triple_cells: Array
-    """Grids over the bins of a few slots, with a bit for each cell far from every simulation."""
+    """For each order of grid, their slots, and a bit for each cell that is far from every row."""
     members: Array
     weights: Array
     starts: Array
     centres: Array
-    """Linear relations, one after another: sums that stay within 1 of their centres."""
+    """The regressions, as weighted sums that ordinarily stay within 1 of their centres."""
 
     @classmethod
-    def fit(cls, codec: Codec, values: Array) -> "Familiar":
+    def fit(cls, codec: Codec, values: Array) -> "NoveltyDetector":
         """`values` are encoded training rows."""
         layout, values = codec.layout, codec.layout.as_normal(values)
         varies = (layout.role != TARGET) & (codec.scaling.scale > 0)
@@ -57,19 +59,18 @@ class Familiar:
         rows = int(np.clip(CHUNK_VALUES // max(len(watched), 1), 1024, MOST_ROWS))
         columns = np.ascontiguousarray(values[:rows, watched].T, np.float32)
         classes = layout.classes[watched]
-        edges = combinations.bin_edges(columns, classes)
+        edges = grids.bin_edges(columns, classes)
         bins = np.zeros(columns.shape, np.int16)
         for row, edge, column in zip(bins, edges, columns, strict=True):
             row[:] = np.searchsorted(edge, column)
-        near = combinations.partners(bins) if len(watched) else []
-        grids = [
+        related = grids.related_slots(bins) if len(watched) else []
+        cells = [
             part
-            for members in combinations.grid_members(near, classes <= MOST_LABELS)
-            for part in combinations.fit_grids(bins, classes, members)
+            for members in grids.candidates(related, classes <= MOST_LABELS)
+            for part in grids.fit(bins, classes, members)
         ]
-        sets = combinations.relation_members(near, layout.variable[watched])
-        relations = combinations.fit_relations(columns, sets)
-        return cls(*[*_ranges(codec, values), watched.astype(np.int32), edges, *grids, *relations])
+        linear = regressions.fit(columns, regressions.candidates(related, layout.variable[watched]))
+        return cls(*[*_ranges(codec, values), watched.astype(np.int32), edges, *cells, *linear])
 
     @property
     def _grids(self) -> tuple[tuple[Array, Array], ...]:
@@ -106,12 +107,30 @@ class Familiar:
         if not all(fits) or (self.low > self.high).any() or (np.diff(starts) <= 0).any():
             raise ValueError("its ranges of ordinary observations do not fit its variables")
 
-    def outside(self, reals: Array, observed: Array, like: Array | slice) -> Array:
-        """(rows, slots): the observed slots beyond every simulated value of those `like` them."""
-        return observed & ((reals < self.low[like]) | (reals > self.high[like]))
+    def outliers(
+        self, layout: Layout, fitted_at: Layout, reals: Array, values: Array, observed: Array
+    ) -> dict[int, Outlier]:
+        """By row, what is unusual. The arrays are (rows, slots) of `layout`.
 
-    def unfamiliar(self, values: Array, observed: Array) -> dict[int, Array]:
-        """By row, the fewest slots whose values no simulation came near together."""
+        `fitted_at` is the layout of the training rows, whose plates may have other lengths. Every
+        member is held to the range of its plate, and those that both layouts have to all the tests.
+        """
+        same_range: Array | slice = slice(None)
+        values, seen, shared = layout.as_normal(values), observed, None
+        if layout is not fitted_at:
+            same_range, shared = layout.slots_in(fitted_at, None), fitted_at.slots_in(layout)
+            values, seen = values[:, shared], observed[:, shared] & (shared >= 0)
+        found = {
+            row: Outlier(slots if shared is None else shared[slots], len(slots) > 1)
+            for row, slots in self._smallest_failures(values, seen).items()
+        }
+        outside = observed & ((reals < self.low[same_range]) | (reals > self.high[same_range]))
+        for row in np.flatnonzero(outside.any(1)).tolist() if outside.any() else ():
+            found[row] = Outlier(np.flatnonzero(outside[row]), False)
+        return found
+
+    def _smallest_failures(self, values: Array, observed: Array) -> dict[int, Array]:
+        """By row, the slots of the smallest grid or regression that it fails."""
         found: dict[int, Array] = {}
         width = self.members.size + self._all_grids.members.size + self.edges.size
         size = max(CHUNK_VALUES // max(width, 1), 1)
@@ -124,23 +143,23 @@ class Familiar:
     def _failed_tests(self, columns: Array, seen: Array) -> dict[int, Array]:
         failed: dict[int, Array] = {}
         if len(self.starts):
-            sums = residuals(
+            sums = regressions.residuals(
                 np.where(seen, columns, np.nan), self.members, self.weights, self.starts
             )
             for row, test in _first_of(np.abs(sums - self.centres[:, None]) > 1):
                 stop = self.starts[test + 1] if test + 1 < len(self.starts) else None
                 failed[row] = self.members[self.starts[test] : stop]
-        grids = self._all_grids
-        if (far := grids.far(bins_of(columns, self.edges))).any():
-            for row, test in _first_of(far & seen[grids.members].all(0)):
-                members = grids.members[: grids.orders[test], test]
+        every = self._all_grids
+        if (empty := every.is_empty(grids.bins_of(columns, self.edges))).any():
+            for row, test in _first_of(empty & seen[every.members].all(0)):
+                members = every.members[: every.orders[test], test]
                 if row not in failed or len(failed[row]) > len(members):
                     failed[row] = members
         return failed
 
     @functools.cached_property
-    def _all_grids(self) -> combinations.Grids:
-        return combinations.Grids(self._grids)
+    def _all_grids(self) -> grids.Grids:
+        return grids.Grids(self._grids)
 
 
 def _first_of(failed: Array) -> list[tuple[int, int]]:
@@ -168,11 +187,11 @@ def _ranges(codec: Codec, values: Array) -> tuple[Array, Array]:
         np.maximum.at(beyond, sample.argmax(0), (ordered[-1] - ordered[-2]) / span)
     margin = MARGIN + np.sort(beyond)[-1 - int(FALSE_ALARMS * len(beyond))]
     # Few rows leave the spread in doubt as well, as Student's t allows for.
-    reach = -scipy.special.stdtrit(max(len(values) - 1, 1), FALSE_ALARMS / (2 * len(low)))
-    reach = min(reach, FARTHEST)
+    least = -scipy.special.stdtrit(max(len(values) - 1, 1), FALSE_ALARMS / (2 * len(low)))
+    least = min(least, FARTHEST)
     ends = (
-        np.minimum(low - margin * (high - low), -reach),
-        np.maximum(high + margin * (high - low), reach),
+        np.minimum(low - margin * (high - low), -least),
+        np.maximum(high + margin * (high - low), least),
     )
     low, high = (codec.scaling.inverse(end, slice(None)) for end in ends)
     rounding, labels = 1e-6 * np.abs(low) * (low == high), layout.classes > 0
