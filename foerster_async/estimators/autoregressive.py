@@ -91,7 +91,7 @@ class Autoregressive:
             average[np.abs(average) < 1e-7] = 0
             first[np.abs(first) < 1e-12] = 0
             np.maximum(second, 1e-20, out=second)
-            score = held_out.weights @ averaged.log_prob(held_out.inputs, held_out.values)
+            score = float(held_out.weights @ averaged.log_prob(held_out.inputs, held_out.values))
             if score > best_score:
                 best, best_step, best_score = average.copy(), step, score
             elif step - best_step >= max(LEAST_PATIENCE, 2 * best_step):

@@ -18,6 +18,7 @@ from foerster_async.errors import InvalidTypeError, InvalidValueError, Unsupport
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference.drawing import Drawn, draw, unusual
 from foerster_async.inference.exact import Correction, Corrector
+from foerster_async.inference.focused import require_held
 from foerster_async.inference.guesses import Guesses
 from foerster_async.inference.posterior import Posterior
 from foerster_async.inference.posteriors import Posteriors
@@ -165,7 +166,9 @@ class Request:
         fitted = self.model.resized(part.lengths) if isinstance(self.model, Fitted) else None
         corrections, warnings, learned = {}, {}, None
         query, guesses = None, None
-        if corrector and fitted:
+        if corrector and fitted and fitted.focus is not None:
+            require_held(fitted, part, job)
+        elif corrector and fitted:
             guesses = Guesses(fitted, query := Query.of(fitted, part), job)
         for place, row in enumerate(rows) if corrector else ():
             assert corrector

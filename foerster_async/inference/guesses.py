@@ -26,8 +26,6 @@ class Guesses:
         self, row: int, names: Sequence[Name], count: int, rng: np.random.Generator
     ) -> dict[Name, Array]:
         """Draws of just these variables, unchecked. Their observed elements are void."""
-        if self._fitted.focus is not None:  # it has no network
-            return {}
         if count > FEW:
             drawn, row = self._draw(slice(row, row + 1), names, count, rng), 0
         elif not (drawn := self._few.get((count, *names), {})):

@@ -1,11 +1,13 @@
 """`fa.infer`, `fa.infer_many` and `fa.refine`."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from foerster_async.compiler.compile import designed
 from foerster_async.compiler.task import Task
+from foerster_async.data.failures import Failures
 from foerster_async.data.reader import read_observations
 from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.model import Fitted
@@ -16,7 +18,12 @@ from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance
+from foerster_async.runtime.files import PathLike, as_path
 from foerster_async.runtime.progress import OnProgress
+from foerster_async.simulation.executors import ExecutorLike
+from foerster_async.simulation.simulate import Options
+from foerster_async.training.budget import Budget
+from foerster_async.training.focusing.request import FocusRequest
 
 DEFAULT_SECONDS = 60.0
 
@@ -113,10 +120,18 @@ async def refine(
     *,
     draws: int | None = None,
     seconds: float | None = None,
+    simulations: int | None = None,
+    executor: ExecutorLike = None,
+    concurrency: int | None = None,
+    store: PathLike | None = None,
+    failures: Failures | None = None,
     seed: int | None = None,
     on_progress: OnProgress | None = None,
 ) -> Posterior:
     """`infer(..., exact=True)` for a posterior in hand, under its priors. Cancellation propagates.
+
+    With `simulations` it needs no density. It then focuses on the observation, in rounds that start
+    from `posterior`. That answer is learned and never exact, and its `fitted` is a focused model.
 
     Args:
         fitted: The model or the task that the posterior was inferred with.
@@ -124,16 +139,41 @@ async def refine(
         draws: How many draws to give, by default as many as `posterior` has.
         seconds: Bounds the work, which by default has no limit. The simulator is run thousands of
             times, so give a slow one a limit.
+        simulations: The most runs of the simulator to spend on rounds.
+        executor: Where the rounds run, as for `simulate`.
+        concurrency: How many of their runs may be in flight.
+        store: A folder that keeps their runs, so that the same call again repeats none.
+        failures: What to do about runs that fail. By default it is what training did.
         seed: Fixes the draws.
         on_progress: Hears how many points have been evaluated.
     """
     instance("posterior", posterior, Posterior, "fa.infer")
     count = posterior.draws if draws is None else draws
-    options = count, posterior.targets, True, seconds, math.inf, seed
+    options = count, posterior.targets, simulations is None or None, seconds, math.inf, seed
     request = Request.of(fitted, *options, priors=posterior.priors)
     if cause := fitted.problem.difference(posterior.problem):
         raise InvalidValueError(
             f"The posterior is of another task than the model. {cause} Refine it with the model "
             "that it was inferred with."
         )
-    return await jobs.run(lambda job: request.answer(posterior.observation, job)[0], on_progress)
+    if simulations is None:
+        if any(each is not None for each in (executor, concurrency, store, failures)):
+            raise InvalidValueError(
+                "executor=, concurrency=, store= and failures= are for rounds of simulations. Give "
+                "simulations= too, or leave them out."
+            )
+        return await jobs.run(
+            lambda job: request.answer(posterior.observation, job)[0], on_progress
+        )
+
+    trained_with = fitted.provenance.failures if isinstance(fitted, Fitted) else Failures()
+    how = Options(trained_with if failures is None else failures, concurrency, executor=executor)
+    folder = None if store is None else as_path("store", store)
+    rounds = FocusRequest.of(simulations, Budget(seconds=seconds), how, folder)
+
+    def work(job: jobs.Job) -> Posterior:
+        focused = rounds.refine(fitted, posterior.observation, posterior.columns, seed, job)
+        learned = dataclasses.replace(request, model=focused, exact=False)
+        return learned.answer(posterior.observation, job)[0]
+
+    return await jobs.run(work, on_progress)

@@ -50,6 +50,9 @@ async def prepare(
         whole_number("draws", n, low=1) for n in (draws if isinstance(draws, Iterable) else [draws])
     ]
 
+    if fitted.focus is not None:  # it has no network to compile
+        return
+
     def work(job: jobs.Job) -> None:
         sample = fitted.sample
         for count in counts:

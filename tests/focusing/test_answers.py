@@ -165,3 +165,16 @@ async def test_data_that_no_run_comes_near_are_reported():
     task, _ = counted_boundary()
     fitted = await fa.train(task, observed={"x": [-6.0, 6.0]}, simulations=100)
     assert "No run came near" in (await fa.infer(fitted, {"x": [-6.0, 6.0]})).warnings[0]
+
+
+async def test_refine_starts_from_a_poor_posterior():
+    task, runs = counted_boundary()
+    poor = {"theta": np.random.default_rng(0).normal(3.5, 1.2, 1000)}
+    posterior = await fa.Posterior.from_columns(task, poor, OBSERVED)
+    better = await fa.refine(task, posterior, simulations=200, seed=0)
+    assert len(runs) == 200
+    assert np.median(np.abs(np.array(runs[:20]) - 3.5)) < 3
+    assert not better.exact
+    grid = np.linspace(0, 6, 500)
+    logs = stats.norm.logpdf(grid, *normal_posterior(OBSERVED["x"]))
+    assert_matches(better["theta"], grid, logs, 0.3)

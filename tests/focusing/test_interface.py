@@ -60,6 +60,26 @@ async def test_it_answers_nearby_data_and_refuses_the_rest(trained):
             await fa.infer(trained[0], {"x": observed})
 
 
+async def test_calls_that_suit_only_a_network_cost_it_no_runs(trained):
+    fitted, _, runs = trained
+    before = len(runs)
+    await fa.prepare(fitted)
+    with pytest.raises(fa.errors.UnsupportedError, match=r"fa\.checks\.local"):
+        await fa.validate(fitted, fa.checks.calibration())
+    assert len(runs) == before
+
+
+async def test_with_a_density_its_answers_are_exact_and_it_still_refuses():
+    async def simulator():
+        yield sample("x", dist.Normal((yield sample("theta", dist.Normal(0, 10))), 0.5))
+
+    task = await fa.compile(simulator, targets=["theta"])
+    fitted = await fa.train(task, observed={"x": 2.0}, simulations=100)
+    assert (await fa.infer(fitted, {"x": 2.0})).exact
+    with pytest.raises(fa.errors.InvalidValueError, match="is focused"):
+        await fa.infer(fitted, {"x": -15.0})
+
+
 async def test_its_density_is_that_of_the_posterior(trained):
     truth = stats.norm(*normal_posterior(OBSERVED["x"]))
     points = truth.ppf([0.1, 0.5, 0.9])

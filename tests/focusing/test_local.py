@@ -41,6 +41,26 @@ async def test_without_priors_it_takes_the_nearest_runs(error, passes):
     assert (await check(task)).passed is passes
 
 
+async def test_it_simulates_at_the_observed_counts_and_inputs():
+    async def trial(theta):
+        dose = yield fa.given("dose")
+        yield fa.sample("y", fa.dist.Normal(theta * dose, 1))
+
+    async def simulator():
+        theta = yield fa.sample("theta", fa.dist.Normal(0, 10))
+        yield fa.repeat("trial", trial, theta, count=range(1, 20))
+
+    def sampler(observed, draws, rng):
+        doses, values = observed["trial", "dose"], observed["trial", "y"]
+        assert sorted(doses) == [1, 2, 4]
+        precision = 0.01 + doses @ doses
+        return {"theta": rng.normal(doses @ values / precision, precision**-0.5, draws)}
+
+    observed = {("trial", "dose"): [1.0, 2.0, 4.0], ("trial", "y"): [2.9, 6.5, 11.0]}
+    task = await fa.compile(simulator, targets=["theta"], design=observed)
+    assert (await fa.checks.local(observed, sampler=sampler)(task)).passed
+
+
 async def test_it_checks_a_focused_model_within_the_cap():
     task, runs = counted_boundary()
     check = fa.checks.local(OBSERVED, simulations=100, draws=7)

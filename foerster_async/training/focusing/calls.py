@@ -114,7 +114,7 @@ class CallEmulator:
 
     def _in_batches(self, seeding: Seeding, replies: Array, check: Check) -> tuple[Array, Columns]:
         """The rows that succeed and their columns, from the program with the replies put in."""
-        task, current = self.parameters.task, {}
+        task, current = self.parameters.task, dict[Node, Array]()
         assert task.program is not None
         operations = {
             node: Operation(object(), lambda *_, node=node: current[node])

@@ -112,7 +112,7 @@ def begin(
         Aim(parameters, tables, q.observed, q.data, q.unknown & drawn & ~parameters.places)
         for q in questions
     ]
-    if guess is not None:
+    if guess and not guess.keys().isdisjoint(parameters.coordinates):
         window = Window.around(parameters, guess, 1.5, rng)
         aims[0].start_from(window.proposal, window.proposal.means)
     blank = Experiment(first.lengths, first.inputs, parameters.places, (), None, 0, True)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
+from foerster_async.data.ordering import in_canonical_order
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.files import freeze, require_storable
@@ -73,9 +74,30 @@ class FocusRequest:
         return self._run(task, seed, job, lambda means: model.focus(means, table, simulations))
 
     def refine(
-        self, task: Task, table: Table, guess: Mapping[Name, Array], seed: int | None, job: Job
+        self,
+        trained: Fitted | Task,
+        observation: Table,
+        draws: Mapping[Name, Array],
+        seed: int | None,
+        job: Job,
     ) -> Fitted:
-        return self._run(task, seed, job, lambda m: model.focus(m, table, self.simulations, guess))
+        """The first round is aimed by `draws`, the columns of a rough posterior."""
+        if isinstance(trained, Fitted):
+            trained.require_priors("Refining by simulations", "Use the posterior as it is.")
+            trained = trained.require_task("Refining by simulations")
+        if observation.bounds:
+            raise InvalidValueError(
+                "Rounds of simulations cannot use fa.between. Write the censoring into the "
+                "simulator, or leave simulations= out for an exact answer."
+            )
+        problem = trained.problem
+        table = in_canonical_order(problem, observation.trimmed(problem))
+        # The members of a plate may have changed places.
+        shared = {name for name in draws.keys() & problem.schema if not problem.plates_of[name]}
+        guess = {name: draws[name] for name in shared}
+        return self._run(
+            trained, seed, job, lambda m: model.focus(m, table, self.simulations, guess)
+        )
 
     def resume(self, fitted: Fitted, job: Job) -> Fitted:
         task, seed = fitted.require_task("Resuming"), fitted.provenance.seed
