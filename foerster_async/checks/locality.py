@@ -130,27 +130,40 @@ class LocalValidator:
         scored = question.unknown & tested.slots.mask_of(central)
         if not scored.any():
             raise InvalidValueError("The observation leaves nothing unknown, so there is no check.")
-        truth, ranks = (
-            tested.reals(bank.columns, len(bank)),
-            Ranks(*tested.labels(scored)),
-        )
-        ties = generator(self.seed, Stream.CHECKS, TIES, _PATH)
-        pool = self.draws * (POOL_A_DRAW if window else 1)
-        for rows, values in asker.chunks(bank.columns, pool, 1):
-            drawn = answers.reals(tested, values)[..., scored]
-            if window is not None:
-                drawn = _reweighted(drawn, window.log_weights(values), self.draws, rng)
-            ranks.add(truth[rows, scored], drawn, np.ones(drawn[:, 0].shape, bool), ties)
-        findings = ranks.findings(truth[:, question.observed], self.criterion.tolerance, job)
-        data = {
-            "source": "simulator, near the observation",
-            "rows": len(bank),
-            "dropped": bank.dropped.count,
-            "seed": self.seed,
-            "draws": self.draws,
-        }
-        mask = tested.describe(Mask("near the observation", seen[None]))
-        return self.criterion.assess([MaskFindings(mask, data, findings, len(bank) >= FEWEST_ROWS)])
+        kept, means = [], []
+        for _, values in asker.chunks(bank.columns, self.draws * (POOL_A_DRAW if window else 1), 1):
+            pool = answers.reals(tested, values)[..., scored]
+            means.append(pool.mean(1))
+            weights = None if window is None else window.log_weights(values)
+            kept.append(pool if weights is None else _reweighted(pool, weights, self.draws, rng))
+        truth, drawn = tested.reals(bank.columns, len(bank)), np.concatenate(kept)
+
+        def judged(name: str, rows: Array) -> MaskFindings:
+            ranks, ties = (
+                Ranks(*tested.labels(scored)),
+                generator(self.seed, Stream.CHECKS, TIES, _PATH),
+            )
+            ranks.add(
+                truth[rows][:, scored], drawn[rows], np.ones(drawn[rows, 0].shape, bool), ties
+            )
+            found = ranks.findings(truth[rows][:, question.observed], self.criterion.tolerance, job)
+            data = {
+                "source": "simulator, near the observation",
+                "rows": len(rows),
+                "dropped": bank.dropped.count,
+                "seed": self.seed,
+                "draws": self.draws,
+            }
+            mask = tested.describe(Mask(name, seen[None]))
+            return MaskFindings(mask, data, found, len(rows) >= FEWEST_ROWS)
+
+        findings = [judged("near the observation", np.arange(len(bank)))]
+        if window is not None:  # a posterior that is too wide makes the window too wide as well
+            order = _by_distance(
+                np.concatenate(means), tested.reals(central, CENTRAL_DRAWS)[:, scored]
+            )
+            findings.append(judged("the nearest half", order[: math.ceil(len(bank) / 2)]))
+        return self.criterion.assess(findings)
 
     def _prepared(
         self, model: Fitted | Task, job: jobs.Job
@@ -199,9 +212,9 @@ class LocalValidator:
         bank = self._simulated(tested, given, count, job)
         own = tested.reals(central, CENTRAL_DRAWS)
         means = answers.reals(tested, asker.all(bank.columns, self.draws, 2)).mean(1)
-        unknown = tested.slots.mask_of(central) & ~asker.seen & (own.std(0) > 0)
-        away = (means - own.mean(0))[:, unknown] / own.std(0)[unknown]
-        nearest = np.argsort((away**2).sum(1))[: max(math.ceil(count / NEAREST_OF), FEWEST_ROWS)]
+        unknown = tested.slots.mask_of(central) & ~asker.seen
+        order = _by_distance(means[:, unknown], own[:, unknown])
+        nearest = order[: max(math.ceil(count / NEAREST_OF), FEWEST_ROWS)]
         return dataclasses.replace(bank, columns={n: c[nearest] for n, c in bank.columns.items()})
 
 
@@ -223,6 +236,12 @@ class _Asker:
     def all(self, columns: Columns, draws: int, path: int) -> Mapping[Name, Array]:
         parts = [values for _, values in self.chunks(columns, draws, path)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _by_distance(means: Array, own: Array) -> Array:
+    """The rows, nearest first, by their posterior `means` in the sds of the observation's draws."""
+    away = (means - own.mean(0)) / np.where(own.std(0) > 0, own.std(0), np.inf)
+    return np.argsort((away**2).sum(1))
 
 
 def _reweighted(drawn: Array, log_weights: Array, count: int, rng: np.random.Generator) -> Array:

@@ -19,7 +19,7 @@ BATCH, RATE = 256, 0.015
 SPARSITY = 4.0
 """The weights' L1 penalty, times the root of the number of elements that they learn from. With few
 rows it matters most: it prunes the positions and lags that make no difference."""
-CHECK_EVERY, LEAST_PATIENCE = 50, 250
+CHECK_EVERY, PATIENCE = 50, 5
 AT_ONCE = 2048
 """Elements evaluated together, few enough to stay in the processor's cache."""
 LEAST_SD = 0.003
@@ -70,8 +70,9 @@ class Autoregressive:
             [np.full(a.size, penalty * (a.shape[1] > 1), "f") for a in start]
         )
         network, averaged = (cls(_views(each, start), least_sd) for each in (flat, average))
-        best, best_step, best_score = flat.copy(), 0, -math.inf
+        kept, best_step, best_scores = flat.copy(), 0, np.zeros(len(held_out.inputs))
         cumulative = np.cumsum(rows.weights) / rows.weights.sum()
+        every = max(CHECK_EVERY, steps // 40)
         for step in range(1, steps + 1):
             row = np.searchsorted(cumulative[:-1], rng.random(BATCH))
             column = rng.integers(columns, size=BATCH)
@@ -84,19 +85,23 @@ class Autoregressive:
             flat -= rate * first / (np.sqrt(second) + 1e-7)
             flat -= np.minimum(np.maximum(flat, -rate * penalties), rate * penalties)
             average += max(0.01, 8 / (step + 8)) * (flat - average)
-            if step % CHECK_EVERY:
+            if step % every:
                 continue
             check()
             # A pruned weight's average decays into subnormal numbers, which are slow.
             average[np.abs(average) < 1e-7] = 0
             first[np.abs(first) < 1e-12] = 0
             np.maximum(second, 1e-20, out=second)
-            score = float(held_out.weights @ averaged.log_prob(held_out.inputs, held_out.values))
-            if score > best_score:
-                best, best_step, best_score = average.copy(), step, score
-            elif step - best_step >= max(LEAST_PATIENCE, 2 * best_step):
+            scores = held_out.weights * averaged.log_prob(held_out.inputs, held_out.values)
+            gains = scores - best_scores
+            if step == every or gains.sum() > 0:
+                best_step, best_scores = step, scores
+            # Later weights are less noisy, so they are kept unless they are clearly worse.
+            if best_step == step or gains.sum() > -gains.std() * math.sqrt(len(gains)):
+                kept = average.copy()
+            if step - best_step >= max(PATIENCE * every, 2 * best_step):
                 break
-        return cls(_views(best, start), least_sd)
+        return cls(_views(kept, start), least_sd)
 
     def log_prob(self, inputs: Array, values: Array) -> Array:
         """For each row of `inputs`. `values` has as many rows, or one for all."""
