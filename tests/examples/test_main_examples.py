@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from examples import influenza, reaction_times, text_reports, theophylline, three_solvers
+import foerster_async as fa
+from examples import coal, influenza, reaction_times, text_reports, theophylline, three_solvers
 
 
 async def test_influenza(tmp_path, capsys):
@@ -42,6 +43,15 @@ async def test_theophylline_agrees_with_a_long_run_of_nuts(tmp_path):
     ratios = worlds["other"][theophylline.CURVE] / worlds.factual[theophylline.CURVE]
     doses = theophylline.TABLE.groupby("subject")["dose"].first()[worlds.labels["subject"]]
     assert ratios.mean((0, 2)) == pytest.approx(theophylline.OTHER_DOSE / doses.to_numpy())
+
+
+async def test_coal(tmp_path):
+    """By quadrature the decline is 1.80 ± 0.25. Its prior is 2 ± 1.15, and the rate's 190 ± 150."""
+    quick = {"simulations": 2000, "budget": fa.Budget(updates=100)}
+    posterior = await coal.main(tmp_path / "fit.png", **quick)
+    assert posterior["rate"].mean() == pytest.approx(393, rel=0.3)
+    assert posterior["decline"].mean() == pytest.approx(1.8, abs=0.5)
+    assert posterior["decline"].std() < 0.6 and imread(tmp_path / "fit.png").std() > 0
 
 
 async def test_text_reports():
