@@ -65,7 +65,7 @@ class ConditionedRuns:
                 raise error
             succeeded[row] = False
 
-        noise = seeding.noise(task.noise_width, 0, count)
+        noise = noise_from(task.ordered_sites[0], task, seeding, count)
         run = Replay(task, noise, self.job, self.shown, None, seeding, phase="predict")
         plan = task.plan(None, [name for name in fixed if name not in fresh])
         made = run.everything(plan, lambda rows: _Holding(rows, fixed, fresh, self.groups), fail)
@@ -83,6 +83,15 @@ class ConditionedRuns:
             task, range(count), seeding, Options(self.failures, phase="predict"), self.job
         )
         return rows.kept_indices(), rows.bank().columns if len(rows.kept_indices()) else {}
+
+
+def noise_from(first: Site, task: Task, seeding: Seeding, count: int) -> Array:
+    """Noise that is zero before a site, so that a seed means the same whatever comes before it.
+
+    That may be the inputs of a second simulator, or a design, which a saved program lacks.
+    """
+    noise = seeding.noise(task.noise_width - first.noise_start, 0, count)
+    return np.pad(noise, ((0, 0), (first.noise_start, 0))) if first.noise_start else noise
 
 
 class _Holding(FiniteCheck):

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
+from foerster_async.causal.conditioned import noise_from
 from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.finite_check import FiniteCheck
 from foerster_async.causal.groups import Groups
@@ -85,9 +84,7 @@ def _run_other(
     if not outputs:
         raise InvalidTypeError("The simulator has no sites. Yield sample(name, distribution).")
     require_room(count * sum(math.prod(site.shape) for site in task.ordered_sites))
-    # A seed means the same whichever names the function reads.
-    skipped = task.sites[outputs[0]].noise_start
-    noise = np.pad(seeding.noise(task.noise_width - skipped, 0, count), ((0, 0), (skipped, 0)))
+    noise = noise_from(task.sites[outputs[0]], task, seeding, count)
     shown = outputs if targets is None else NameIndex(outputs).expand(targets, "targets")
     run = Replay(task, noise, job, shown, None, seeding, phase="predict")
     made = run.everything(lifted.plan(columns), lambda rows: FiniteCheck(rows, inputs))

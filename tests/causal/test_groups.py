@@ -10,6 +10,7 @@ from scipy import stats
 import foerster_async as fa
 from foerster_async import deterministic, dist, repeat, sample
 from tests.causal.exact import explaining, identical, untraced, world
+from tests.inference.untrained import untrained
 
 LEVEL, DOSE = ("subject", "level"), ("subject", "dose")
 TIME, MEAN, Y = (("subject", "reading", site) for site in ("time", "mean", "y"))
@@ -165,6 +166,14 @@ async def test_one_grid_or_one_value_holds_for_all_subjects():
     assert identical(found[MEAN], facts[LEVEL][:, 1:2, None])
     with pytest.raises(ValueError, match="'mu' is not one"):
         await fa.predictive(facts, given={"mu": 0.0})
+
+
+async def test_a_loaded_model_predicts_what_the_trained_one_does():
+    fitted, found = await untrained(study, rows=50, targets=["mu", LEVEL], design=TABLE), []
+    for model in fitted, fa.thaw(fa.freeze(fitted)):
+        posterior = await fa.infer(model, TABLE, draws=20, seed=0, exact=False)
+        found.append((await fa.predictive(posterior, given={"time": [1.0, 9.0]}, seed=0))[Y])
+    assert found[0].shape == (20, 3, 2) and identical(*found)
 
 
 async def test_a_latent_value_is_drawn_again_where_its_inputs_have_changed():
