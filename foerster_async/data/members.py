@@ -124,7 +124,10 @@ def with_lists(problem: Problem, name: Name, column: Array) -> Array:
     shape = column.shape[: -support.event_axes]
     distinct = np.ma.getdata(column if column.strides[0] else column[:1])
     lists = objects([support.unpadded(p) for p in distinct.reshape(-1, *support.event_shape)])
-    return np.broadcast_to(lists.reshape(len(distinct), *shape[1:]), shape)
+    lists = np.broadcast_to(lists.reshape(len(distinct), *shape[1:]), shape)
+    if not np.ma.is_masked(column):
+        return lists
+    return np.ma.masked_array(lists, np.ma.getmaskarray(column).reshape(*shape, -1).all(-1))
 
 
 class _Labels(dict[Name, list[Any]]):

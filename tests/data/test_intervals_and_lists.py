@@ -158,6 +158,8 @@ def test_lists_in_groups_and_lists_left_out():
     table = read(task, {"cell": ["b", "a", "c"], "spikes": [[1, 2], [], None]})
     assert table.present["cell", "spikes"].all(-1).tolist() == [[True, True, False]]
     assert EVENTS.lengths(table.values["cell", "spikes"]).tolist() == [[0, 2, 0]]
+    bank = fa.Bank.from_columns(task, [{"t": 0, "spikes": [[1, 2], []]}])
+    assert bank.to_dict()["columns"]["cell[spikes]"] == [[[1, 2], [], *[None] * 6]]
 
 
 def test_a_bank_takes_and_gives_lists():

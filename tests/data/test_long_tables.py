@@ -343,6 +343,22 @@ def test_three_levels_in_any_row_order_match_a_plain_grouping(seed):
     assert all(np.array_equal(columns[name], table.values[name]) for name in truth)
 
 
+def test_a_bank_of_studies_keeps_each_groups_count():
+    task = task_of(
+        {"mu": support.Real(), DOSE: support.Real(), TIME: support.Real()},
+        {SUBJECT: (range(2, 5), False), READING: (range(1, 5), False)},
+    )
+    small = {"mu": 2, "dose": [1, 2], "time": [[7], [8, 9]]}
+    bank = fa.Bank.from_columns(task, [FRAME.assign(mu=1), small])
+    assert bank.counts[READING].tolist() == [[2, 1, 3, 0], [1, 2, 0, 0]]
+    assert bank[TIME].compressed().tolist() == [4, 6, 2, 1, 3, 5, 7, 8, 9]
+    padded = {name: np.ma.filled(column, np.nan) for name, column in bank.columns.items()}
+    for again in bank.columns, bank.to_pandas(), bank.to_dict()["columns"], padded:
+        assert fa.Bank.from_columns(task, again).fingerprint == bank.fingerprint
+    with pytest.raises(fa.FoersterError, match="empty or NaN for subject at position 1, reading"):
+        fa.Bank.from_columns(task, [small | {"time": [[7], [None, 9]]}])
+
+
 def test_counts_too_uneven_to_pad_are_refused(monkeypatch):
     monkeypatch.setattr(arrangement, "MOST_PADDING", 2)
     with pytest.raises(fa.FoersterError, match=r"too uneven.*adds 3 members"):

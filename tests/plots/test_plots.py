@@ -120,6 +120,17 @@ async def test_calibration_shows_a_shift_and_no_other(gaussian_task, growing):
         fa.plots.calibration(growing)
 
 
+async def test_estimates_against_truths_lie_on_the_line_of_shrinkage(gaussian_task):
+    check = fa.checks.calibration(sampler=gaussian_sampler("exact"), simulations=200)
+    figure = fa.plots.recovery(await check(gaussian_task))
+    assert {"z", "truth"} <= set(rendered(figure))
+    truth, estimate = figure.axes[0].lines[0].get_data()
+    low, high = np.array(figure.axes[0].collections[0].get_segments())[:, :, 1].T
+    variance = np.mean(((high - low) / 2 / stats.norm.ppf(0.9)) ** 2)
+    assert np.polyfit(truth, estimate, 1)[0] == pytest.approx(1 - variance, abs=0.12)
+    assert np.mean((low < truth) & (truth < high)) == pytest.approx(0.8, abs=0.1)
+
+
 async def test_a_source_by_round():
     source = await fa.load(kept.FOLDER / "source-1.msgpack")
     figure, history = fa.plots.source(source), source.to_pandas()
