@@ -4,12 +4,12 @@ import numpy as np
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.members import Members
+from foerster_async.data.reader import read_observations
 from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference.drawing import joined, with_derived
-from foerster_async.inference.query import read_observations
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.arguments import instance

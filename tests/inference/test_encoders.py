@@ -7,7 +7,7 @@ import pytest
 import foerster_async as fa
 from foerster_async import deterministic, dist, sample, support
 from foerster_async.data import encoding
-from foerster_async.inference.query import read_observations
+from foerster_async.data.reader import read_observations
 
 
 class Counting:

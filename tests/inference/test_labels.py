@@ -17,9 +17,9 @@ import xarray as xr
 
 import foerster_async as fa
 from foerster_async import call, dist, repeat, sample, support
+from foerster_async.data.reader import read_observations
 from foerster_async.errors import InvalidValueError
 from foerster_async.inference.density import read_values
-from foerster_async.inference.query import read_observations
 
 S = pd.Series
 
