@@ -35,6 +35,8 @@ USUAL_UNKNOWNS, USUAL_NUMBERS = 25_000, 250_000
 SHORT_ROW, LONGEST_USUAL_ROW = 64, 8192
 """In numbers. Rows that are short already are simulated at one length."""
 
+TITLES = {1: [""], 2: [", long", ", short"], 3: [", long", ", middling", ", short"]}
+
 Counts = Mapping[Name, int | range]
 Ranges = dict[Name, range]
 """The counts that each plate may have."""
@@ -51,7 +53,7 @@ class Cases:
     conclusive: bool
     """Whether the check has enough rows, at all lengths together, to pass a model."""
     title: str = ""
-    """Its counts in words, if there are other lengths to tell it from."""
+    """What is added to the names of its masks, if there are other lengths to tell it from."""
 
     @property
     def rows(self) -> int:
@@ -88,7 +90,8 @@ def fresh_cases(
         sized, data = tested.resized(table.lengths, table.counts), _origin(bank, "bank", seed)
         return [Cases(sized, table.values, data, len(bank) >= FEWEST_ROWS)]
     total = len(simulations) if isinstance(simulations, Bank) else simulations
-    sizes = _sizes(problem, _allowed(bank.problem if bank else problem, counts))
+    allowed = _allowed(bank.problem if bank else problem, counts)
+    sizes = _sizes(problem, allowed)
     if total is not None and total < FEWEST_ROWS // 2:  # too few to share out
         sizes = sizes[-1:]
     rows = np.array([_usual_rows(problem, _longest(size), len(sizes)) for size in sizes])
@@ -109,11 +112,10 @@ def fresh_cases(
             made, columns = bank, {name: c[start:stop] for name, c in bank.columns.items()}
         count = len(next(iter(columns.values())))
         whole = Table(count, dict(shuffled(problem, columns, rng)), {})
-        sized = tested.resized(lengths, _random_counts(problem, size, count, rng))
+        sized = tested.resized(lengths, _random_counts(problem, size, allowed, count, rng))
         data = _origin(made, "simulator" if bank is None else "bank", seed) | {"rows": count}
-        title = "".join(f", {r[0]} to {r[-1]} of {label(n)}" for n, r in size.items())
         columns = whole.resized(made.problem, lengths).values
-        cases.append(Cases(sized, columns, data, True, title * (len(sizes) > 1)))
+        cases.append(Cases(sized, columns, data, True, TITLES[len(sizes)][number]))
     enough = sum(each.rows for each in cases) >= FEWEST_ROWS
     return [dataclasses.replace(each, conclusive=enough) for each in cases]
 
@@ -205,9 +207,9 @@ def _usual_rows(problem: Problem, lengths: Mapping[Name, int], sizes: int) -> in
 
 
 def _random_counts(
-    problem: Problem, size: Ranges, rows: int, rng: np.random.Generator
+    problem: Problem, size: Ranges, allowed: Ranges, rows: int, rng: np.random.Generator
 ) -> dict[Name, Array]:
-    """In half the rows the groups have one count, and in the others each has its own."""
+    """In half the rows all groups have one count of this `size`. In the others each has its own."""
     table = Table(rows, {}, {}, lengths=_longest(size))
     for plate in problem.plates:
         low, high = size[plate.name][0], size[plate.name][-1]
@@ -215,8 +217,7 @@ def _random_counts(
         if plate.parent is not None:
             groups = table.members(problem, problem.plates[plate.parent])
             by_row = (rows, *[1] * (groups.ndim - 1))
-            fewest = min(plate.fewest, low) if low < high else low
-            own = rng.integers(fewest, high + 1, groups.shape)
+            own = rng.integers(allowed[plate.name][0], high + 1, groups.shape)
             counts = groups * np.where(rng.random(by_row) < 0.5, counts.reshape(by_row), own)
         table.counts[plate.name] = counts
     return table.counts

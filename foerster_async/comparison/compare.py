@@ -28,7 +28,7 @@ from foerster_async.runtime.seeds import Stream, generator, resolve_seed
 from foerster_async.simulation.executors import ExecutorLike
 from foerster_async.simulation.simulate import Options
 
-MOST_MODELS, DEFAULT_SECONDS = 64, 60.0
+MOST_MODELS, DEFAULT_SECONDS = 64, 300.0
 USUAL_SIMULATIONS, USUAL_BATCHED_SIMULATIONS, USUAL_VALUES = 150_000, 300_000, 2**26
 MOST_SIMULATIONS, MOST_NUMBERS = 10_000_000, 500_000
 LARGE_ERROR = 0.5
@@ -66,7 +66,7 @@ async def compare(
         simulations: The most runs of each model for the classifier, which stops sooner once it is
             precise. A simulator that awaits needs this, or `exact=True`.
         seconds: Bounds the work on each evidence, and the classifier's further rounds, by default
-            at 60.
+            at 300.
         executor: Where simulators that are not batched run, as for `fa.simulate`.
         concurrency: The most runs in flight.
         failures: What to do about runs that fail, by default as in a model's training. A dropped

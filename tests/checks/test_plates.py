@@ -68,6 +68,7 @@ async def test_three_ragged_levels(spread):
     assert list(assessment.contraction) == ["overall", "school[mean]", "school[room,level]"]
     json.dumps(assessment.checks, allow_nan=False)
     assert 0.3 < assessment.contraction["overall"] < assessment.contraction["school[room,level]"]
+    assert assessment.checks[0]["mask"]["counts"]["school[room,pupil]"] == [1, 4]
     if spread < 1:
         worst = next(each for each in assessment.checks if each["check"] == "coverage")
         assert "level" in worst["result"]["subject"]
@@ -92,7 +93,7 @@ async def test_a_fault_that_only_long_series_show_is_found_and_few_rows_are_long
     task = await fa.compile(series, targets=["m"])
     assessment = await check(simulations=200)(task)
     wrong = {each["mask"]["name"] for each in assessment.checks if not each["passed"]}
-    assert wrong == {"complete, 55 to 400 of day"}
+    assert wrong == {"complete, long"}
     assert len(lengths) == 200 and np.mean(np.array(lengths) > 54) <= 0.5
     lengths.clear()
     assert (await check(simulations=150, counts={"day": range(20, 23)})(task)).passed
