@@ -138,8 +138,9 @@ class _Known:
                 values = Circular.unwrapped(values)
                 turns = np.round((given[0] - values.mean(0)) / (2 * np.pi))
                 given[0] = given[0] - 2 * np.pi * turns
+            draws_last = np.moveaxis(values, 0, -1)
             for heading, at in posterior.members.headings(as_name(name), exists.shape).items():
-                columns[heading] = values[..., *at], given[0][at], given[1][at]
+                columns[heading] = draws_last[at], given[0][at], given[1][at]
         if not columns:
             return []
         draws, means, sds = map(np.array, zip(*columns.values(), strict=True))

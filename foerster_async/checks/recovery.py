@@ -1,6 +1,7 @@
 """Some parameters' estimates beside their true values, for a picture."""
 
 import itertools
+from types import EllipsisType
 
 import numpy as np
 
@@ -27,10 +28,11 @@ class Recovery:
             self._parts = {place: [] for place in _first_elements(points)}
         self._rows += len(points.drawn)
         for (name, element), parts in self._parts.items():
-            drawn = points.tested.elements(points.drawn, name)[..., *element]
-            draws = points.draws[name][..., *element][drawn].astype(float)
+            at: tuple[EllipsisType | int, ...] = (..., *element)
+            drawn = points.tested.elements(points.drawn, name)[at]
+            draws = points.draws[name][at][drawn].astype(float)
             estimates = np.quantile(draws, QUANTILES, 1).reshape(len(QUANTILES), -1)
-            parts.append(np.vstack([points.truth[name][..., *element][drawn], estimates]))
+            parts.append(np.vstack([points.truth[name][at][drawn], estimates]))
 
     def by_element(self) -> dict[str, dict[str, list[float]]]:
         return {
