@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from foerster_async.checks.two_samples import quick_c2st
 from foerster_async.compiler.problem import Problem
 from foerster_async.data.codec import Codec, Columns
 from foerster_async.data.tables import Table
@@ -13,7 +14,6 @@ from foerster_async.model.supports import Array, Interval, Positive, Simplex, li
 from foerster_async.source import flows, population
 
 FEWEST_COMPARED = 8
-NEIGHBOURS, MOST_AXES = 15, 48
 TOLERATED = 0.55
 """A C2ST up to this never counts as a mismatch."""
 CLOSE, PILED = 0.025, 0.15
@@ -41,36 +41,7 @@ def c2st(problem: Problem, table: Table, rows: Columns, rng: np.random.Generator
     for slot in np.flatnonzero(shown & (classes > 0)):
         columns.append(2.0 * observed[:, [slot]] * (values[:, [slot]] == np.arange(classes[slot])))
     points = np.hstack(columns)
-    if not points.shape[1]:
-        return None
-    points -= points.mean(0)
-    if points.shape[1] > MOST_AXES:
-        points = points @ np.linalg.svd(points, full_matrices=False).Vh[:MOST_AXES].T
-    points += 1e-2 * rng.standard_normal(points.shape)  # or ties would be broken by row order
-    side = np.arange(2 * count) < count
-    return max(float(np.mean(guess(points, side) == side)) for guess in (_nearest, _quadratic))
-
-
-def _nearest(points: Array, side: Array) -> Array:
-    single = points.astype(np.float32)
-    distances = (single**2).sum(1) - 2 * single @ single.T
-    np.fill_diagonal(distances, np.inf)
-    count = min(NEIGHBOURS, len(points) // 8 * 2 + 1)
-    return side[np.argpartition(distances, count, 1)[:, :count]].mean(1) > 0.5
-
-
-def _quadratic(points: Array, side: Array) -> Array:
-    guesses, folds = np.empty(len(points), bool), np.arange(len(points)) % (len(points) // 2) % 4
-    for fold in range(4):
-        costs = []
-        for label in (True, False):
-            known = points[(folds != fold) & (side == label)]
-            variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(known.T)))
-            variances = variances + 1e-4 + 0.1 * (len(variances) / len(known)) ** 2
-            scores = (points[folds == fold] - known.mean(0)) @ axes
-            costs.append((scores**2 / variances).sum(1) + np.log(variances).sum())
-        guesses[folds == fold] = costs[0] < costs[1]
-    return guesses
+    return quick_c2st(points, rng) if points.shape[1] else None
 
 
 def standard_error(compared: int) -> float:

@@ -6,9 +6,9 @@ import numpy as np
 
 from foerster_async.compiler.problem import Problem
 from foerster_async.data.codec import Codec, Columns
+from foerster_async.data.reader import read_observations
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError
-from foerster_async.inference.query import read_observations
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Finite
 from foerster_async.runtime.jobs import Job
@@ -17,7 +17,7 @@ _HASHED_ROWS = 2**14
 
 
 def read(problem: Problem, observations: object, nan: str, job: Job) -> Table:
-    table = read_observations(problem, observations, nan, job, many=True)
+    table = read_observations(problem, observations, nan, job, many=True).padded(problem)
     data = [name for name in table.present if name not in problem.known_inputs]
     if not table.rows or not any(table.present[name].any() for name in data):
         wanted = [n for n in problem.schema if n not in (*problem.targets, *problem.known_inputs)]

@@ -101,9 +101,8 @@ def _inputs(
         if settable and task.parents[name] <= set(free):
             free.append(name)
     rows = population.take(table, rng.integers(table.rows, size=count)) if free else table
-    return {
-        name: np.where(rows.present[name], rows.values[name], rows.values[name][:, :1])
-        if name in problem.plates_of  # absent trials repeat the first
-        else rows.values[name]
-        for name in free
+    # Simulations have every member of a plate, so an absent one repeats the first.
+    first = {
+        name: rows.values[name][:, *[np.s_[:1]] * len(problem.plates_of[name])] for name in free
     }
+    return {name: np.where(rows.present[name], rows.values[name], first[name]) for name in free}

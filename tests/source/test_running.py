@@ -137,7 +137,7 @@ async def test_files(three_rounds, noisy_task, tmp_path):
     for damaged in data[:-9], data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]:
         with pytest.raises(fa.StorageError, match="damaged"):
             fa.thaw(damaged)
-    for change in {"checked": 9}, {"flow": None}, {"spare": {"x": np.zeros((3, 2))}}:
+    for change in {"checked": 9}, {"flow": None}, {"reusable_rows": {"x": np.zeros((3, 2))}}:
         with pytest.raises(fa.StorageError, match="does not fit"):
             fa.thaw(storage.freeze(dataclasses.replace(three_rounds.state, **change)))
 
