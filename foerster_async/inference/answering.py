@@ -113,7 +113,8 @@ class Request:
     def answer(self, table: Table, job: Job) -> Posteriors:
         """A posterior for each row. It blocks."""
         require_unobserved(self.priors, table)
-        table = in_canonical_order(self.model.problem, table)
+        if not (isinstance(self.model, Fitted) and self.model.backend.order_matters):
+            table = in_canonical_order(self.model.problem, table)
         schema = self.model.problem.resized(table.lengths).schema
         each = self.draws * sum(math.prod(variable.shape) for variable in schema.values())
         if each * table.rows > MAX_VALUES:

@@ -78,6 +78,8 @@ class Backend(ABC):
     device: str | None = None
     any_lengths: ClassVar[bool] = False
     """Whether its networks learn from plates of any length, and not only the longest."""
+    order_matters: ClassVar[bool] = False
+    """Whether a member's draws depend on its place in a `repeat`, so that none may be moved."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, str) or self.dtype not in ("float32", "float64"):

@@ -20,6 +20,7 @@ class FormatOneFlow(Flow):
     """The settings of a `Flow` that was saved in format 1 or 2."""
 
     any_lengths: ClassVar[bool] = False
+    order_matters: ClassVar[bool] = True
 
     def sized(self, layout: Layout, rows: int | None, seconds: float | None = None) -> Any:
         """A network that is begun with these settings is of today's kind."""
