@@ -35,15 +35,24 @@ the posterior therefore get precise ones, and so stay centred."""
 
 
 class Centring(NamedTuple):
-    """Each element's pseudo-observation, `offset + tracking * location`, with its `sd`.
+    """Each element's pseudo-observation, `offset + tracking * location`, and its sd.
 
     With zeros, a coordinate is just the element's value. `tracking` is near 1 where the data fix
     only the element's distance from its location, as with crossed effects that share an intercept.
+    The sd is `sd * sqrt(1 + growth * scale)`: in a series, the larger the steps are, the less the
+    later data say of a state.
     """
 
     offset: Any
     tracking: Any
     sd: Any
+    growth: Any
+
+    def factors(self, xp: Namespace, scale: Array) -> tuple[Array, Array]:
+        """How far the sd has grown; and one over the sd of it and of the prior together."""
+        rsqrt = (lambda x: 1 / np.sqrt(x)) if xp is arrays else xp.rsqrt
+        grown = 1 + self.growth * scale
+        return grown * rsqrt(grown), rsqrt(scale**2 + self.sd**2 * grown)
 
     def beyond(self, location: Array) -> Any:
         """How far the pseudo-observation lies above the prior's location."""
@@ -70,31 +79,27 @@ def value_and_log_density(
     if isinstance(distribution, dist.MultivariateNormal):
         mean, factor = distribution.factored(xp)
         scale = xp.diagonal(factor, 0, -2, -1)
-        spread = xp.sqrt(scale**2 + centring.sd**2)
-        pull = scale / spread
+        stretch, per_spread = centring.factors(xp, scale)
+        pull = scale * per_spread
         on_diagonal = np.eye(factor.shape[-1], dtype=bool)
         below = (pull * (1 - centring.tracking))[..., None] * factor
-        system = xp.where(on_diagonal, spread[..., None], below)
-        away = point + pull * centring.beyond(mean)
+        system = xp.where(on_diagonal, 1 / per_spread[..., None], below)
+        away = stretch * point + pull * centring.beyond(mean)
         value = mean + times(xp, factor, solve_lower(xp, system, away))
-        return value, log_normal(xp, system, away)
+        return value, log_normal(xp, system, away) + xp.log(stretch).sum(-1)
     location, scale = (getattr(distribution, n) for n in LOCATION_AND_SCALE[type(distribution)])
-    per_spread = _per_spread(xp, scale, centring)
-    residual = (point + scale * per_spread * centring.beyond(location)) * per_spread
+    stretch, per_spread = centring.factors(xp, scale)
+    residual = (stretch * point + scale * per_spread * centring.beyond(location)) * per_spread
     value = location + scale * residual
-    log_density = _log_standard(xp, distribution, residual) + xp.log(per_spread)
+    log_density = _log_standard(xp, distribution, residual) + xp.log(stretch * per_spread)
     return xp.exp(value) if isinstance(distribution, dist.LogNormal) else value, log_density
 
 
 def line(xp: Namespace, scale: Array, point: Array, centring: Centring) -> tuple[Array, Array]:
     """The slope and the intercept of the same value, as a function of its location."""
-    pull = scale * _per_spread(xp, scale, centring)
-    return 1 + pull**2 * (centring.tracking - 1), pull * (point + pull * centring.offset)
-
-
-def _per_spread(xp: Namespace, scale: Array, centring: Centring) -> Any:
-    variance = scale**2 + centring.sd**2
-    return 1 / np.sqrt(variance) if xp is arrays else xp.rsqrt(variance)
+    stretch, per_spread = centring.factors(xp, scale)
+    pull = scale * per_spread
+    return 1 + pull**2 * (centring.tracking - 1), pull * (stretch * point + pull * centring.offset)
 
 
 def _log_standard(xp: Namespace, distribution: Any, residual: Array) -> Any:
@@ -123,8 +128,9 @@ def standardise(distribution: Any, value: Array) -> Standardised:
 @np.errstate(all="ignore")
 def coordinates(values: Standardised, centring: Centring) -> Array:
     """The coordinates that give these values."""
-    spread = np.sqrt(values.scale**2 + centring.sd**2)
-    return values.residual * spread - values.scale / spread * centring.beyond(values.location)
+    stretch, per_spread = centring.factors(arrays, values.scale)
+    pulled = values.scale * per_spread * centring.beyond(values.location)
+    return (values.residual / per_spread - pulled) / stretch
 
 
 @np.errstate(all="ignore")
@@ -145,7 +151,7 @@ def fit(draws: Standardised, gradients: Array | None, current: Centring) -> Cent
 
     slopes = -score / scale
     if gradients is not None:
-        slopes += gradients * np.sqrt(1 + (current.sd / scale) ** 2)
+        slopes += gradients / (scale * np.multiply(*current.factors(arrays, scale)))
     slope, deviations = mean(slopes), scale * residual
     moves = location - mean(location)
     variance = mean(moves**2) + (1e-6 * usual) ** 2  # the location may be a constant
@@ -155,5 +161,16 @@ def fit(draws: Standardised, gradients: Array | None, current: Centring) -> Cent
     precision = np.maximum(curvature, np.maximum(1 / (VAGUEST * usual), abs(slope) / FARTHEST) ** 2)
     tracking = np.clip(1 + shared + mean(slopes * moves) / variance / precision, 0, 1)
     offset = mean(deviations) + (1 - tracking) * mean(location) + slope / precision
-    fitted = np.array([offset, tracking, precision**-0.5])
+    # One exponent of the scale in the variance is fitted for all elements, since each says little
+    # of it. It applies to an element as far as its prior outweighs its data.
+    vagueness = 1 / (1 + precision * usual**2)
+    predicted = precision * (offset + (tracking - 1) * location - deviations)
+    effect = -vagueness * np.clip(np.log(scale / usual), -1, 1) * predicted
+    sums = (
+        np.nansum(vagueness * usual**2 * mean(effect * y)) for y in (slopes - predicted, effect)
+    )
+    exponent = 0.0 if gradients is None else np.clip(np.nan_to_num(np.divide(*sums)), 0, 1)
+    growing = exponent * vagueness
+    sd, growth = np.sqrt((1 - growing) / precision), growing / ((1 - growing) * usual)
+    fitted = np.array([offset, tracking, sd, growth])
     return Centring(*np.where(np.isfinite(fitted).all(0), fitted, current))

@@ -21,7 +21,7 @@ from foerster_async.model.distributions.namespaces import arrays
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Shape
 
-_NO_CENTRING = Centring(None, None, None)
+_NO_CENTRING = Centring(None, None, None, None)
 
 
 @dataclass(frozen=True)

@@ -247,10 +247,8 @@ class Lowering(Steps):
             given = given._replace(point=point, free=None if role.whole else self._free(role))
             if transform is Transform.RECENTRED:
                 starts = self._unknowns.size * np.arange(len(Centring._fields))
-                offset, tracking, sd = (
-                    self.view(CENTRING, s + role.columns, depth) for s in starts
-                )
-                given = given._replace(offset=offset, tracking=tracking, pseudo_sd=sd)
+                parts = [self.view(CENTRING, start + role.columns, depth) for start in starts]
+                given = given._replace(**dict(zip(Centring._fields, parts, strict=True)))
         return given
 
     def _free(self, role: Role) -> int:

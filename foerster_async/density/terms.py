@@ -26,7 +26,9 @@ class Inputs(NamedTuple):
     point: Any = None
     offset: Any = None
     tracking: Any = None
-    pseudo_sd: Any = None
+    sd: Any = None
+    growth: Any = None
+    """These four are a `Centring`."""
     free: Any = None
     """Which elements come from `point`."""
     known: Any = None
@@ -38,7 +40,7 @@ class Inputs(NamedTuple):
 
     @property
     def centring(self) -> Centring:
-        return Centring(self.offset, self.tracking, self.pseudo_sd)
+        return Centring(self.offset, self.tracking, self.sd, self.growth)
 
 
 def value_and_term(

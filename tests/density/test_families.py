@@ -135,7 +135,8 @@ async def test_any_centring_gives_the_same_density():
     assert joint.unknowns.recentred.sum() == 18
     points = harness.some_points(joint)
     means, sds = np.linspace(-2, 3, 18), np.resize([0, 1, 0.2, 30.0, 0.0], 18)
-    joint._centring[:, joint.unknowns.recentred] = means, np.resize([0, 0.4, 1], 18), sds
+    tracking, growth = np.resize([0, 0.4, 1], 18), np.resize([0, 2], 18)
+    joint._centring[:, joint.unknowns.recentred] = means, tracking, sds, growth
     expected = harness.expected_density(joint, points, observed, lambda v: log_joint(simulator, v))
     np.testing.assert_allclose(harness.assert_jax_agrees(joint, points), expected, 1e-7)
 
