@@ -106,23 +106,34 @@ def _cannot_catch_up(record: State) -> Array:
 
 @np.errstate(all="ignore")
 def release(chains: Chains, record: State) -> Array:
-    """Move chains out of negligible modes that involve only a few coordinates; and say which.
+    """Move the chains that are caught in a negligible mode back to the others; and say which.
 
-    One group of a hierarchy may be caught in such a mode, and lower the chain's log density by less
-    than its usual noise. Setting just those coordinates to the other chains' median shows the gain.
+    Such a chain lies apart in some coordinates. Either its mass as a whole falls short, or else,
+    where that is lost in the noise of a large model, setting just those coordinates to the others'
+    median shows the gain.
     """
     draws = chains.metric.unwhiten(record.positions[-WINDOW // 2 :])
-    centre, means = np.median(draws, (0, 1)), draws.mean(0)
-    outlying = np.abs(means - centre) > OUTLYING * spread_of(np.concatenate(draws)) / 1.35
-    if not len(rows := np.flatnonzero(outlying.any(1))):
+    centre, sds = np.median(draws, (0, 1)), spread_of(np.concatenate(draws)) / 1.35
+    apart = np.abs(draws.mean(0) - centre) > OUTLYING * sds
+    if not len(rows := np.flatnonzero(apart.any(1))):
         return np.zeros(CHAINS, bool)
-    moved = np.where(outlying, centre, chains.points)
-    gains = np.full(CHAINS, -np.inf)
-    after, before = np.split(chains.target.log_density(np.r_[moved[rows], chains.points[rows]]), 2)
-    gains[rows] = after - before
+    for block in blocks.members if (blocks := chains.target.blocks()) else ():
+        apart[:, block[block >= 0]] = apart[:, block[block >= 0]].any(1, keepdims=True)
     log_widths = -np.log((chains.metric.unwhitened_gradients(record.gradients) ** 2).mean(0)) / 2
-    wider = np.where(outlying, log_widths - np.median(log_widths, 0), 0).sum(1)
-    released = gains > NEGLIGIBLE + outlying.sum(1) + np.maximum(wider, 0)
+    wider = log_widths - np.median(log_widths, 0)
+
+    moved, gains = np.where(apart, centre, chains.points), np.full(CHAINS, -np.inf)
+    after, before = np.split(chains.target.log_density(np.r_[moved[rows], chains.points[rows]]), 2)
+    gains[rows] = after - before - np.where(apart, wider, 0).sum(1).clip(0)[rows]
+    in_part = gains > NEGLIGIBLE + apart.sum(1)
+
+    levels = record.log_densities.mean(0)
+    shortfall = np.median(levels) - levels - wider.sum(1).clip(0)
+    noise = math.sqrt(2 * chains.target.size / len(record.log_densities))
+    as_a_whole = apart.any(1) & (shortfall > NEGLIGIBLE + 3 * noise) & ~in_part
+    moved[as_a_whole] = chains.points[np.argsort(levels)[CHAINS // 2]]
+
+    released = in_part | as_a_whole
     chains.points = np.where(released[:, None], moved, chains.points)
     chains.log_steps = np.where(released, np.median(chains.log_steps), chains.log_steps)
     return released
