@@ -4,6 +4,7 @@ Networks are written once, for both. JAX runs them in training. NumPy runs them 
 it is as fast on layers this small, and where no mask or size then costs a compilation.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +16,7 @@ from foerster_async.model.supports import Array
 Tensor: TypeAlias = Array
 """A NumPy array, or a JAX one in its place."""
 State = TypeVar("State", bound=tuple[Any, ...])
+_ZEROS = np.zeros(2**18, np.float32)
 _UNTHREADED = 2**18
 """OpenBLAS shares a product of more terms among threads, which takes 15 ms if a core is busy."""
 
@@ -27,7 +29,10 @@ def namespace(array: Tensor) -> Any:
 def product(matrix: Tensor, x: Tensor) -> Tensor:
     """(ensemble, outputs, ...) from (ensemble, inputs, outputs) and (ensemble, inputs, ...)."""
     members, inputs, outputs = matrix.shape
-    flat, shape = x.reshape(len(x), inputs, -1 if inputs else 0), (members, outputs, *x.shape[2:])
+    flat, shape = (
+        x.reshape(len(x), inputs, math.prod(x.shape[2:])),
+        (members, outputs, *x.shape[2:]),
+    )
     size = max(_UNTHREADED // max(inputs * outputs, 1), 16)
     if not type(matrix) is type(flat) is np.ndarray or flat.shape[2] <= size:
         return (matrix.mT @ flat).reshape(shape)
@@ -47,6 +52,18 @@ def join(parts: Sequence[Tensor]) -> Tensor:
         members, _, *rest = np.broadcast_shapes(*shapes)
         parts = [xp.broadcast_to(part, (members, part.shape[1], *rest)) for part in parts]
     return xp.concatenate(parts, 1)
+
+
+def stack(parts: Sequence[Tensor]) -> Tensor:
+    """Along a new axis 2, after broadcasting them."""
+    if not all(isinstance(part, np.ndarray) for part in parts):
+        xp = next(namespace(part) for part in parts if not isinstance(part, np.ndarray))
+        return xp.stack(xp.broadcast_arrays(*parts), 2)
+    shape = np.broadcast(*parts).shape  # NumPy's own functions take ten times as long
+    out = np.empty((*shape[:2], len(parts), *shape[2:]), parts[-1].dtype)
+    for position, part in enumerate(parts):
+        out[:, :, position] = part
+    return out
 
 
 def split(x: Tensor, size: int, count: int) -> list[Tensor]:
@@ -77,8 +94,21 @@ def present(x: Tensor) -> tuple[Tensor, Tensor]:
     return namespace(x).where(there, x, 0), there.astype(x.dtype)
 
 
+def sum_members(x: Tensor) -> Tensor:
+    """Over axis 2 of (ensemble, features, members, blocks)."""
+    if isinstance(x, np.ndarray):
+        return x.sum(2)
+    # As a product, its gradient is stored. XLA would otherwise work that out again for each member.
+    ensemble, features, members, blocks = x.shape
+    ones = np.repeat(np.eye(features, dtype=x.dtype), members, 1)
+    return ones @ x.reshape(ensemble, features * members, blocks)
+
+
 def relu(x: Tensor) -> Tensor:
-    return np.maximum(x, 0) if isinstance(x, np.ndarray) else namespace(x).where(x > 0, x, 0)
+    if not isinstance(x, np.ndarray):
+        return namespace(x).where(x > 0, x, 0)
+    # A maximum is three times as fast against an array as against a number.
+    return np.maximum(x, _ZEROS[: x.size].reshape(x.shape) if x.size <= _ZEROS.size else 0)
 
 
 def log_sum_exp(x: Tensor, axis: int) -> Tensor:

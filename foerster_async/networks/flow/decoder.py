@@ -20,7 +20,7 @@ import numpy as np
 from foerster_async.data.layout import EDGE
 from foerster_async.data.plates import MOST_APART
 from foerster_async.model.supports import Array
-from foerster_async.networks.arrays import Tensor, join, namespace, product, take
+from foerster_async.networks.arrays import Tensor, join, namespace, product, stack, take
 from foerster_async.networks.contract import FIXED, WIDENING, Parameters
 from foerster_async.networks.flow.encoder import Encoded
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, Weight, gate
@@ -59,9 +59,11 @@ class Decoder:
         self.level, self._components, slots = level, components, level.drawn
         self.classes = level.classes[:slots]
         self.one_hot = OneHot(self.classes)
-        self.coupled = min(slots, MOST_APART)
+        self.coupled = min(slots, MOST_APART) if slots > LEADING else 0
         self.coupling = f"{FIXED}{scope.prefix}/coupling"
-        """The Gaussian base's slopes of each slot's residual on those before it."""
+        """The Gaussian base's slopes of each slot on those before it, where they are many.
+
+        They hold only while all of those have been drawn."""
         self.inherited: int = outer.passed_on if outer else 0
         self.passed_on = min(slots + self.inherited, LEADING)
         earlier = len(level.lags) + level.sequential
@@ -73,8 +75,8 @@ class Decoder:
         head = np.zeros((outputs, 1))
         head[components : 2 * components, 0] = np.linspace(-0.8, 0.8, components) * (components > 1)
         head[self._sds] = -0.2
-        slopes = self.given + 1 + min(slots, LEADING)
-        from_base = (np.arange(slopes) == self.given)[:, None]
+        slopes = self.given + min(slots, LEADING) + bool(self.coupled)
+        from_base = (np.arange(slopes) == self.given)[:, None] & bool(self.coupled)
         sd, inputs = math.sqrt(min(1, 8 / max(slots, 1))), 2 * width
         self._prompt = Linear(scope / "prompt", summary, inputs, bias=False)
         self._gain = scope.add("/gain", Weight((inputs, slots), 0.5 * sd))
@@ -126,9 +128,9 @@ class Decoder:
 
         With a `mask` of (columns, slots), there is a sum for each of those slots.
         """
-        table, xp = parameters[self._terms][:, columns], namespace(terms[2])
+        table = parameters[self._terms][:, columns]
         members, size = len(table), table.shape[1] * _TERMS
-        x = xp.stack(xp.broadcast_arrays(*terms), 2)
+        x = stack(terms)
         x = x.reshape(len(x), size, *x.shape[3:])
         if mask is None:
             return product(table.reshape(members, size, self.inputs), x)
@@ -175,9 +177,8 @@ class Decoder:
         return {self.coupling: _sequential_slopes(residuals[: self.coupled])}
 
 
-def clipped(residual: Tensor) -> Tensor:
-    xp = namespace(residual)
-    return xp.minimum(xp.maximum(residual, -_LARGEST_RESIDUAL), _LARGEST_RESIDUAL)
+def clipped(x: Tensor, limit: float = _LARGEST_RESIDUAL) -> Tensor:
+    return namespace(x).minimum(namespace(x).maximum(x, -limit), limit)
 
 
 def bounds_of(location: Tensor, log_scale: Tensor, shift: Tensor | float) -> Bounds:
@@ -188,7 +189,8 @@ def bounds_of(location: Tensor, log_scale: Tensor, shift: Tensor | float) -> Bou
 
 def _sequential_slopes(x: Array) -> Array:
     """The regression of each line of `x` on those before, shrunk as far as held-out columns ask."""
-    x = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-9)
+    sds = x.std(1, keepdims=True) + 1e-9
+    x = (x - x.mean(1, keepdims=True)) / sds
     identity, cut = np.eye(len(x)), 3 * x.shape[1] // 4
 
     def whitening(sample: Array, shrinkage: float) -> Array:
@@ -204,4 +206,6 @@ def _sequential_slopes(x: Array) -> Array:
         return 0.5 * np.sum(matrix @ held * matrix) - np.log(np.diag(matrix)).sum()
 
     matrix = whitening(x, min([1, 0.7, 0.3, 0.1, 0.01, 1e-4], key=held_out_loss))
-    return identity - matrix / np.diag(matrix)[:, None]
+    return (
+        (identity - matrix / np.diag(matrix)[:, None]) * sds / np.where(sds > 1e-8, sds, np.inf).T
+    )

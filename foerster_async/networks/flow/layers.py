@@ -60,9 +60,11 @@ class Linear:
 class Gated:
     """One linear map switches another. Cutting one map in two would cost copies in the gradient."""
 
-    def __init__(self, scope: Scope, inputs: int, outputs: int, smooth: bool = True) -> None:
-        self._switch = Linear(scope / "switch", inputs, outputs)
-        self._signal = Linear(scope / "signal", inputs, outputs)
+    def __init__(
+        self, scope: Scope, inputs: int, outputs: int, smooth: bool = True, bias: bool = True
+    ) -> None:
+        self._switch = Linear(scope / "switch", inputs, outputs, bias=bias)
+        self._signal = Linear(scope / "signal", inputs, outputs, bias=bias)
         self._activation = silu if smooth else relu
 
     def __call__(self, parameters: Parameters, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 from foerster_async.networks.arrays import Tensor, join, log_sum_exp, present
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, Batch
-from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of
+from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of, clipped
 from foerster_async.networks.flow.encoder import Encoded, Encoder
 from foerster_async.networks.flow.sizes import Quota
 
@@ -91,13 +91,16 @@ def _level(
     inputs = prompt.inputs + jnp.concatenate(own, 2) + history[:, :, None]
     head = decoder.step(parameters, inputs, prompt.bias)
 
-    coupling = jnp.take(parameters[decoder.coupling], slots, 0, mode="fill", fill_value=0)
-    leading = residual[:, :LEADING, None]
-    leading *= (np.arange(leading.shape[1])[:, None] < slots)[..., None]
-    from_base = (coupling @ residual[:, : decoder.coupled])[:, None]
-    shift = (prompt.slopes * join([given[:, :, None], from_base, leading])).sum(1)
-
     value, centre, scale = values[:, slots], prompt.location[:, 0], prompt.log_scale[:, 0]
+    context = [given[:, :, None], residual[:, :LEADING, None]]
+    context[1] *= (np.arange(context[1].shape[1])[:, None] < slots)[..., None]
+    if decoder.coupled:
+        coupling = jnp.take(parameters[decoder.coupling], slots, 0, mode="fill", fill_value=0)
+        deviations = (residual * jnp.exp(log_scale))[:, : decoder.coupled]
+        whole = (jnp.cumsum(1 - wanted, 1) == 0)[:, slots]
+        context.insert(1, (whole * clipped(coupling @ deviations * jnp.exp(-scale)))[:, None])
+    shift = (prompt.slopes * join(context)).sum(1)
+
     bounds = None
     if level.uniform[: level.drawn].any():
         uniform = jnp.asarray(level.uniform)[slots, None]

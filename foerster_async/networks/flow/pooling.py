@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster_async.networks.arrays import Tensor, join, namespace, present, segment_sum, take
+from foerster_async.networks.arrays import (
+    Tensor,
+    join,
+    namespace,
+    present,
+    segment_sum,
+    sum_members,
+    take,
+)
 from foerster_async.networks.contract import FIXED, Parameters
 from foerster_async.networks.flow.batches import Blocks, block_offsets
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, limited
@@ -46,8 +54,11 @@ class Pooling:
 
         self._members: list[Gated] = []
         if plate.one_mechanism:
-            sizes = [inputs, width, width][: 2 + bool(children)]
-            self._members = [Gated(scope / f"member{n}", i, width) for n, i in enumerate(sizes)]
+            # Without biases, a member of which nothing is observed adds nothing, and needs no mask.
+            sizes = [inputs + 1, width, width][: 2 + bool(children)]
+            self._members = [
+                Gated(scope / f"member{n}", i, width, bias=False) for n, i in enumerate(sizes)
+            ]
             inputs = width
         else:
             inputs *= int(np.prod(level.block))
@@ -134,12 +145,12 @@ class Pooling:
         xp, level, weight = namespace(hidden), self._level, observed.sum(2)
         if self._members:
             first, *others = self._members
-            hidden = first(parameters, hidden)
+            hidden = first(parameters, join([hidden * observed, observed]))
             for layer in others:
                 hidden = hidden + layer(parameters, limited(hidden) if level.children else hidden)
-            hidden = (hidden * observed).sum(2) / xp.maximum(weight, 1)
+            hidden = sum_members(hidden) / xp.maximum(weight, 1)
         else:
-            hidden = hidden.reshape(len(hidden), -1, hidden.shape[-1])
+            hidden = hidden.reshape(len(hidden), hidden.shape[1] * hidden.shape[2], hidden.shape[3])
         if blocks.position is None or blocks.linked is None:
             return hidden, weight
         middle = (blocks.position + 0.5) * np.array(level.block)[:, None] - 0.5

@@ -223,34 +223,41 @@ class _Level:
     ) -> tuple[Array, Array]:
         """Draw the slots of some members. Give their history then, and their leading residuals."""
         decoder, parameters, entries = self.decoder, self._parameters, self._entry[:, some]
-        level, shape = decoder.level, (*entries.shape[1:], values.draws)
-        # The residuals of other members, their sum by the Gaussian base, and the member's own.
-        context = np.zeros((len(found), decoder.given + 1 + decoder.coupled, *shape), found.dtype)
-        context[:, : decoder.given], residuals = given, context[:, decoder.given + 1 :]
-        flat = residuals.reshape(len(found), decoder.coupled, math.prod(shape))
+        shape, first_own = (*entries.shape[1:], values.draws), decoder.given + bool(decoder.coupled)
+        # What the slopes multiply: other members' residuals, the base's shift, and its own residuals.
+        context = np.zeros((len(found), self._slopes.shape[1], *shape), found.dtype)
+        context[:, : decoder.given] = given
+        deviations = np.zeros((len(found), decoder.coupled, math.prod(shape)), found.dtype)
         wanted = entries < self._unwanted
+        flags = wanted.astype(found.dtype)[:, None, None, ..., None]
+        whole = np.logical_and.accumulate(wanted)[..., None]
         anywhere, everywhere = wanted.any((1, 2)).tolist(), wanted.all((1, 2)).tolist()
+        locations, log_scales = self._location[:, :, some], self._log_scale[:, :, some]
+        scales, last = np.exp(log_scales), -1 if self._is_parent else self._slots.item(-1)
         for turn, slot in enumerate(self._slots.tolist()):
             if not anywhere[slot]:
                 continue
             check()
             inputs = self._inputs[:, :, turn, some] + history
             head = decoder.step(parameters, inputs, self._bias[:, :, turn, :1, :1])
-            location, log_scale = self._location[:, slot, some], self._log_scale[:, slot, some]
+            location, scale, flag = locations[:, slot], scales[:, slot], flags[slot]
             if classes := decoder.classes.item(slot):
                 value = values.label(entries[slot], head, classes).astype(found.dtype)
             else:
-                summed = parameters[decoder.coupling][slot, :slot] if slot < decoder.coupled else ()
-                context[:, decoder.given] = (summed @ flat[:, : len(summed)]).reshape(-1, *shape)
-                slopes = self._slopes[:, : decoder.given + 1 + slot, turn, some]
+                if decoder.coupled:
+                    known = slot if slot < decoder.coupled else 0
+                    summed = parameters[decoder.coupling][known, :known] @ deviations[:, :known]
+                    context[:, decoder.given] = whole[slot] * clipped(
+                        summed.reshape(-1, *shape) / scale
+                    )
+                slopes = self._slopes[:, : first_own + slot, turn, some]
                 shift = (slopes * context[:, : slopes.shape[1]]).sum(1)
-                bounds = bounds_of(location, log_scale, shift) if level.uniform[slot] else None
-                scale = np.exp(log_scale)
+                uniform = decoder.level.uniform[slot]
+                bounds = bounds_of(location, log_scales[:, slot], shift) if uniform else None
                 value = values.number(entries[slot], head, bounds, location + scale * shift, scale)
-                value = np.minimum(np.maximum(value, -FARTHEST), FARTHEST, dtype=found.dtype)
-            flag = wanted[slot, ..., None].astype(found.dtype)[None, None]
+                value = clipped(value, FARTHEST).astype(found.dtype, copy=False)
             found[:, entries[slot]] = value if everywhere[slot] else value * flag[0]
-            if turn == len(self._slots) - 1 and not self._is_parent:
+            if slot == last:
                 break
             x = value[:, None]
             if classes:
@@ -260,10 +267,12 @@ class _Level:
                 residual = clipped((value - location) / scale)[:, None]
             if not everywhere[slot]:
                 x, residual = x * flag, residual * flag
+            if slot < LEADING:
+                context[:, first_own + slot] = residual[:, 0]
             if slot < decoder.coupled:
-                residuals[:, slot] = residual[:, 0]
+                deviations[:, slot] = (residual[:, 0] * scale).reshape(len(found), -1)
             columns = slice(*decoder.one_hot.first[slot : slot + 2].tolist())
             term = decoder.history(parameters, columns, [flag, x, residual])
             term += history
             history = term
-        return history, residuals[:, :LEADING]
+        return history, context[:, first_own:]

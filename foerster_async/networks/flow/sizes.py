@@ -38,7 +38,8 @@ class Quota(NamedTuple):
 def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> dict[str, int]:
     """`rows` is None for an endless stream, and `seconds` where the budget names no time."""
     breadth, targets = _breadth(levels_of(layout))
-    each = (rows or _ENDLESS) / targets
+    # A batch holds few rows where they may be long, and so a stream brings fewer in all.
+    each = (rows or _ENDLESS / 3 ** len(layout.repeated)) / targets
     width = 32 if breadth <= 3 else 64
     sizes = {
         "width": width,
@@ -98,7 +99,7 @@ def quotas_of(levels: tuple[Level, ...]) -> list[Quota]:
         wanted = sum(part.targets if has_targets else part.drawn for part in inside)
         members = int(any(part.drawn for part in inside))
         if wanted:
-            members = min(math.ceil(2 * _ASKED_SLOTS / wanted / parents), level.plate.length)
+            members = min(math.ceil(3 * _ASKED_SLOTS / wanted / parents), level.plate.length)
         asked.append(parents * members)
         quotas.append(Quota(members, _ASKED_SLOTS, free, min(free / max(asked[-1], 1), 1)))
     return quotas
@@ -120,9 +121,9 @@ def batch_mix(layout: Layout, batch: int) -> list[tuple[Lengths, int]]:
     """The lengths of the plates in one batch, and the number of rows at each.
 
     Lengths fall by thirds from the longest allowed. Long rows are fewer, and those that alone would
-    fill several batches are left out, so an update's cost does not grow with the largest count.
+    fill half a batch are left out, so an update's cost does not grow with the largest count.
     """
-    plates, budget = layout.repeated, 64 * batch
+    plates, budget = layout.repeated, 96 * batch
     if not any(plate.fewest for plate in plates):
         return [(tuple(plate.length for plate in plates), batch)]
     ladders = []
@@ -143,10 +144,10 @@ def batch_mix(layout: Layout, batch: int) -> list[tuple[Lengths, int]]:
         )
 
     ordered = sorted(itertools.islice(itertools.product(*map(reversed, ladders)), 4096), key=cost)
-    ordered = [lengths for lengths in ordered if cost(lengths) <= budget] or ordered[:1]
+    ordered = [lengths for lengths in ordered if cost(lengths) <= budget / 2] or ordered[:1]
     kept = np.unique(np.linspace(0, len(ordered) - 1, _MOST_LENGTHS).round().astype(int))
-    roots = np.sqrt([cost(ordered[at]) for at in kept])
-    rows = np.minimum(budget / roots / roots.sum(), batch / roots / (1 / roots).sum())
+    costs = np.array([cost(ordered[at]) for at in kept])
+    rows = costs**-0.75 * min(budget / np.sum(costs**0.25), 2 * batch / np.sum(costs**-0.75))
     return [(ordered[at], max(round(count), 1)) for at, count in zip(kept, rows, strict=True)]
 
 
