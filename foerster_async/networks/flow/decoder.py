@@ -76,7 +76,7 @@ class Decoder:
         head[components : 2 * components, 0] = np.linspace(-0.8, 0.8, components) * (components > 1)
         head[self._sds] = -0.2
         slopes = self.given + min(slots, LEADING) + bool(self.coupled)
-        from_base = (np.arange(slopes) == self.given)[:, None] & bool(self.coupled)
+        from_base = (np.arange(slopes) == self.given)[:, None]
         sd, inputs = math.sqrt(min(1, 8 / max(slots, 1))), 2 * width
         self._prompt = Linear(scope / "prompt", summary, inputs, bias=False)
         self._gain = scope.add("/gain", Weight((inputs, slots), 0.5 * sd))
@@ -101,11 +101,13 @@ class Decoder:
         def own(name: str) -> Tensor:
             return take(parameters[name], slots)[..., None]
 
-        location, log_scale = (xp.take(x, slots, 1, mode="clip")[:, None] for x in encoded[1:])
+        location, log_scale = (xp.take(x, slots, 1, mode="clip")[:, None] for x in encoded[1:3])
         inputs = self._prompt(parameters, encoded.summary)[:, :, None] * (1 + own(self._gain))
         bias = own(self._bias)
         inputs = inputs + bias[:, 0] + bias[:, 1] * location
-        slopes = 0.25 * self._slopes(parameters, inputs) + own(self._slope_bias) + self._from_base
+        slopes = 0.25 * self._slopes(parameters, inputs) + own(self._slope_bias)
+        if self.coupled:  # the base was fitted for targets given all data, and for data given none
+            slopes += self._from_base * xp.abs((slots < self.level.targets)[:, None] - encoded.gaps)
         head_bias = own(self._head_bias) + (parameters[WIDENING] * self._sds)[..., None]
         return Prompt(inputs, slopes, head_bias, location, log_scale)
 

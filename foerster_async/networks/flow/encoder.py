@@ -35,6 +35,8 @@ class Encoded(NamedTuple):
     location: Tensor
     log_scale: Tensor
     """Both are (ensemble, drawable slots, asked)."""
+    gaps: Tensor
+    """(1, asked): the fraction of the member's inputs that is missing."""
 
 
 class Summary:
@@ -100,7 +102,7 @@ class Summary:
         if self.drawn.has_labels:
             location, log_scale = location[self.drawn.first[:-1]], log_scale[self.drawn.first[:-1]]
         shift, stretch = split(self._correction(parameters, summary), level.drawn, 1)
-        return Encoded(summary, location + shift * xp.exp(log_scale), log_scale + stretch)
+        return Encoded(summary, location + shift * xp.exp(log_scale), log_scale + stretch, gaps)
 
 
 class Encoder:

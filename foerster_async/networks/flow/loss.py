@@ -56,7 +56,7 @@ def _level(
     offset: jax.Array,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The asked members' losses, and the history and residuals that the plates inside inherit."""
-    level, one_hot, (summary, location, log_scale) = decoder.level, decoder.one_hot, encoded
+    level, one_hot, (summary, location, log_scale, _) = decoder.level, decoder.one_hot, encoded
     values, wanted = present(asked.values[None])
     residual = decoder.residual(values, location, log_scale) * wanted
     terms = [*reversed(present(one_hot(asked.values[None]))), residual[:, one_hot.slot]]

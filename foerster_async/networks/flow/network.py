@@ -95,10 +95,10 @@ class FlowNetwork(Network):
             columns = decoder.one_hot(asked.values[None])[0]
             parameters |= base.fit(columns[: base.targets], inputs)
             # Targets depend on each other as the data leave them, and free slots as simulated.
-            guess = base(parameters, *present(inputs))[1][: base.targets]
-            residuals = np.nan_to_num(
-                np.r_[columns[: base.targets] - guess, columns[base.targets :]]
-            )
+            guess, residuals = base(parameters, *present(inputs))[1], np.nan_to_num(columns)
+            for residual, own in zip(residuals[: base.targets], guess, strict=False):
+                centred = own - own.mean()  # by a fresh slope, since the base's own are shrunk
+                residual -= centred * (residual @ centred) / (centred @ centred + 1e-20)
             continuous = (decoder.classes == 0)[:, None]
             parameters |= decoder.fit_coupling(residuals[decoder.one_hot.first[:-1]] * continuous)
         return {name: np.asarray(value, self.backend.dtype) for name, value in parameters.items()}
