@@ -10,6 +10,7 @@ import foerster_async as fa
 from foerster_async import dist, repeat, result, sample
 from foerster_async.inference.answering import Request
 from foerster_async.runtime import jobs
+from tests.inference.untrained import untrained
 
 
 def on_a_grid(scales, log_prior, prior_covariance, design, y, noise):
@@ -128,3 +129,20 @@ async def test_each_of_many_series_has_its_own_length(awaits):
     for posterior, y in zip(posteriors, series, strict=True):
         assert posterior["day", "y"].shape == (500, len(y))
         assert_moments(posterior["drift"], y[-1] / (len(y) + 1), (len(y) + 1) ** -0.5)
+
+
+async def test_a_model_loaded_without_its_task_answers_for_other_counts_and_priors():
+    async def day(last, drift):
+        hours = yield fa.given("hours")
+        yield result((yield sample("y", dist.Normal(last + drift * hours, 1))))
+
+    async def simulator():
+        drift = yield sample("drift", dist.Normal(0, 1))
+        yield fa.scan("day", day, 0.0, drift, count=range(1, 8))
+
+    task = await fa.compile(simulator, targets=["drift"], design={("day", "hours"): [1.0, 2.5, 2]})
+    loaded = fa.thaw(fa.freeze(await untrained(task)))
+    observed = {("day", "hours"): [1.0, 2.0], ("day", "y"): [1.0, 4.0]}
+    posterior = await fa.infer(loaded, observed, priors={"drift": dist.Normal(0, 0.5)}, seed=0)
+    assert posterior.exact
+    assert_moments(posterior["drift"], 7 / 9, 1 / 3)
