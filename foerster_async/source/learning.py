@@ -114,11 +114,27 @@ def masks_of(problem: Problem, real: Table, count: int) -> Array:
     return Slots(problem).mask(rows.present, count)
 
 
+class _OwnCounts(MaskSampler):
+    """Its masks come from the observations, and so have their counts of members already."""
+
+    def members(self, rng: np.random.Generator, rows: int, evenly: bool = True) -> Array:
+        return np.ones((rows, self._layout.slots), bool)
+
+
 def masked_feed(
-    network: Batcher, rows: Encoded, masks: Array, batch: int, rng: np.random.Generator
+    network: Batcher,
+    rows: Encoded,
+    masks: Array,
+    batch: int,
+    rng: np.random.Generator,
+    any_counts: bool = False,
 ) -> tuple[Feed, Cases]:
-    """The rows under masks drawn from `masks`. The last few are held out to notice overfitting."""
-    sampler, seed = MaskSampler(network.layout, masks), new_seed(rng)
+    """The rows under masks drawn from `masks`. The last few are held out to notice overfitting.
+
+    With `any_counts`, plates are also cut to random counts, for observations still to come.
+    """
+    sampler = (MaskSampler if any_counts else _OwnCounts)(network.layout, masks)
+    seed = new_seed(rng)
     cut = len(rows.seen) - max(min(int(HOLDOUT_FRACTION * len(rows.seen)), HOLDOUT_CASES), 1)
     kept, held = (Encoded(rows.seen[s], rows.drawn[s]) for s in (slice(cut), slice(cut, None)))
 
@@ -153,7 +169,7 @@ def fit_posterior(
     longest = flow.network.hyperparameters(None).updates // (1 if last else 4)
     updates = max(min(UPDATES_BY_ROOT * math.sqrt(count), longest), FEWEST_UPDATES)
     feed, cases = masked_feed(
-        flow.network, encoded, masks, rows_per_batch(flow.network, usual), rng
+        flow.network, encoded, masks, rows_per_batch(flow.network, usual), rng, any_counts=last
     )
     usual = dataclasses.replace(usual, updates=int(factor * updates))
     return _trained(flow, usual, feed, cases, settings, rng, job)

@@ -36,7 +36,7 @@ class SourceGenerator(Objective):
             parameters, draws.__array_namespace__().concat([draws, noise], axis=1)
         )
 
-    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Values:
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> jax.Array:
         values, observed = batch
         first, second = jax.random.split(key)
         draws = values[:, self.targets]

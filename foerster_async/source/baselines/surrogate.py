@@ -42,14 +42,14 @@ class Surrogate(Objective):
         parameters["last/b"] += 0.1 * rng.standard_normal(parameters["last/b"].shape, np.float32)
         return parameters
 
-    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Values:
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> jax.Array:
         values, observed = batch
         x, seen = (part[:, None, self.data] for part in (values, observed))
         return -self.log_density(parameters, values[:, self.targets], x, seen)[:, 0]
 
     def log_density(
         self, parameters: Parameters, targets: Values, x: Values, seen: Values
-    ) -> Values:
+    ) -> jax.Array:
         """(targets, rows), for `x` and `seen` of shape (targets or 1, rows, data)."""
         mean, log_sd, coupling = self._mixture(parameters, targets)
         x, seen = (part.astype(x.dtype).mT[:, None] for part in (x, seen))
