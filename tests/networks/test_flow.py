@@ -90,7 +90,11 @@ LAYOUTS = {
     "series": SERIES,
     "long series": layout_of((TARGET, (), 0), (FREE, (300,), 0), (FREE, (), 3)),
     "image": IMAGE,
+    "many targets": layout_of((TARGET, (18,), 0), (FREE, (2,), 0), uniform=(17,)),
     "nothing observable": layout_of((TARGET, (2,), 0)),
+    "only targets in a group": layout_of(
+        (TARGET, (2,), 0), parents=((),), exchangeable=[[[0], [1]]]
+    ),
     "only members": layout_of((FREE, (3,), 0), exchangeable=[[[0], [1], [2]]]),
 }
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -157,13 +161,14 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
 
 
 @pytest.mark.parametrize(
-    "name", ["mixed", "grouped", "trials with a hidden cause", "nested", "scan", "image"]
+    "name",
+    ["mixed", "grouped", "trials with a hidden cause", "nested", "scan", "image", "many targets"],
 )
 def test_training_lowers_the_very_density_that_queries_use(name, monkeypatch):
     layout = LAYOUTS[name]
     network, parameters = scrambled(layout)
     values, observed, wanted = question(layout, 20)
-    everything = [Quota(level.plate.length, 9, 9, 1) for level in network._levels]
+    everything = [Quota(level.plate.length, 20, 20, 1) for level in network._levels]
     monkeypatch.setattr(network, "_quotas", everything)
     monkeypatch.setattr(flow_network, "wanted_in_training", lambda *_: wanted[None])
     rows = MaskedRows(layout, values[None], observed[None], (observed | wanted)[None])

@@ -19,9 +19,9 @@ import numpy as np
 
 from foerster_async.data.layout import EDGE
 from foerster_async.data.plates import MOST_APART
-from foerster_async.model.supports import Array
 from foerster_async.networks.arrays import Tensor, join, namespace, product, stack, take
-from foerster_async.networks.contract import FIXED, WIDENING, Parameters
+from foerster_async.networks.contract import WIDENING, Parameters
+from foerster_async.networks.flow.coupling import Coupling
 from foerster_async.networks.flow.encoder import Encoded
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, Weight, gate
 from foerster_async.networks.flow.levels import Level, OneHot
@@ -59,11 +59,8 @@ class Decoder:
         self.level, self._components, slots = level, components, level.drawn
         self.classes = level.classes[:slots]
         self.one_hot = OneHot(self.classes)
-        self.coupled = min(slots, MOST_APART) if slots > LEADING else 0
-        self.coupling = f"{FIXED}{scope.prefix}/coupling"
-        """The Gaussian base's slopes of each slot on those before it, where they are many.
-
-        They hold only while all of those have been drawn."""
+        coupled = min(slots, MOST_APART) if slots > LEADING else 0
+        self.coupling = Coupling(scope.prefix, coupled, level.targets)
         self.inherited: int = outer.passed_on if outer else 0
         self.passed_on = min(slots + self.inherited, LEADING)
         earlier = len(level.lags) + level.sequential
@@ -75,8 +72,7 @@ class Decoder:
         head = np.zeros((outputs, 1))
         head[components : 2 * components, 0] = np.linspace(-0.8, 0.8, components) * (components > 1)
         head[self._sds] = -0.2
-        slopes = self.given + min(slots, LEADING) + bool(self.coupled)
-        from_base = (np.arange(slopes) == self.given)[:, None]
+        slopes = self.given + min(slots, LEADING)
         sd, inputs = math.sqrt(min(1, 8 / max(slots, 1))), 2 * width
         self._prompt = Linear(scope / "prompt", summary, inputs, bias=False)
         self._gain = scope.add("/gain", Weight((inputs, slots), 0.5 * sd))
@@ -84,7 +80,6 @@ class Decoder:
         self._head_bias = scope.add("/head bias", Weight((outputs, slots), mean=head))
         self._slopes = Linear(scope / "slopes", inputs, slopes, gain=0, bias=False)
         self._slope_bias = scope.add("/slope bias", Weight((slopes, slots)))
-        self._from_base = from_base[..., None]
         self._terms = scope.add("/terms", Weight((self.one_hot.size, _TERMS, inputs), 0.4 * sd))
         self._inner = Gated(scope / "inner", width, width, smooth=False)
         self._head = Linear(scope / "head", width, outputs, gain=0.05, bias=False)
@@ -106,8 +101,6 @@ class Decoder:
         bias = own(self._bias)
         inputs = inputs + bias[:, 0] + bias[:, 1] * location
         slopes = 0.25 * self._slopes(parameters, inputs) + own(self._slope_bias)
-        if self.coupled:  # the base was fitted for targets given all data, and for data given none
-            slopes += self._from_base * xp.abs((slots < self.level.targets)[:, None] - encoded.gaps)
         head_bias = own(self._head_bias) + (parameters[WIDENING] * self._sds)[..., None]
         return Prompt(inputs, slopes, head_bias, location, log_scale)
 
@@ -174,40 +167,11 @@ class Decoder:
             return residual
         return residual * (self.classes == 0).reshape(-1, *[1] * (residual.ndim - 2))
 
-    def fit_coupling(self, residuals: Array) -> Parameters:
-        """From the Gaussian base's residuals on training rows, (slots, members)."""
-        return {self.coupling: _sequential_slopes(residuals[: self.coupled])}
-
 
 def clipped(x: Tensor, limit: float = _LARGEST_RESIDUAL) -> Tensor:
     return namespace(x).minimum(namespace(x).maximum(x, -limit), limit)
 
 
-def bounds_of(location: Tensor, log_scale: Tensor, shift: Tensor | float) -> Bounds:
-    """Those of a uniform slot, as the mixture head measures values."""
-    inverse = namespace(location).exp(-log_scale)
-    return (-EDGE - location) * inverse - shift, (EDGE - location) * inverse - shift
-
-
-def _sequential_slopes(x: Array) -> Array:
-    """The regression of each line of `x` on those before, shrunk as far as held-out columns ask."""
-    sds = x.std(1, keepdims=True) + 1e-9
-    x = (x - x.mean(1, keepdims=True)) / sds
-    identity, cut = np.eye(len(x)), 3 * x.shape[1] // 4
-
-    def whitening(sample: Array, shrinkage: float) -> Array:
-        correlation = sample @ sample.T / max(sample.shape[1], 1)
-        return np.linalg.inv(
-            np.linalg.cholesky((1 - shrinkage) * correlation + shrinkage * identity)
-        )
-
-    held = x[:, cut:] @ x[:, cut:].T / max(x.shape[1] - cut, 1)
-
-    def held_out_loss(shrinkage: float) -> float:
-        matrix = whitening(x[:, :cut], shrinkage)
-        return 0.5 * np.sum(matrix @ held * matrix) - np.log(np.diag(matrix)).sum()
-
-    matrix = whitening(x, min([1, 0.7, 0.3, 0.1, 0.01, 1e-4], key=held_out_loss))
-    return (
-        (identity - matrix / np.diag(matrix)[:, None]) * sds / np.where(sds > 1e-8, sds, np.inf).T
-    )
+def bounds_of(centre: Tensor, scale: Tensor) -> Bounds:
+    """Those of a uniform slot, for a mixture head that is measured from there in those units."""
+    return (-EDGE - centre) / scale, (EDGE - centre) / scale

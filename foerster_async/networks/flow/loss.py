@@ -13,7 +13,7 @@ import numpy as np
 from foerster_async.networks.arrays import Tensor, join, log_sum_exp, present
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, Batch
-from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of, clipped
+from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of
 from foerster_async.networks.flow.encoder import Encoded, Encoder
 from foerster_async.networks.flow.sizes import Quota
 
@@ -91,22 +91,20 @@ def _level(
     inputs = prompt.inputs + jnp.concatenate(own, 2) + history[:, :, None]
     head = decoder.step(parameters, inputs, prompt.bias)
 
-    value, centre, scale = values[:, slots], prompt.location[:, 0], prompt.log_scale[:, 0]
-    context = [given[:, :, None], residual[:, :LEADING, None]]
-    context[1] *= (np.arange(context[1].shape[1])[:, None] < slots)[..., None]
-    if decoder.coupled:
-        coupling = jnp.take(parameters[decoder.coupling], slots, 0, mode="fill", fill_value=0)
-        deviations = (residual * jnp.exp(log_scale))[:, : decoder.coupled]
+    value, centre, scale = values[:, slots], prompt.location[:, 0], jnp.exp(prompt.log_scale[:, 0])
+    leading = residual[:, :LEADING, None]
+    leading *= (np.arange(leading.shape[1])[:, None] < slots)[..., None]
+    centre += scale * (prompt.slopes * join([given[:, :, None], leading])).sum(1)
+    if decoder.coupling.slots:
+        deviations = (residual * jnp.exp(log_scale))[:, : decoder.coupling.slots]
         whole = (jnp.cumsum(1 - wanted, 1) == 0)[:, slots]
-        context.insert(1, (whole * clipped(coupling @ deviations * jnp.exp(-scale)))[:, None])
-    shift = (prompt.slopes * join(context)).sum(1)
-
+        moved, factor = decoder.coupling(parameters, slots, deviations, encoded.gaps, whole)
+        centre, scale = centre + moved, scale * factor
     bounds = None
     if level.uniform[: level.drawn].any():
-        uniform = jnp.asarray(level.uniform)[slots, None]
-        low, high = bounds_of(centre, scale, shift)
+        uniform, (low, high) = jnp.asarray(level.uniform)[slots, None], bounds_of(centre, scale)
         bounds = jnp.where(uniform, low, -1e4), jnp.where(uniform, high, 1e4)
-    logs = head.log_density((value - centre) * jnp.exp(-scale) - shift, bounds) - scale
+    logs = head.log_density((value - centre) / scale, bounds) - jnp.log(scale)
     if one_hot.has_labels:
         classes = jnp.asarray(decoder.classes)[slots, None]
         logs = jnp.where(classes > 0, head.log_mass(value, classes), logs)

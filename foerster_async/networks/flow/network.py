@@ -73,7 +73,9 @@ class FlowNetwork(Network):
 
     def shapes(self) -> dict[str, Shape]:
         trained = {name: (self._members, *w.shape) for name, w in self._scope.weights.items()}
-        couplings = {d.coupling: (d.coupled, d.coupled) for d in self._decoders.values()}
+        couplings = {
+            k: v for each in self._decoders.values() for k, v in each.coupling.shapes().items()
+        }
         return trained | couplings | self._encoder.fixed_shapes() | {WIDENING: (1,)}
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
@@ -100,7 +102,7 @@ class FlowNetwork(Network):
                 centred = own - own.mean()  # by a fresh slope, since the base's own are shrunk
                 residual -= centred * (residual @ centred) / (centred @ centred + 1e-20)
             continuous = (decoder.classes == 0)[:, None]
-            parameters |= decoder.fit_coupling(residuals[decoder.one_hot.first[:-1]] * continuous)
+            parameters |= decoder.coupling.fit(residuals[decoder.one_hot.first[:-1]] * continuous)
         return {name: np.asarray(value, self.backend.dtype) for name, value in parameters.items()}
 
     def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:

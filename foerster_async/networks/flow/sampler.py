@@ -167,6 +167,7 @@ class _Level:
         self._slots = np.flatnonzero((entries[0] < unwanted).any(1))
         prompt = decoder.prompt(parameters, encoded, self._slots)
         self._inputs, self._slopes, self._bias = map(by_parent, prompt[:3])
+        self._gaps = by_parent(encoded.gaps)
         self._location, self._log_scale = by_parent(encoded.location), by_parent(encoded.log_scale)
 
     def run(
@@ -223,17 +224,19 @@ class _Level:
     ) -> tuple[Array, Array]:
         """Draw the slots of some members. Give their history then, and their leading residuals."""
         decoder, parameters, entries = self.decoder, self._parameters, self._entry[:, some]
-        shape, first_own = (*entries.shape[1:], values.draws), decoder.given + bool(decoder.coupled)
-        # What the slopes multiply: other members' residuals, the base's shift, and its own residuals.
+        shape = *entries.shape[1:], values.draws
+        # What the slopes multiply: other members' residuals, and then this one's own.
         context = np.zeros((len(found), self._slopes.shape[1], *shape), found.dtype)
         context[:, : decoder.given] = given
-        deviations = np.zeros((len(found), decoder.coupled, math.prod(shape)), found.dtype)
+        deviations = np.zeros((len(found), decoder.coupling.slots, math.prod(shape)), found.dtype)
         wanted = entries < self._unwanted
         flags = wanted.astype(found.dtype)[:, None, None, ..., None]
-        whole = np.logical_and.accumulate(wanted)[..., None]
+        if decoder.coupling.slots:
+            whole = np.logical_and.accumulate(wanted).reshape(len(wanted), -1).repeat(shape[-1], 1)
+            gaps = self._gaps[:, some].reshape(1, -1).repeat(shape[-1], 1)
         anywhere, everywhere = wanted.any((1, 2)).tolist(), wanted.all((1, 2)).tolist()
-        locations, log_scales = self._location[:, :, some], self._log_scale[:, :, some]
-        scales, last = np.exp(log_scales), -1 if self._is_parent else self._slots.item(-1)
+        locations, scales = self._location[:, :, some], np.exp(self._log_scale[:, :, some])
+        last = -1 if self._is_parent else self._slots.item(-1)
         for turn, slot in enumerate(self._slots.tolist()):
             if not anywhere[slot]:
                 continue
@@ -244,17 +247,17 @@ class _Level:
             if classes := decoder.classes.item(slot):
                 value = values.label(entries[slot], head, classes).astype(found.dtype)
             else:
-                if decoder.coupled:
-                    known = slot if slot < decoder.coupled else 0
-                    summed = parameters[decoder.coupling][known, :known] @ deviations[:, :known]
-                    context[:, decoder.given] = whole[slot] * clipped(
-                        summed.reshape(-1, *shape) / scale
-                    )
-                slopes = self._slopes[:, : first_own + slot, turn, some]
-                shift = (slopes * context[:, : slopes.shape[1]]).sum(1)
-                uniform = decoder.level.uniform[slot]
-                bounds = bounds_of(location, log_scales[:, slot], shift) if uniform else None
-                value = values.number(entries[slot], head, bounds, location + scale * shift, scale)
+                slopes = self._slopes[:, : decoder.given + slot, turn, some]
+                centre, own = (slopes * context[:, : slopes.shape[1]]).sum(1), scale
+                centre *= scale
+                centre += location
+                if slot < decoder.coupling.slots:
+                    one, earlier = self._slots[turn : turn + 1], deviations[:, :slot]
+                    moved, factor = decoder.coupling(parameters, one, earlier, gaps, whole[slot])
+                    centre += moved.reshape(centre.shape)
+                    own = scale * factor.reshape(shape)
+                bounds = bounds_of(centre, own) if decoder.level.uniform[slot] else None
+                value = values.number(entries[slot], head, bounds, centre, own)
                 value = clipped(value, FARTHEST).astype(found.dtype, copy=False)
             found[:, entries[slot]] = value if everywhere[slot] else value * flag[0]
             if slot == last:
@@ -268,11 +271,11 @@ class _Level:
             if not everywhere[slot]:
                 x, residual = x * flag, residual * flag
             if slot < LEADING:
-                context[:, first_own + slot] = residual[:, 0]
-            if slot < decoder.coupled:
+                context[:, decoder.given + slot] = residual[:, 0]
+            if slot < decoder.coupling.slots:
                 deviations[:, slot] = (residual[:, 0] * scale).reshape(len(found), -1)
             columns = slice(*decoder.one_hot.first[slot : slot + 2].tolist())
             term = decoder.history(parameters, columns, [flag, x, residual])
             term += history
             history = term
-        return history, context[:, first_own:]
+        return history, context[:, decoder.given :]

@@ -1,0 +1,71 @@
+"""The Gaussian base's dependence between a member's slots, where they are too many to learn it.
+
+Each slot is regressed on those before it, in closed form. The decoder's mixture is then moved and
+narrowed as that regression says, and only has to correct it.
+"""
+
+import numpy as np
+
+from foerster_async.model.supports import Array, Shape
+from foerster_async.networks.arrays import Tensor, namespace, take
+from foerster_async.networks.contract import FIXED, Parameters
+
+_SHRINKAGES = 1, 0.7, 0.3, 0.1, 0.01, 1e-4
+_MOST_NARROWING = 2
+
+
+class Coupling:
+    """Of a member's first `slots`, the first `targets` of which are targets."""
+
+    def __init__(self, name: str, slots: int, targets: int) -> None:
+        self.slots, self._targets = slots, targets
+        self._slopes, self._narrowing = f"{FIXED}{name}/coupling", f"{FIXED}{name}/narrowing"
+
+    def shapes(self) -> dict[str, Shape]:
+        return {self._slopes: (self.slots, self.slots), self._narrowing: (self.slots,)}
+
+    def fit(self, errors: Array) -> Parameters:
+        """`errors` is (slots, members): the base's on training rows, and zero for labels."""
+        errors = errors[: self.slots]
+        sds = errors.std(1, keepdims=True) + 1e-9
+        whitening = _shrunk_whitening((errors - errors.mean(1, keepdims=True)) / sds)
+        slopes = np.eye(self.slots) - whitening / np.diag(whitening)[:, None]
+        varies = sds[:, 0] > 1e-8
+        return {
+            self._slopes: slopes * sds / sds.T * varies,
+            self._narrowing: -np.log(np.diag(whitening)).clip(max=_MOST_NARROWING) * varies,
+        }
+
+    def __call__(
+        self, parameters: Parameters, slots: Tensor, deviations: Tensor, gaps: Tensor, whole: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """How far these slots move, and the factor on their scale.
+
+        `deviations` has the first slots' values less their locations. The regression was fitted
+        with every earlier slot drawn, which `whole` says of each, and for targets given all data,
+        but for data given none. So it counts by `gaps`, the fraction of the data that is missing.
+        """
+        xp = namespace(deviations)
+        applies = (
+            whole * (slots < self.slots)[:, None] * abs((slots < self._targets)[:, None] - gaps)
+        )
+        slopes = xp.take(parameters[self._slopes], slots, 0, mode="clip")[:, : deviations.shape[1]]
+        narrowing = take(parameters[self._narrowing], slots)[:, None]
+        return applies * (slopes @ deviations), xp.exp(applies * narrowing)
+
+
+def _shrunk_whitening(x: Array) -> Array:
+    """The inverse Cholesky factor of the lines' correlations, shrunk as held-out columns ask."""
+    x, cut = x.astype(float), 3 * x.shape[1] // 4
+    held = x[:, cut:] @ x[:, cut:].T / max(x.shape[1] - cut, 1)
+    kept = x[:, :cut] @ x[:, :cut].T / max(cut, 1)
+
+    def whitening(correlation: Array, shrinkage: float) -> Array:
+        shrunk = (1 - shrinkage) * correlation + shrinkage * np.eye(len(x))
+        return np.linalg.inv(np.linalg.cholesky(shrunk))
+
+    def held_out_loss(shrinkage: float) -> float:
+        matrix = whitening(kept, shrinkage)
+        return 0.5 * np.sum(matrix @ held * matrix) - np.log(np.diag(matrix)).sum()
+
+    return whitening(x @ x.T / x.shape[1], min(_SHRINKAGES, key=held_out_loss))
