@@ -17,9 +17,10 @@ from foerster_async.samplers.target import Target, Traced
 CHAINS = 16
 MOST_LEAPFROGS = 512
 CALL_SECONDS, CALL_VALUES, CALL_TRANSITIONS = 0.05, 2**17, 25
-"""One call of the compiled code is kept this short, so that cancellation is prompt."""
+"""Limits on one call of the compiled code, which keep cancellation prompt and memory small."""
 SHORT_STEP_CHANCE, SHORT_STEP = 0.08, 0.3
-"""Some transitions take short steps, which lets a chain out of a place too stiff for the usual."""
+"""With this chance a transition's step size is multiplied by this factor, which lets a chain leave
+a region whose curvature is too high for the adapted step size."""
 
 
 class Chains:
@@ -33,14 +34,16 @@ class Chains:
         self.metric = Metric.of_scales(target, np.median(likeliest, 0), spread_of(likeliest))
         self.log_steps = np.full(CHAINS, -math.log(target.size) / 4)
         self.trajectory_length = math.pi / 2
-        """On average. A quarter of a period makes a standard normal's draws independent."""
+        """The mean integration time. A quarter period gives independent draws of a normal."""
         self._rng = rng
         self._width = self._traced.width
-        self._capacity = int(np.clip(CALL_VALUES / CHAINS / self._width, 1, CALL_TRANSITIONS))
+        self._transitions_per_call = int(
+            np.clip(CALL_VALUES / CHAINS / self._width, 1, CALL_TRANSITIONS)
+        )
 
     @property
     def leapfrogs(self) -> float:
-        """In a trajectory of average length."""
+        """The number of leapfrog steps in a trajectory of average length."""
         return min(self.trajectory_length / math.exp(np.median(self.log_steps)), MOST_LEAPFROGS)
 
     def run(
@@ -70,7 +73,7 @@ class Chains:
         return State(*(part[1:] for part in record))
 
     def evaluate(self, white: Array) -> State:
-        """At points by step, chain and whitened coordinate. An impossible one has no slope."""
+        """The states at (steps, chains, size) points. An impossible point gets a zero gradient."""
         return self._record(white, np.zeros(0, int), np.zeros(0), 0.0)[0]
 
     @property
@@ -86,7 +89,7 @@ class Chains:
         size, width = self.target.size, self._width
         metric = np.r_[self.metric.centre, np.zeros(width - size)], self.metric.padded_factor(width)
         seconds = self.target.cost * CHAINS * leapfrogs.mean() if len(leapfrogs) else 0
-        at_once = int(np.clip(CALL_SECONDS / (seconds + 1e-9), 1, self._capacity))
+        at_once = int(np.clip(CALL_SECONDS / (seconds + 1e-9), 1, self._transitions_per_call))
         leapfrogs = np.concatenate([np.zeros(len(starts), int), leapfrogs])
         powers = np.concatenate([np.ones(len(starts)), powers])
         zeros = np.zeros((self._width, CHAINS))
@@ -116,7 +119,7 @@ class Chains:
         density, data, _ = self._traced
         together, parts = min(density.rows, CHAINS), []
         for first in range(0, CHAINS, together):
-            own = state, averaging, moves[-3:]
+            own = state, averaging, moves[-3:]  # only these fields of `Moves` have a chain axis
             if together < CHAINS:
                 own = jax.tree.map(operator.itemgetter((..., slice(first, first + together))), own)
             self.target.check("sample", together * int(moves.leapfrogs.sum()))
@@ -128,19 +131,21 @@ class Chains:
         return State(*(part[: moves.used] for part in record)), averaging
 
     def _moves(self, starts: Array, leapfrogs: Array, powers: Array, adapting: bool) -> Moves:
-        count, room, size, rng = len(leapfrogs), self._capacity, self.target.size, self._rng
-        momenta = np.zeros((room, self._width, CHAINS))
+        """The random numbers of one call, padded to a fixed size so that it compiles once."""
+        count, capacity = len(leapfrogs), self._transitions_per_call
+        size, rng = self.target.size, self._rng
+        momenta = np.zeros((capacity, self._width, CHAINS))
         momenta[: len(starts), :size] = starts.swapaxes(1, 2)
         shape = count - len(starts), size, CHAINS
         momenta[len(starts) : count, :size] = rng.standard_normal(shape, np.float32)
-        short = rng.random((room, CHAINS)) < (0.0 if adapting else SHORT_STEP_CHANCE)
+        short = rng.random((capacity, CHAINS)) < (0.0 if adapting else SHORT_STEP_CHANCE)
         return Moves(
             np.asarray(count),
-            np.concatenate([leapfrogs, np.zeros(room - count, int)]),
-            np.concatenate([powers, np.ones(room - count)]),
+            np.concatenate([leapfrogs, np.zeros(capacity - count, int)]),
+            np.concatenate([powers, np.ones(capacity - count)]),
             np.where(short, SHORT_STEP, 1.0),
             momenta,
-            rng.standard_exponential((room, CHAINS)),
+            rng.standard_exponential((capacity, CHAINS)),
         )
 
 

@@ -1,4 +1,4 @@
-"""Divides weighted points into clusters: first at gaps, and then wherever there are plenty.
+"""Divides weighted points into clusters: first at gaps, and then by halving large clusters.
 
 A gap is sought along one direction at a time, so a small mode is found among many coordinates
 that do not show it, where distances between points would drown it.
@@ -11,8 +11,11 @@ import numpy as np
 from foerster_async.model.supports import Array
 
 MOST_CLUSTERS, MOST_WITHOUT_GAPS = 32, 12
+"""The limit on clusters, and the count from which a cluster is split only at a gap."""
 FEWEST_POINTS = 4
+"""A cut at a gap leaves at least this many points on each side."""
 PRINCIPAL_AXES = 8
+"""Gaps are sought along this many principal axes, as well as along each coordinate."""
 
 
 class _Split(NamedTuple):
@@ -23,22 +26,25 @@ class _Split(NamedTuple):
     """Which of the rows go to one side; None for a cluster that stays whole."""
 
 
-def clusters(points: Array, weights: Array, plenty: float) -> Array:
-    """(clusters, points) memberships. Twice `plenty` effective points are split without a gap."""
-    found = [_split(points, weights, np.arange(len(points)), plenty)]
+def clusters(points: Array, weights: Array, enough: float) -> Array:
+    """A (clusters, points) matrix of ones and zeros that says where each point belongs.
+
+    A cluster without a gap is halved if that leaves about `enough` effective points in each half.
+    """
+    found = [_split(points, weights, np.arange(len(points)), enough)]
     while len(found) < MOST_CLUSTERS:
         found.sort(key=lambda split: split.rank)
         (at_gap, _), rows, lower = found[-1]
         if lower is None or (not at_gap and len(found) >= MOST_WITHOUT_GAPS):
             break
-        found[-1:] = [_split(points, weights, rows[side], plenty) for side in (lower, ~lower)]
+        found[-1:] = [_split(points, weights, rows[side], enough) for side in (lower, ~lower)]
     membership = np.zeros((len(found), len(points)))
     for row, split in zip(membership, found, strict=True):
         row[split.rows] = 1
     return membership
 
 
-def _split(points: Array, weights: Array, rows: Array, plenty: float) -> _Split:
+def _split(points: Array, weights: Array, rows: Array, enough: float) -> _Split:
     whole = _Split((False, 0.0), rows, None)
     shares = weights[rows] / weights[rows].sum()
     count = 1 / (shares @ shares)
@@ -48,18 +54,18 @@ def _split(points: Array, weights: Array, rows: Array, plenty: float) -> _Split:
         return whole
     standard = centred[:, sds > 1e-12] / sds[sds > 1e-12]
     axes = np.linalg.eigh((standard.T * shares) @ standard)[1][:, ::-1]
-    views = np.vstack([(standard @ axes[:, :PRINCIPAL_AXES]).T, standard.T])
-    gains, cuts = _best_cuts(views, shares)
+    projections = np.vstack([(standard @ axes[:, :PRINCIPAL_AXES]).T, standard.T])
+    gains, cuts = _best_cuts(projections, shares)
     best = int(gains.argmax())
     if count * gains[best] > 10 + standard.shape[1]:  # what one more component costs to estimate
-        return _Split((True, count * gains[best]), rows, views[best] <= cuts[best])
-    return _Split((False, count), rows, views[0] < 0) if count >= 2 * plenty else whole
+        return _Split((True, count * gains[best]), rows, projections[best] <= cuts[best])
+    return _Split((False, count), rows, projections[0] < 0) if count >= 2 * enough else whole
 
 
-def _best_cuts(views: Array, shares: Array) -> tuple[Array, Array]:
-    """For each view, the most that two normals gain in log likelihood on one, and where."""
-    order = np.argsort(views, 1)
-    ordered, mass = np.take_along_axis(views, order, 1), shares[order]
+def _best_cuts(projections: Array, shares: Array) -> tuple[Array, Array]:
+    """For each projection, the gain in log likelihood of two normals over one, and the best cut."""
+    order = np.argsort(projections, 1)
+    ordered, mass = np.take_along_axis(projections, order, 1), shares[order]
     sums = np.cumsum([mass, mass * ordered, mass * ordered**2], 2)
     inner = np.arange(FEWEST_POINTS - 1, len(shares) - FEWEST_POINTS)
     inner = np.unique(np.r_[inner[:8], inner[:: len(inner) // 256 + 1], inner[-8:]])
@@ -72,4 +78,4 @@ def _best_cuts(views: Array, shares: Array) -> tuple[Array, Array]:
 
     gains = log_likelihood(below) + log_likelihood(total - below) - log_likelihood(total)
     gains[ordered[:, inner] == ordered[:, -1:]] = -np.inf
-    return gains.max(1), ordered[np.arange(len(views)), inner[gains.argmax(1)]]
+    return gains.max(1), ordered[np.arange(len(projections)), inner[gains.argmax(1)]]

@@ -15,12 +15,17 @@ from foerster_async.samplers.target import Evidence, Sample, Target
 from foerster_async.samplers.weights import smooth
 
 LARGEST_FOR_WEIGHTS, LOWEST_EFFICIENCY = 64, 0.03
-"""Beyond this size, or below this share of effective draws, annealing does better."""
+"""Beyond this many coordinates, or below this share of effective draws, annealing does better than
+importance sampling."""
 BATCHES, SMALLEST_BATCH, LARGEST_BATCH = 32, 64, 1000
-USUAL_SECONDS, LOOSER = 1.0, 10
-"""After so much work, by `Target.cost`, an error that is this many times as large will do."""
-FEWEST_POWERS, MOST_POWERS, FEWEST_RUNS, BETWEEN_RUNS = 4, 256, 4, 4
-"""The temperatures of one annealing run; the runs for an estimate; the transitions between runs."""
+USUAL_SECONDS, ERROR_RELAXATION = 1.0, 10
+"""After this much work, as `Target.cost` estimates it, the error goal is relaxed by this factor."""
+FEWEST_POWERS, MOST_POWERS = 4, 256
+"""Bounds on the number of temperatures in one annealing run."""
+FEWEST_RUNS = 4
+"""An estimate is made after each so many pairs of annealing runs."""
+TRANSITIONS_BETWEEN_RUNS = 4
+"""The chains move on between runs, so that each run starts from new draws."""
 
 
 def estimates(sample: Sample, error: float, rng: np.random.Generator) -> Iterator[Evidence]:
@@ -31,7 +36,7 @@ def estimates(sample: Sample, error: float, rng: np.random.Generator) -> Iterato
         for evidence, evaluations in method(target, sample.points, rng):
             yield evidence
             costly = evaluations * target.cost > USUAL_SECONDS
-            if evidence.error <= error * (LOOSER if costly else 1):
+            if evidence.error <= error * (ERROR_RELAXATION if costly else 1):
                 return
 
 
@@ -77,19 +82,19 @@ def _by_annealing(
         return log_densities - metric.log_normal(white)
 
     def annealed(start: Array, powers: Array) -> Array:
-        """Each chain's mean log weight along its way, which is the log weight of the whole way."""
+        """Each chain's log weight for a run: the powers are evenly spaced, so it is a mean."""
         chains.points = start
         first, record = target.log_density(start), chains.run(len(powers), powers=powers)
         later = log_weights(record.positions, record.log_densities).sum(0)
         return (log_weights(metric.whiten(start), first) + later) / (len(powers) + 1)
 
-    record = chains.run(2 * BETWEEN_RUNS)
+    record = chains.run(2 * TRANSITIONS_BETWEEN_RUNS)
     variance = float(log_weights(record.positions, record.log_densities).var())
     count = int(np.clip(2 * variance, FEWEST_POWERS, MOST_POWERS))
     powers = np.arange(1, count + 1) / (count + 1)
     forward, backward = list[Array](), list[Array]()
     while True:
-        chains.run(BETWEEN_RUNS)
+        chains.run(TRANSITIONS_BETWEEN_RUNS)
         posterior = chains.points
         backward.append(annealed(posterior, powers[::-1]))
         forward.append(annealed(metric.unwhiten(rng.standard_normal(posterior.shape)), powers))

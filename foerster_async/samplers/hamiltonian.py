@@ -1,7 +1,8 @@
 """The compiled part of HMC: BlackJAX's integrator and dual averaging, for many chains in step.
 
-The chains are the columns of one position. Their energies add up, so one trajectory of the whole is
-a trajectory of each, and the density runs on all chains at once, which is several times as quick.
+The chains are the columns of one position matrix. The total energy is the sum of theirs, so
+integrating the matrix integrates each chain. The density then runs on all chains at once, which is
+several times as quick.
 """
 
 import functools
@@ -50,7 +51,7 @@ class Moves(NamedTuple):
     step_multipliers: Array
     momenta: Array
     thresholds: Array
-    """The rise in energy that each chain accepts."""
+    """The largest rise in energy that each chain accepts: minus the log of a uniform draw."""
 
 
 def averaging_from(log_steps: Array) -> DualAveragingState:
@@ -75,7 +76,7 @@ def _sparse_times(factor: SparseFactor, white: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _symmetric_times(neighbours: Array, weights: Array, vectors: jax.Array) -> jax.Array:
-    """The gradient is the same product, which spares JAX a slow scatter."""
+    """A sparse symmetric product. Its gradient is the same product, which avoids a slow scatter."""
     if weights.shape[1] == 1:
         return vectors * weights
     parts = (vectors.at[own].get(mode="promise_in_bounds") for own in neighbours.T)
@@ -117,8 +118,8 @@ def _run(
         state, averaging, record = carry
         power, momenta = moves.powers[index], moves.momenta[index]
         moving = moves.leapfrogs[index] > 0
-        placed = State._make([momenta, -jnp.inf, 0.0, False])
-        state = jax.tree.map(functools.partial(jnp.where, moving), state, placed)
+        at_given_point = State._make([momenta, -jnp.inf, 0.0, False])
+        state = jax.tree.map(functools.partial(jnp.where, moving), state, at_given_point)
 
         def tempered(log_densities: Any, white: Any) -> jax.Array:
             return power * log_densities - (1 - power) * half_square(white)
@@ -126,21 +127,23 @@ def _run(
         verlet = velocity_verlet(
             lambda white: tempered(log_density(white), white).sum(), lambda p: half_square(p).sum()
         )
-        slopes = power * state.gradients - (1 - power) * state.positions
+        gradients = power * state.gradients - (1 - power) * state.positions
         end = static_integration(verlet)(
-            IntegratorState(state.positions, momenta, 0.0, slopes),
+            IntegratorState(state.positions, momenta, 0.0, gradients),
             jnp.exp(averaging.log_x) * moves.step_multipliers[index] * moving,
             jnp.maximum(moves.leapfrogs[index], 1),
         )
         reached = log_density(end.position)
-        rise = half_square(end.momentum) - half_square(momenta)
-        rise += tempered(state.log_densities, state.positions) - tempered(reached, end.position)
-        rise = jnp.where(jnp.isnan(rise), jnp.inf, rise)
+        energy_rise = half_square(end.momentum) - half_square(momenta)
+        energy_rise += tempered(state.log_densities, state.positions) - tempered(
+            reached, end.position
+        )
+        energy_rise = jnp.where(jnp.isnan(energy_rise), jnp.inf, energy_rise)
         proposed = end.position, reached, (end.logdensity_grad + (1 - power) * end.position) / power
-        accepted = rise < moves.thresholds[index]
+        accepted = energy_rise < moves.thresholds[index]
         kept = map(functools.partial(jnp.where, accepted), proposed, state)
-        state = State._make([*kept, rise > DIVERGENCE])
-        adapted = adapt(averaging, acceptance - jnp.exp(-jnp.maximum(rise, 0)))
+        state = State._make([*kept, energy_rise > DIVERGENCE])
+        adapted = adapt(averaging, acceptance - jnp.exp(-jnp.maximum(energy_rise, 0)))
         adapts = moving & (acceptance > 0)
         averaging = jax.tree.map(functools.partial(jnp.where, adapts), adapted, averaging)
         return state, averaging, jax.tree.map(lambda r, new: r.at[index].set(new), record, state)

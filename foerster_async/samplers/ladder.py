@@ -11,14 +11,15 @@ from foerster_async.samplers.smc import tempered_smc
 from foerster_async.samplers.target import Evidence, Sample, Target
 
 LARGEST_FOR_MODES = 32
-"""Beyond this size, finite differences cost more than compiling a gradient."""
+"""Beyond this size HMC goes first: finite differences cost more than compiling a gradient."""
 LARGEST_FOR_TEMPERING = 8
 """Up to this size, tempering is quicker than compiling a gradient."""
 LARGEST_WITHOUT_GRADIENT = 1024
+"""Beyond this size tempering is not tried, so only HMC is left."""
 
 
 def best_sample(target: Target, draws: int, rng: np.random.Generator) -> Sample | None:
-    """The first sample that the diagnostics accept, or else the best. None for impossible data."""
+    """The first sample that the diagnostics accept, or else the best. None if there is none."""
     best = None
     for sample in samples(target, draws, rng):
         if (best := better(best, sample)).doubt is None:
@@ -32,31 +33,34 @@ def better(earlier: Sample | None, later: Sample) -> Sample:
 
 
 def samples(target: Target, draws: int, rng: np.random.Generator) -> Iterator[Sample]:
-    """Samples of `draws` points, as each method finds them. Impossible data give none."""
+    """Samples of `draws` points, as each method finds them.
+
+    There are none if the data are impossible, or if no method suits a target of this size.
+    """
     if not target.size:
         yield from _without_unknowns(target, draws)
         return
-    gradient = target.has_gradient
-    if gradient and (target.has_funnel or target.size > LARGEST_FOR_MODES) and target.traced():
+    hmc_untried = target.has_gradient
+    if hmc_untried and (target.has_funnel or target.size > LARGEST_FOR_MODES) and target.traced():
         yield from _by_gradient(target, None, draws, rng)
         if target.size > LARGEST_FOR_DIFFERENCES:
             return
-        gradient = False
+        hmc_untried = False
     if target.has_funnel:
         pilot = next(tempered_smc(target, None, 1000, rng), None)
         target = target if pilot is None else target.recentred(pilot.points)[0]
 
     modes = find_modes(target, rng) if target.size <= LARGEST_FOR_DIFFERENCES else None
-    single = modes is not None and modes.complete and len(modes.laplace.shares) == 1
+    one_mode = modes is not None and modes.complete and len(modes.laplace.shares) == 1
     if modes is not None and modes.complete and not target.has_funnel:
         yield from importance_sampling(target, modes.proposal, draws, rng)
     # Chains cannot weigh modes against each other, and tempering can.
-    if gradient and modes and single and target.size > LARGEST_FOR_TEMPERING:
+    if hmc_untried and modes and one_mode and target.size > LARGEST_FOR_TEMPERING:
         yield from _by_gradient(target, modes.laplace.draw(100, rng), draws, rng)
-        gradient = False
+        hmc_untried = False
     if target.size <= LARGEST_WITHOUT_GRADIENT:
         yield from tempered_smc(target, modes.proposal if modes else None, draws, rng)
-    if gradient and single:
+    if hmc_untried and one_mode:
         yield from _by_gradient(target, None, draws, rng)
 
 

@@ -1,4 +1,4 @@
-"""The linear change of coordinates that makes a target round, found from draws and gradients.
+"""HMC's metric: a linear map that whitens a target, estimated from draws and gradients.
 
 For a normal target the gradients' covariance is the inverse of the draws'. So the geometric mean of
 the two estimates is good from few points, even before the chains have settled.
@@ -102,22 +102,22 @@ class DenseMetric(Metric):
 
     @np.errstate(all="ignore")
     def refined(self, white: Array, gradients: Array) -> "DenseMetric":
-        """Half of the chains find the axes, and the other half measure their lengths.
+        """Half of the chains estimate the axes, and the other half the scales along them.
 
-        So an axis that was only noise does no harm.
+        An axis that was only noise thus gets a scale near one, and does no harm.
         """
         halves = [[_centred(part[:, first::2]) for part in (white, gradients)] for first in (0, 1)]
         scales = _scales(_centred(white), _centred(gradients))
-        change, undone = np.diag(scales), np.diag(1 / scales)
-        for finding, measuring in halves, halves[::-1]:
-            moves, slopes = finding[0] @ undone, finding[1] @ change
-            excess = moves.T @ moves - slopes.T @ slopes
+        change, inverse = np.diag(scales), np.diag(1 / scales)
+        for for_axes, for_lengths in halves, halves[::-1]:
+            deviations, scores = for_axes[0] @ inverse, for_axes[1] @ change
+            excess = deviations.T @ deviations - scores.T @ scores
             if not np.isfinite(excess).all():
                 break
             axes = np.linalg.eigh(excess)[1]
-            change, undone = change @ axes, undone @ axes
-            scales = _scales(measuring[0] @ undone, measuring[1] @ change)
-            change, undone = (change * scales) @ axes.T, (undone / scales) @ axes.T
+            change, inverse = change @ axes, inverse @ axes
+            scales = _scales(for_lengths[0] @ inverse, for_lengths[1] @ change)
+            change, inverse = (change * scales) @ axes.T, (inverse / scales) @ axes.T
         return DenseMetric(self.unwhiten(white.mean((0, 1))), self.factor @ change)
 
 
@@ -178,24 +178,28 @@ class BlockMetric(Metric):
     @np.errstate(all="ignore")
     def refined(self, white: Array, gradients: Array) -> "BlockMetric":
         points, blocks = self.unwhiten(white), self.blocks
-        moves = _centred(points) / self.scales
-        slopes = _centred(self.unwhitened_gradients(gradients)) * self.scales
-        change = _scales(moves, slopes)
+        deviations = _centred(points) / self.scales
+        scores = _centred(self.unwhitened_gradients(gradients)) * self.scales
+        change = _scales(deviations, scores)
         centre, scales = points.mean((0, 1)), self.scales * change
-        moves, slopes = moves / change, slopes * change
-        if len(moves) < FEWEST_FOR_BLOCKS or not np.isfinite((moves**2 + slopes**2).sum()):
+        deviations, scores = deviations / change, scores * change
+        if len(deviations) < FEWEST_FOR_BLOCKS or not np.isfinite(
+            (deviations**2 + scores**2).sum()
+        ):
             return self.diagonal(centre, scales, blocks)
         # Adding the block's covariance times its gradient changes no expectation, and cancels
         # nearly all of the noise in the regression on the shared coordinates.
-        roots = _roots(blocks.members, moves, slopes)
-        steadied = moves + _by_blocks(blocks, roots @ roots, slopes)
-        effects = _regression(moves[:, blocks.shared], steadied)
+        roots = _roots(blocks.members, deviations, scores)
+        steadied = deviations + _by_blocks(blocks, roots @ roots, scores)
+        effects = _regression(deviations[:, blocks.shared], steadied)
         effects[:, blocks.shared] = 0
-        moves -= moves[:, blocks.shared] @ effects
-        slopes[:, blocks.shared] += slopes @ effects.T
+        deviations -= deviations[:, blocks.shared] @ effects
+        scores[:, blocks.shared] += scores @ effects.T
         effects[:, blocks.shared] = np.eye(len(blocks.shared))
-        columns = effects.T @ _roots(blocks.shared[None], moves, slopes)[0]
-        return BlockMetric(centre, scales, blocks, _roots(blocks.members, moves, slopes), columns)
+        columns = effects.T @ _roots(blocks.shared[None], deviations, scores)[0]
+        return BlockMetric(
+            centre, scales, blocks, _roots(blocks.members, deviations, scores), columns
+        )
 
 
 def _times(vectors: Array, matrix: Array) -> Array:
@@ -208,8 +212,12 @@ def _centred(draws: Array) -> Array:
     return (draws - draws.mean((0, 1))).reshape(-1, draws.shape[-1])
 
 
-def _scales(moves: Array, slopes: Array) -> Array:
-    scales = ((moves**2).sum(0) / (slopes**2).sum(0)) ** 0.25
+def _scales(deviations: Array, scores: Array) -> Array:
+    """Each coordinate's sd, from centred draws and centred gradients (`scores`).
+
+    It is the geometric mean of the draws' sd and the reciprocal of the gradients' sd.
+    """
+    scales = ((deviations**2).sum(0) / (scores**2).sum(0)) ** 0.25
     return np.where((scales > 0) & (scales < np.inf), scales, 1.0)
 
 
@@ -231,7 +239,7 @@ def _by_blocks(blocks: Blocks, matrices: Array, vectors: Array) -> Array:
     return functools.reduce(np.add, (own * vectors.take(columns, -1) for columns, own in pairs))
 
 
-def _roots(members: Array, moves: Array, slopes: Array) -> Array:
+def _roots(members: Array, deviations: Array, scores: Array) -> Array:
     """For each block, the root of the geometric mean of the two estimates of its covariance."""
 
     def covariances(draws: Array) -> Array:
@@ -244,9 +252,11 @@ def _roots(members: Array, moves: Array, slopes: Array) -> Array:
         values, axes = np.linalg.eigh(matrices)
         return (axes * np.maximum(values, 1e-20)[:, None] ** exponent) @ axes.mT
 
-    half = power(covariances(slopes), 0.5)
-    undone = np.linalg.inv(half)
-    return power(undone @ power(half @ covariances(moves) @ half, 0.5) @ undone, 0.5)
+    half = power(covariances(scores), 0.5)
+    inverse_half = np.linalg.inv(half)
+    return power(
+        inverse_half @ power(half @ covariances(deviations) @ half, 0.5) @ inverse_half, 0.5
+    )
 
 
 def _regression(inputs: Array, outputs: Array) -> Array:

@@ -10,10 +10,11 @@ import numpy as np
 from foerster_async.model.distributions.namespaces import arrays
 from foerster_async.model.supports import Array
 from foerster_async.samplers.clusters import clusters
-from foerster_async.samplers.weights import STRATIFIED, systematic
+from foerster_async.samplers.weights import STRATIFIED_COORDINATES, systematic
 
 EM_STEPS = 3
-EM_POINTS, EM_POINTS_A_COORDINATE = 600, 150
+EM_POINTS, EM_POINTS_PER_COORDINATE = 600, 150
+"""Larger samples are thinned to this base count plus so many for each coordinate before a fit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Mixture:
         """By a few steps of EM, from clusters."""
         points, weights = _distinct(points[weights > 0], weights[weights > 0] / weights.sum())
         size = points.shape[1]
-        if len(points) > (most := EM_POINTS + EM_POINTS_A_COORDINATE * size):
+        if len(points) > (most := EM_POINTS + EM_POINTS_PER_COORDINATE * size):
             points, weights = _distinct(
                 points[systematic(weights, most, rng)], np.full(most, 1 / most)
             )
@@ -54,7 +55,7 @@ class Mixture:
 
     @classmethod
     def blend(cls, parts: Sequence[tuple[float, "Mixture | None"]]) -> "Mixture":
-        """These mixtures in proportion to their numbers. None is left out."""
+        """One mixture from (weight, mixture) pairs. A pair whose mixture is None is left out."""
         present = [(share, mixture) for share, mixture in parts if mixture is not None]
         shares = np.concatenate([share * mixture.shares for share, mixture in present])
         return cls(
@@ -77,7 +78,7 @@ class Mixture:
         """Draws sorted by component. A Latin hypercube in the first axes steadies their moments."""
         size = self.means.shape[1]
         strata = rng.permuted(
-            np.broadcast_to(np.arange(count), (min(size, STRATIFIED), count)), axis=1
+            np.broadcast_to(np.arange(count), (min(size, STRATIFIED_COORDINATES), count)), axis=1
         )
         noise = arrays.ndtri(np.maximum((strata + rng.random(strata.shape)) / count, 1e-300))
         noise = np.concatenate([noise, rng.standard_normal((size - len(noise), count))])
@@ -114,7 +115,7 @@ class Mixture:
         return np.linalg.inv(self.factors), peak + np.log(self.shares) - volumes
 
     def _membership(self, points: Array) -> tuple[Array, Array, Array]:
-        """By component and point, the chance and the squared distance; and the log density."""
+        """Responsibilities and squared distances, as (components, points), and log densities."""
         whiteners, peaks = self._whitening
         columns = np.ascontiguousarray(points.T)
         distances = np.empty((len(peaks), len(points)))

@@ -24,12 +24,12 @@ UNCORRELATED = 0.04
 QUANTILES = 0.03, 0.15, 0.5, 0.85, 0.97
 ACCEPTANCE = 0.3
 """The rate to which the size of the Crank-Nicolson steps adapts."""
-FARTHEST = 1e15
+LARGEST_COORDINATE = 1e15
 """A vague prior's draws beyond this would swamp any covariance."""
-UNSHARED = 0.1
-"""Two runs agree if less than this share of each lies where the other has nothing."""
-EVIDENCE_APART = 1.5
-"""And if their log evidences differ by less than this."""
+MOST_UNSHARED = 0.1
+"""Two runs disagree if more than this share of one lies where the other has no particles."""
+EVIDENCE_TOLERANCE = 1.5
+"""Two estimates disagree if their log evidences differ by more than this."""
 DISAGREE = "independent runs disagree, so there are modes that they miss"
 
 
@@ -70,8 +70,9 @@ def tempered_smc(
         agrees = any(_agree(run, other, rng) for other in runs)
         runs.append(run)
         points = _pooled(runs, max(draws, count), rng)
+        # The effective size is nominal: it only ranks this among other samples in doubt.
         yield Sample(target, points[:draws], "smc", 10.0 * len(runs), DISAGREE)
-        if agrees and run.log_evidence > max(r.log_evidence for r in runs) - EVIDENCE_APART:
+        if agrees and run.log_evidence > max(r.log_evidence for r in runs) - EVIDENCE_TOLERANCE:
             break
     else:
         return
@@ -81,16 +82,16 @@ def tempered_smc(
     evidence = Evidence(float(np.logaddexp(*logs)) - math.log(2), max(np.ptp(logs) / 2, 0.05))
     for sample in importance_sampling(target, proposal, draws, rng, points[:count]):
         # If importance sampling finds far less mass than tempering did, it has missed a region.
-        if sample.evidence is None or sample.evidence.log > evidence.log - EVIDENCE_APART:
+        if sample.evidence is None or sample.evidence.log > evidence.log - EVIDENCE_TOLERANCE:
             yield sample
-    yield from _mix(_Particles(target, fit, points, 1.0), proposal, evidence, draws, rng)
+    yield from _run_as_chains(_Particles(target, fit, points, 1.0), proposal, evidence, draws, rng)
 
 
 @np.errstate(all="ignore")
 def _run(target: Target, count: int, rng: np.random.Generator) -> _Particles | None:
     """Particles at beta = 1, or None if they die out."""
     dispersed, near = target.dispersed(2 * count, rng), central(target, count, rng)
-    dispersed = dispersed[(np.abs(dispersed) < FARTHEST).all(1)]
+    dispersed = dispersed[(np.abs(dispersed) < LARGEST_COORDINATE).all(1)]
     fit = Mixture.fit(dispersed, np.ones(len(dispersed)), rng) if len(dispersed) else None
     reference = Mixture.blend([(0.95, fit), (0.05, Mixture.single(near, np.ones(count)))])
     particles = _Particles(target, reference, reference.draw(4 * count, rng))
@@ -116,47 +117,47 @@ def _next_rise(log_weights: Array, most: float) -> float:
     finite = log_weights[np.isfinite(log_weights)]
     finite = finite - finite.max()
 
-    def bearable(rise: float) -> bool:
+    def keeps_enough(rise: float) -> bool:
         weights = np.exp(rise * finite)
         return bool(weights.sum() ** 2 >= KEPT_SHARE * len(finite) * (weights @ weights))
 
-    if bearable(most):
+    if keeps_enough(most):
         return most
     low, high = -700.0, math.log(most)
     while high - low > 0.02:
         middle = (low + high) / 2
-        low, high = (middle, high) if bearable(math.exp(middle)) else (low, middle)
+        low, high = (middle, high) if keeps_enough(math.exp(middle)) else (low, middle)
     return math.exp(low)
 
 
 def _agree(one: _Particles, other: _Particles, rng: np.random.Generator) -> bool:
     """Whether a fit to either run explains nearly all the other's points as well as its own."""
-    if abs(one.log_evidence - other.log_evidence) > EVIDENCE_APART:
+    if abs(one.log_evidence - other.log_evidence) > EVIDENCE_TOLERANCE:
         return False
     for own, foreign in (one, other), (other, one):
         fit = Mixture.fit(own.points, np.ones(len(own.points)), rng)
         worst = (own.values - fit.log_prob(own.points)).max()
-        if np.mean(foreign.values - fit.log_prob(foreign.points) > worst + 1) > UNSHARED:
+        if np.mean(foreign.values - fit.log_prob(foreign.points) > worst + 1) > MOST_UNSHARED:
             return False
     return True
 
 
 def _pooled(runs: list[_Particles], count: int, rng: np.random.Generator) -> Array:
-    """Points from all runs, each in proportion to the mass that it found."""
+    """Points from all runs. Each particle is weighted by the evidence that its run found."""
     top = max(run.log_evidence for run in runs)
     weights = np.concatenate([np.full(len(r.points), math.exp(r.log_evidence - top)) for r in runs])
     points = np.concatenate([run.points for run in runs])
     return points[rng.permutation(systematic(weights, count, rng))]
 
 
-def _mix(
+def _run_as_chains(
     particles: _Particles, kernel: Mixture, evidence: Evidence, draws: int, rng: np.random.Generator
 ) -> Iterator[Sample]:
-    """Run each particle as a Markov chain, until it has lost touch with its start several times.
+    """Run each particle as a Markov chain, until it has forgotten its start several times over.
 
     Tempering leaves narrow regions short of particles, and they fill only as fast as chains cross
-    into them. A coordinate can move far without crossing, so the correlation that is watched is
-    that of the side of each quantile on which it lies.
+    into them. A coordinate can move far without crossing. So the correlation is measured on
+    indicators, which say on which side of each of some quantiles a coordinate lies.
     """
     first, target = particles.points, particles.target
     cuts = np.quantile(first, QUANTILES, axis=0)
@@ -237,7 +238,7 @@ def _differences(points: Array, count: int, rng: np.random.Generator) -> Array:
 
 
 def _correlation(before: Array, after: Array) -> float:
-    """The largest between a column and its earlier self, less what chance gives among so many."""
+    """The largest correlation of a column with its earlier self, less what chance would give."""
     before, after = before - before.mean(0), after - after.mean(0)
     spread = np.sqrt((before**2).sum(0) * (after**2).sum(0))
     varies = spread > 1e-200

@@ -7,14 +7,18 @@ import numpy as np
 from foerster_async.model.supports import Array
 from foerster_async.samplers.target import Target
 
-CENTRAL_SHARE, RETRIED, STRETCH = 0.25, 32, 3.0
-"""The share of starts near the origin; how many times as many are tried if few are possible; and
-by what factor half of the dispersed ones are moved outwards."""
+CENTRAL_SHARE = 0.25
+"""For each dispersed candidate, so many are drawn near the origin."""
+RETRY_FACTOR = 32
+"""If few candidates are possible, this many times as many are tried."""
+STRETCH = 3.0
+"""Every other dispersed candidate is moved this many times as far from the median."""
 HUGE = 1e6
+"""A draw beyond this is dropped where the prior's draws also differ by such a factor."""
 
 
 class Candidates(NamedTuple):
-    """Points of positive density, with its log. The dispersed ones come first, in random order."""
+    """Points of positive density, and their log densities. The dispersed ones come first."""
 
     points: Array
     values: Array
@@ -38,7 +42,7 @@ def plausible(dispersed: Array) -> Array:
 def candidates(target: Target, count: int, guessed: int, rng: np.random.Generator) -> Candidates:
     """From `count` dispersed points, `guessed` guesses and some central points."""
     guesses = target.guesses(guessed, rng)
-    for tried in count, RETRIED * count:
+    for tried in count, RETRY_FACTOR * count:
         near = central(target, int(CENTRAL_SHARE * tried), rng)
         dispersed = plausible(target.dispersed(tried, rng))
         # Every other one goes further out, since a mode's basin may be a small part of the prior.
@@ -49,7 +53,7 @@ def candidates(target: Target, count: int, guessed: int, rng: np.random.Generato
         points = np.concatenate([dispersed, near, guesses])
         values = target.log_density(points)
         possible = values > -np.inf
-        if possible.sum() >= CENTRAL_SHARE * count or points.size * RETRIED > 2**24:
+        if possible.sum() >= CENTRAL_SHARE * count or points.size * RETRY_FACTOR > 2**24:
             break
     return Candidates(points[possible], values[possible])
 

@@ -22,7 +22,7 @@ class Traceable:
 
 
 class Traced(NamedTuple):
-    """A target's log density for JAX."""
+    """One target's log density for JAX: a function that targets may share, and its own data."""
 
     density: Traceable
     data: Any
@@ -80,7 +80,7 @@ class Target(ABC):
         return self, points
 
     def check(self, phase: str, evaluations: int = 0) -> None:  # noqa: B027
-        """Is called between pieces of work, and may raise to stop the sampler."""
+        """Samplers call this between pieces of work. It may raise to stop them."""
 
 
 class Section(Target):

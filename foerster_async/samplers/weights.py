@@ -8,14 +8,14 @@ import numpy as np
 from foerster_async.model.supports import Array
 from foerster_async.samplers.target import Evidence
 
-RELIABLE = 0.7
+LARGEST_PARETO_K = 0.7
 """Estimates from weights whose tail has a larger shape cannot be trusted at any practical size."""
 FEWEST_IN_TAIL = 5
-HARMLESS = 4.0
-"""Weights that never exceed their mean by more than this have no tail that matters."""
-OUTLYING = 0.03
+HARMLESS_WEIGHT = 4.0
+"""Weights that never exceed this multiple of their mean have no tail that matters."""
+MOST_SMOOTHED_AWAY = 0.03
 """If smoothing takes off more than this share of the mass, some weights are outliers."""
-STRATIFIED = 5
+STRATIFIED_COORDINATES = 5
 """Draws are stratified in so many of the first coordinates."""
 
 
@@ -37,13 +37,16 @@ class Weights:
 
     @property
     def reliable(self) -> bool:
-        light = self.pareto_k < RELIABLE or 0 < self.shares.max() * len(self.shares) < HARMLESS
+        light = (
+            self.pareto_k < LARGEST_PARETO_K
+            or 0 < self.shares.max() * len(self.shares) < HARMLESS_WEIGHT
+        )
         return light and not self.has_outliers
 
     @property
     def has_outliers(self) -> bool:
         """A few weights stand apart from the tail, as where a draw has hit a narrow mode."""
-        return self.smoothed_away > OUTLYING
+        return self.smoothed_away > MOST_SMOOTHED_AWAY
 
     @property
     def evidence(self) -> Evidence:
@@ -82,8 +85,8 @@ def smooth(log_weights: Array) -> Weights:
 def _fit_tail(excess: Array) -> tuple[float, float]:
     """Zhang and Stephens's (2009) estimate for sorted values, drawn a little towards 0.5."""
     count = len(excess)
-    points = 30 + int(math.sqrt(count))
-    offsets = 1 - np.sqrt(points / (np.arange(points) + 0.5))
+    grid_size = 30 + int(math.sqrt(count))
+    offsets = 1 - np.sqrt(grid_size / (np.arange(grid_size) + 0.5))
     rates = 1 / excess[-1] + offsets / (3 * excess[count // 4])
     shapes = np.log1p(-rates[:, None] * excess).mean(1)
     log_likelihood = count * (np.log(-rates / shapes) - shapes - 1)
@@ -105,12 +108,13 @@ def resample(points: Array, shares: Array, count: int, rng: np.random.Generator)
     The points are sorted into the cells of a coarse grid first, so that each cell gets almost
     exactly its share.
     """
-    leading = points[:, :STRATIFIED]
+    leading = points[:, :STRATIFIED_COORDINATES]
     leading = leading - shares @ leading
     scores = leading / (np.sqrt(shares @ leading**2) + 1e-300)
     cells = np.floor(np.minimum(np.maximum(1.3 * scores, -2), 1)) @ 4.0 ** np.arange(len(scores.T))
-    shells = np.floor(np.minimum(np.abs(scores).max(1), 8) * 2).clip(3)  # the tails set the sds
-    cells += shells * 4**STRATIFIED
+    # Far points get cells of their own, by distance, since they weigh most in the draws' sds.
+    shells = np.floor(np.minimum(np.abs(scores).max(1), 8) * 2).clip(3)
+    cells += shells * 4**STRATIFIED_COORDINATES
     order = np.argsort(cells.astype(np.int16), kind="stable")
     return points[rng.permutation(order[systematic(shares[order], count, rng)])]
 

@@ -31,7 +31,7 @@ def test_chains_go_on_until_narrow_regions_have_their_share():
     points[:100, :PAIRS] *= -1
     points[:100, PAIRS:] = ESTIMATE / PRIOR_SD
     particles = smc._Particles(target, kernel, points, 1.0)
-    *earlier, last = smc._mix(particles, kernel, smc.Evidence(0.0, 1.0), 1000, rng)
+    *earlier, last = smc._run_as_chains(particles, kernel, smc.Evidence(0.0, 1.0), 1000, rng)
     assert all(sample.doubt == smc.UNMIXED for sample in earlier)
     assert last.doubt is None
     assert last.ess > 900
