@@ -101,7 +101,7 @@ async def test_conditional_deviations_are_exact_on_a_tree():
     fit = Regressions(Tokens(layout), along_graph=True).fit(values.T)
     latent = np.random.default_rng(0).random(layout.slots) < 0.7
     base = Gaussian.of({FIXED + name: value for name, value in fit.items()})
-    found = np.asarray(base.deviations(jax.numpy.float32(latent[:, None])))[latent, 0]
+    found = np.asarray(base.conditional_sds(jax.numpy.float32(latent[:, None])))[latent, 0]
     precision = np.linalg.inv(covariance)[latent][:, latent]
     np.testing.assert_allclose(found, np.sqrt(np.diag(np.linalg.inv(precision))), rtol=0.05)
 

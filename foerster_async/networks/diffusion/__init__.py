@@ -13,7 +13,7 @@ from foerster_async.networks.contract import KEPT_NETWORKS, SHORTEN_ROWS, Backen
 from foerster_async.runtime.arguments import positive_number, whole_number
 
 MOST_CHANNELS = 32_768
-_WIDTH = 32
+_DEFAULT_WIDTH = 32
 _LARGEST = {"width": 1024, "layers": 32, "heads": 1024, "steps": 10_000}
 
 
@@ -76,7 +76,7 @@ class GSDM(Backend):
                 f"The task has {channels:,} numbers and labels in a row, and GSDM takes at most "
                 f"{MOST_CHANNELS:,}. {SHORTEN_ROWS}"
             )
-        width = self.width or _WIDTH + -_WIDTH % (self.heads or 1)
+        width = self.width or _DEFAULT_WIDTH + -_DEFAULT_WIDTH % (self.heads or 1)
         return dataclasses.replace(self, width=width, layers=self.layers or 4)
 
     def build(self, layout: Layout) -> Network:
@@ -84,6 +84,7 @@ class GSDM(Backend):
 
 
 def channels_of(layout: Layout) -> int:
+    """The numbers that diffuse: one for each continuous slot, and one for each label."""
     return int(np.maximum(layout.classes, 1)[layout.role != CONTEXT].sum())
 
 

@@ -1,6 +1,8 @@
 """The Gaussian base given a mask: its mean, its draws and solves with its precision.
 
-Arrays are (channels, rows). Everything costs a multiple of the number of regressors.
+The base is a linear Gaussian Bayesian network over the channels. A channel's *innovation* is its
+regression residual in units of its sd. Arrays are (channels, rows), and `latent` is one at the
+unobserved channels. Everything costs a multiple of the number of regressors.
 """
 
 from typing import NamedTuple
@@ -14,9 +16,12 @@ from foerster_async.networks.gaussian import conjugate_gradients
 
 STORED = ("regressors", "slopes", "intercept", "noise", "spread")
 _DENSE_ADVANTAGE = 24
+"""A dense product is about this many times as fast per entry as gathering the regressors."""
 _MOST_ITERATIONS = 600
-_SPREAD_PASSES = 10
+_PROPAGATION_PASSES = 10
+"""The rounds of belief propagation in `conditional_sds`."""
 _ABSOLUTE_ERROR, _RELATIVE_ERROR = 3e-3, 3e-2
+"""A solve ends when its residual, scaled by the conditional sds, is below both."""
 
 
 class Gaussian(NamedTuple):
@@ -27,6 +32,7 @@ class Gaussian(NamedTuple):
     intercept: jax.Array
     noise: jax.Array
     spread: jax.Array
+    """Each channel's marginal sd."""
 
     matrix: jax.Array | None
     """The slopes as a full matrix, where that is the faster form."""
@@ -43,7 +49,7 @@ class Gaussian(NamedTuple):
         return cls(regressors, slopes, intercept, noise, spread, matrix)
 
     def restricted(self, present: jax.Array) -> "Gaussian":
-        """Without the absent channels, which are leaves: with boundless noise they say nothing."""
+        """Without the absent channels. They are leaves, so a huge noise sd marginalises them."""
         return self._replace(noise=jnp.where(present, self.noise, 1e9))
 
     def whiten(self, x: jax.Array) -> jax.Array:
@@ -55,18 +61,20 @@ class Gaussian(NamedTuple):
     def innovations(self, x: jax.Array) -> jax.Array:
         return self.whiten(x) - self.intercept / self.noise
 
-    def pull(self, innovations: jax.Array) -> jax.Array:
+    def whiten_transposed(self, innovations: jax.Array) -> jax.Array:
         """The transpose of `whiten`."""
         own = innovations / self.noise
         if self.matrix is not None:
             return own - self.matrix.T @ own
         return own - self._scatter(self.slopes[:, :, None] * own[:, None])
 
-    def deviations(self, latent: jax.Array) -> jax.Array:
-        """Each latent channel's conditional sd, by belief propagation: exact on small trees, and a
-        fair scale elsewhere, which is all that is asked of it."""
+    def conditional_sds(self, latent: jax.Array) -> jax.Array:
+        """Each latent channel's conditional sd, by belief propagation.
+
+        It is exact on small trees. Elsewhere it is rough, which will do, since it only sets scales.
+        """
         squares, variance = self.slopes[:, :, None] ** 2, self.noise**2
-        vaguest = jnp.broadcast_to(self.spread**-2, latent.shape)
+        least_precision = jnp.broadcast_to(self.spread**-2, latent.shape)
 
         def exchange(_: int, precisions: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             from_parents, from_children, to_parents = precisions
@@ -76,37 +84,39 @@ class Gaussian(NamedTuple):
             own = variance + latent / (from_children + 1e-8)
             to_parents = squares / (own[:, None] + jnp.maximum(total[:, None] - inherited, 0))
             return (
-                jnp.maximum(1 / (variance + total), vaguest),
+                jnp.maximum(1 / (variance + total), least_precision),
                 self._scatter(to_parents),
                 to_parents,
             )
 
-        start = (vaguest, jnp.zeros_like(latent), jnp.zeros_like(self._gather(latent)))
-        from_parents, from_children, _ = jax.lax.fori_loop(0, _SPREAD_PASSES, exchange, start)
+        start = (least_precision, jnp.zeros_like(latent), jnp.zeros_like(self._gather(latent)))
+        from_parents, from_children, _ = jax.lax.fori_loop(0, _PROPAGATION_PASSES, exchange, start)
         return jnp.where(latent > 0, (from_parents + from_children) ** -0.5, 1)
 
     def solve(
-        self, force: jax.Array, latent: jax.Array, sd: jax.Array, extra: jax.Array | float = 0.0
+        self, vector: jax.Array, latent: jax.Array, sd: jax.Array, extra: jax.Array | float = 0.0
     ) -> jax.Array:
-        """The inverse of the latent channels' precision, plus a diagonal `extra`, times `force`."""
+        """Solves `(P + diag(extra)) x = vector`, where P is the latent channels' precision."""
 
         def product(x: jax.Array) -> jax.Array:
-            return latent * (self.pull(self.whiten(x)) + extra * x)
+            return latent * (self.whiten_transposed(self.whiten(x)) + extra * x)
 
         own = self.noise**-2
         diagonal = own + self._scatter(self.slopes[:, :, None] ** 2 * own[:, None])
         inverse = jax.lax.stop_gradient(latent / (diagonal + extra))
-        most = min(3 * len(force) + 10, _MOST_ITERATIONS)
+        most = min(3 * len(vector) + 10, _MOST_ITERATIONS)
 
-        def solved(_: object, target: jax.Array) -> Tensor:
+        def solved(_: object, right_side: jax.Array) -> Tensor:
             def error(residual: Tensor) -> Tensor:
                 return jnp.abs(sd * residual).max(0)
 
-            target = latent * target
-            goal = jnp.clip(_RELATIVE_ERROR * error(target), 1e-10, _ABSOLUTE_ERROR)
-            return conjugate_gradients(product, target, inverse, most, lambda r: error(r) > goal)
+            right_side = latent * right_side
+            goal = jnp.clip(_RELATIVE_ERROR * error(right_side), 1e-10, _ABSOLUTE_ERROR)
+            return conjugate_gradients(
+                product, right_side, inverse, most, lambda r: error(r) > goal
+            )
 
-        return jax.lax.custom_linear_solve(product, force, solved, symmetric=True)
+        return jax.lax.custom_linear_solve(product, vector, solved, symmetric=True)
 
     def _gather(self, x: jax.Array) -> jax.Array:
         return x.at[self.regressors].get(mode="clip")

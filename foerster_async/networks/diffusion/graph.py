@@ -14,7 +14,7 @@ from foerster_async.model.supports import Array
 from foerster_async.networks.diffusion.tokens import Neighbours, Tokens, numbered
 
 Links = dict[Hashable, list[int]]
-"""From the way that a token is related to others, to those others."""
+"""One token's related tokens, by the kind of relation."""
 
 _MOST_LINKS = 10
 _MOST_AXES = 3
@@ -29,18 +29,19 @@ class Graph:
     """
 
     def __init__(self, tokens: Tokens, layers: int, far: bool) -> None:
+        """`far` adds links along each axis, doubling with each layer, and one to the whole row."""
         self._tokens, self._layout = tokens, tokens.layout
         self._neighbours = Neighbours(tokens.layout)
         self._pools: dict[tuple[int, ...], int] = {}
         self._stands_for: list[tuple[int, ...]] = [(n,) for n in range(len(tokens.all))]
-        self._whole = [self._source(numbers) for numbers in tokens.of_variable]
+        self._of_variable = [self._source(numbers) for numbers in tokens.of_variable]
         self._coordinates, self._axes = self._grids()
         self._at = {place: number for number, place in enumerate(self._coordinates)}
 
         related = self._related()
         mechanisms = [self._layout.mechanisms[token.variable] for token in tokens.all]
         self.colour = numbered(
-            (mechanism, frozenset((way, len(others)) for way, others in links.items()))
+            (mechanism, frozenset((relation, len(others)) for relation, others in links.items()))
             for mechanism, links in zip(mechanisms, related, strict=True)
         )
         self.identity = numbered(
@@ -73,7 +74,9 @@ class Graph:
     def _grids(self) -> tuple[list[tuple[Hashable, tuple[int, ...]]], list[list[int]]]:
         """Each token's grid and its coordinates there, and the axes along which edges run.
 
-        The n-th variables to bear each index form a grid, as do nameless repeats of a mechanism.
+        Variables with indices in their names form grids: the first variable at each index is in one
+        grid, the second in another, and so on. Variables without an index form a line with the
+        others of their mechanism.
         """
         layout = self._layout
         seen: Counter[Hashable] = Counter()
@@ -82,18 +85,18 @@ class Graph:
             key = index or mechanism
             places.append(((len(index), seen[key]), index) if index else (key, (seen[key],)))
             seen[key] += 1
-        running: dict[Hashable, set[int]] = {grid: set() for grid, _ in places}
+        edge_axes: dict[Hashable, set[int]] = {grid: set() for grid, _ in places}
         for variable, (grid, index) in enumerate(places):
             for other in self._neighbours.listed[variable]:
                 other_grid, other_index = places[other]
                 if other_grid == grid or len(layout.indices[other]) == len(index):
-                    running[grid] |= {a for a, i in enumerate(index) if i != other_index[a]}
+                    edge_axes[grid] |= {a for a, i in enumerate(index) if i != other_index[a]}
         coordinates, axes = [], []
         for token in self._tokens.all:
             grid, index = places[token.variable]
             coordinates.append((grid, index + token.place))
             within = range(len(index), len(index) + len(token.place))
-            along = sorted(running[grid]) if token.twins < 0 else []
+            along = sorted(edge_axes[grid]) if token.twins < 0 else []
             axes.append([*along, *within][:_MOST_AXES])
         return coordinates, axes
 
@@ -115,9 +118,9 @@ class Graph:
             for earlier in sorted(other for other in others if other < later):
                 first, second = layout.indices[earlier], layout.indices[later]
                 offset = np.subtract(second, first) if len(first) == len(second) else []
-                way = (layout.mechanisms[earlier], layout.mechanisms[later])
+                relation = (layout.mechanisms[earlier], layout.mechanisms[later])
                 # Small offsets are a stencil. Large ones are an index into a table of groups.
-                key = (way, tuple(offset) if np.all(np.abs(offset) <= 1) else None)
+                key = (relation, tuple(offset) if np.all(np.abs(offset) <= 1) else None)
                 self._join(related, earlier, later, (key, ranks[key]))
                 ranks[key] += 1
         crowds = {
@@ -128,18 +131,20 @@ class Graph:
             for crowd in self._neighbours.crowds[token.variable]:
                 links.setdefault("crowd", []).append(crowds[crowd])
             if len(tokens.of_variable[token.variable]) > 1:
-                links["array"] = [self._whole[token.variable]]
+                links["array"] = [self._of_variable[token.variable]]
                 first_axis = len(self._coordinates[number][1]) - len(token.place)
-                links |= {way: [n] for way, n in self._along_axes(number, 1, first_axis).items()}
+                links |= {
+                    relation: [n] for relation, n in self._along_axes(number, 1, first_axis).items()
+                }
         self._join_members(related)
         return related
 
-    def _join(self, related: list[Links], earlier: int, later: int, way: Hashable) -> None:
+    def _join(self, related: list[Links], earlier: int, later: int, relation: Hashable) -> None:
         """Link two variables: each as a whole, and element by element where they broadcast."""
         tokens = self._tokens
         for forward, (one, other) in enumerate([(earlier, later), (later, earlier)]):
             for number in tokens.of_variable[one]:
-                related[number].setdefault((way, forward), []).append(self._whole[other])
+                related[number].setdefault((relation, forward), []).append(self._of_variable[other])
         if min(len(tokens.of_variable[earlier]), len(tokens.of_variable[later])) < 2:
             return
         slots = [np.arange(*tokens.first_slot[v : v + 2]) for v in (earlier, later)]
@@ -147,14 +152,15 @@ class Graph:
             tokens.of_slot[part].reshape(self._layout.shapes[v])
             for part, v in zip(slots, (earlier, later), strict=True)
         ]
-        for turn in (np.transpose, np.asarray):
+        # Try to match the leading axes first, and then the trailing ones as NumPy does.
+        for align in (np.transpose, np.asarray):
             try:
-                pairs = np.stack(np.broadcast_arrays(*map(turn, grids)), -1).reshape(-1, 2)
+                pairs = np.stack(np.broadcast_arrays(*map(align, grids)), -1).reshape(-1, 2)
             except ValueError:
                 continue
             for first, second in np.unique(pairs, axis=0).tolist():
-                related[first].setdefault((way, "later"), []).append(second)
-                related[second].setdefault((way, "earlier"), []).append(first)
+                related[first].setdefault((relation, "later"), []).append(second)
+                related[second].setdefault((relation, "earlier"), []).append(first)
             return
 
     def _join_members(self, related: list[Links]) -> None:
@@ -169,12 +175,12 @@ class Graph:
                     related[number]["member"] = [self._source(numbers)]
 
     def _bounded(self, links: Links) -> dict[Hashable, int]:
-        """One source for each way of being related, and one for all the ways past the limit."""
-        ways = sorted(links, key=lambda way: -len(links[way]))
-        kept = {way: links[way] for way in ways[:_MOST_LINKS]}
-        if rest := [source for way in ways[_MOST_LINKS:] for source in links[way]]:
+        """One source for each kind of relation, and a single one for all kinds past the limit."""
+        relations = sorted(links, key=lambda relation: -len(links[relation]))
+        kept = {relation: links[relation] for relation in relations[:_MOST_LINKS]}
+        if rest := [source for relation in relations[_MOST_LINKS:] for source in links[relation]]:
             kept["rest"] = rest
-        return {way: self._merged(sources) for way, sources in kept.items()}
+        return {relation: self._merged(sources) for relation, sources in kept.items()}
 
     def _merged(self, sources: list[int]) -> int:
         if len(sources) == 1:
@@ -187,6 +193,7 @@ def _table(mechanisms: list[int], links: list[dict[Hashable, int]], columns: int
     table = np.zeros((2, columns, len(links)), np.int32)
     numbers: dict[Hashable, int] = {}
     for token, (mechanism, own) in enumerate(zip(mechanisms, links, strict=True)):
-        for column, (way, source) in enumerate(own.items()):
-            table[:, column, token] = source, numbers.setdefault((mechanism, way), len(numbers) + 1)
+        for column, (relation, source) in enumerate(own.items()):
+            link_type = numbers.setdefault((mechanism, relation), len(numbers) + 1)
+            table[:, column, token] = source, link_type
     return table

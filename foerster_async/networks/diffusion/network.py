@@ -2,8 +2,9 @@
 
 With `r` the data less the base's conditional mean, the state at angle `a` is
 `cos(a) r + sin(a) noise`, where the noise has the base's conditional covariance. The network
-predicts the state's velocity, which is zero wherever the base is right. It speaks in local forces
-and precisions, and a solve with the base spreads these as far as the model's correlations reach.
+predicts the state's velocity, which is zero wherever the base is right. It outputs a force and a
+precision for each channel. A linear solve with the base's precision turns these into a velocity, so
+a local output reaches as far as the model's correlations do.
 Finite slots diffuse as one-hot vectors under white noise, and the network predicts their labels.
 """
 
@@ -29,18 +30,20 @@ from foerster_async.networks.diffusion.transformer import Transformer
 from foerster_async.networks.layers import Shapes, pad_rows
 
 _INPUTS, _OUTPUTS = 7, 8
+"""The transformer's features and outputs for each channel. `_predict` makes and reads them."""
 _ONE_HOT = 1.5
 """The height of a one-hot vector, which makes labels settle at middling noise."""
 _LARGEST_VALUE = 1e4
 _NETWORK_TOKENS, _BASE_TOKENS, _ACCELERATOR_TOKENS = 2**11, 2**15, 2**18
-"""The first two fit a CPU's cache."""
+"""Tokens in one call of the transformer or the base, sized to a CPU's cache; and of either on an
+accelerator."""
 _TRAINED_TOKENS = 1100
-"""In one part of a batch, at the default size."""
+"""Tokens in one of a batch's `Hyperparameters.parts`, at the default width and depth."""
 
 
 class Conditional(NamedTuple):
     """What the base makes of the observed values, as (channels, rows). `context` and `present` are
-    (slots, rows), and None in a task without embeddings or without trials."""
+    (slots, rows), and None in a task without embeddings or without plates."""
 
     latent: jax.Array
     mean: jax.Array
@@ -62,22 +65,24 @@ class Diffusion(Network):
             tokens, width, layers, far, _INPUTS, _OUTPUTS, backend.heads
         )
         self._finite = tokens.finite[:, None]
-        self._trials = [plate.slots for plate in layout.plates]
-        firsts = [slot for members in self._trials for slot in members[:, 0]]
-        self._first_of_trial = np.isin(np.arange(layout.slots), firsts)
-        self._cost = max(len(tokens.all), len(tokens.slot) // 4)
+        self._plate_slots = [plate.slots for plate in layout.plates]
+        firsts = [slot for members in self._plate_slots for slot in members[:, 0]]
+        self._first_of_member = np.isin(np.arange(layout.slots), firsts)
+        self._tokens_per_row = max(len(tokens.all), len(tokens.slot) // 4)
         self._compiled_start = jitted(self._start)
         self._compiled_velocity = jitted(self._velocity)
 
-    def _chunk(self, tokens: int) -> int:
-        """Draws in one call: about so many `tokens` on a CPU, or what keeps an accelerator busy."""
-        tokens, most = (tokens, 512) if on_cpu(self.backend) else (_ACCELERATOR_TOKENS, 1024)
-        return int(np.clip(tokens // self._cost, 2, most))
+    def _chunk(self, cpu_tokens: int) -> int:
+        """Draws in one call: about `cpu_tokens` on a CPU, or what keeps an accelerator busy."""
+        tokens, most = (cpu_tokens, 512) if on_cpu(self.backend) else (_ACCELERATOR_TOKENS, 1024)
+        return int(np.clip(tokens // self._tokens_per_row, 2, most))
 
     def hyperparameters(self, rows: int | None) -> Hyperparameters:
-        batch = int(np.clip(max(2048 / self._cost, 256 / self._cost**0.5), 2, 384))
+        batch = int(
+            np.clip(max(2048 / self._tokens_per_row, 256 / self._tokens_per_row**0.5), 2, 384)
+        )
         size = (self.backend.width or 32) / 32 * (self.backend.layers or 4) / 4
-        parts = min(math.ceil(batch * self._cost * size / _TRAINED_TOKENS), batch)
+        parts = min(math.ceil(batch * self._tokens_per_row * size / _TRAINED_TOKENS), batch)
         rate = 0.005 * min(1, 32 / (self.backend.width or 32)) ** 0.5
         sound = self.backend.attention != "masked" and not self._finite.any()
         updates = 1800 if rows else 2500
@@ -108,20 +113,20 @@ class Diffusion(Network):
         normals = jax.random.normal(key, (2 * len(data) + 1, rows), values.dtype)
         share = (jax.scipy.special.ndtr(normals[0, 0]) + jnp.arange(rows)) / rows
         angle = PURE_NOISE * share.astype(values.dtype) ** 1.25
-        signal, level = jnp.cos(angle), jnp.sin(angle)
+        signal, noise_sd = jnp.cos(angle), jnp.sin(angle)
         white = normals[1:].reshape(2, *data.shape)
-        # An unobserved trial is nearly always absent, and now and then asked for.
+        # Queries seldom want a plate's unobserved members, so only 15% of rows ask for any.
         chances = jax.random.uniform(jax.random.fold_in(key, 1), (rows, self.layout.slots + 1))
-        asked = (chances[:, 1:] < 2 * chances[:, :1] - 1.7) & self._first_of_trial
+        asked = (chances[:, 1:] < 2 * chances[:, :1] - 1.7) & self._first_of_member
         conditional, noise = self._condition(parameters, values, observed, asked, white[0])
         offset = conditional.latent * (data - conditional.mean)
         state = jnp.where(
             self._finite,
-            signal * _ONE_HOT * data + level * white[1],
-            signal * offset + level * noise,
+            signal * _ONE_HOT * data + noise_sd * white[1],
+            signal * offset + noise_sd * noise,
         )
         velocity, log_masses = self._predict(parameters, conditional, state, angle)
-        miss = velocity - (signal * noise - level * offset)
+        miss = velocity - (signal * noise - noise_sd * offset)
         squares = (
             self._base(parameters, conditional.present).whiten(miss) ** 2
             + (miss / conditional.sd) ** 2
@@ -149,14 +154,14 @@ class Diffusion(Network):
         with placed(self.backend):
             weights = jax.device_put({k: np.asarray(v, dtype) for k, v in parameters.items()})
             run = functools.partial(self._in_chunks, weights, check)
-            moves = bool(tokens.finite.any()) or not self._transformer.silent(parameters)
+            integrates = bool(tokens.finite.any()) or not self._transformer.outputs_zero(parameters)
             for first in range(0, len(drawn), size):
                 row = np.arange(first, min(first + size, len(drawn))) // draws
                 counts = zip(*np.unique(row, return_counts=True), strict=True)
                 white = [rngs[i].standard_normal((count, *shape), dtype) for i, count in counts]
                 question = values[row], observed[row], np.asarray(wanted, bool)[row]
                 drawn[first : first + size] = self._draw(
-                    run, *question, np.concatenate(white), moves
+                    run, *question, np.concatenate(white), integrates
                 )
         return self.layout.as_uniform(drawn).reshape(len(values), draws, self.layout.slots)
 
@@ -167,7 +172,7 @@ class Diffusion(Network):
         observed: Array,
         wanted: Array,
         white: Array,
-        moves: bool,
+        integrates: bool,
     ) -> Array:
         tokens = self._tokens
         state, conditional = run(
@@ -180,9 +185,9 @@ class Diffusion(Network):
             theirs = jax.tree.map(lambda part: part[which], conditional)
             return run(self._compiled_velocity, _NETWORK_TOKENS, state, angle, theirs)
 
-        if moves and self.backend.steps:
+        if integrates and self.backend.steps:
             state = integrate_in_steps(velocity, state, self.backend.steps)
-        elif moves:
+        elif integrates:
             scale = np.where(tokens.finite, 1, conditional.sd)
             state = integrate(velocity, state, scale, self.backend.tolerance)
         found = np.zeros_like(values)
@@ -198,11 +203,11 @@ class Diffusion(Network):
         weights: Parameters,
         check: Callable[[], None],
         function: Any,
-        tokens: int,
+        cpu_tokens: int,
         *arrays: Any,
     ) -> Any:
         """`function` of arrays with a row for each draw, always called with the same shapes."""
-        count, size, results = len(arrays[0]), self._chunk(tokens), []
+        count, size, results = len(arrays[0]), self._chunk(cpu_tokens), []
         for first in range(0, count, size):
             check()
             chunk = jax.tree.map(lambda x, i=first: pad_rows(x[i : i + size], size), arrays)
@@ -226,10 +231,10 @@ class Diffusion(Network):
     ) -> jax.Array:
         state, conditional = jax.tree.map(jnp.transpose, (state, conditional))
         velocity, log_masses = self._predict(parameters, conditional, state, angle)
-        level = jnp.sin(angle)
-        # Labels are settled long before the noise is gone, and from then on stand still.
-        pace = (0.5 - 0.5 * jnp.cos(jnp.pi * jnp.minimum(level / 0.35, 1))) / (level + 1e-6)
-        to_label = pace * (jnp.cos(angle) * state - _ONE_HOT * jnp.exp(log_masses))
+        noise_sd = jnp.sin(angle)
+        # Labels are decided long before the noise is gone, so their velocity fades to zero.
+        rate = (0.5 - 0.5 * jnp.cos(jnp.pi * jnp.minimum(noise_sd / 0.35, 1))) / (noise_sd + 1e-6)
+        to_label = rate * (jnp.cos(angle) * state - _ONE_HOT * jnp.exp(log_masses))
         return (conditional.latent * jnp.where(self._finite, to_label, velocity)).T
 
     def _channels(self, values: Any) -> Any:
@@ -252,20 +257,23 @@ class Diffusion(Network):
     ) -> tuple[Conditional, jax.Array]:
         """The conditional, and `white` turned into noise of the base's conditional covariance.
 
-        Absent trials are left out. Any other slot that is not wanted is drawn and thrown away.
+        A plate's members that are neither observed nor wanted are left out. Any other slot that is
+        not wanted is drawn and thrown away.
         """
         present = jnp.ones(observed.T.shape, bool)
-        for members in self._trials:
+        for members in self._plate_slots:
             present = present.at[members].set((observed | wanted).T[members].any(1, keepdims=True))
         latent = (present & ~observed.T)[self._tokens.slot].astype(values.dtype)
         given = jnp.where(observed.T[self._tokens.slot], self._channels(values), 0)
-        trials = present if self._trials else None
-        base = self._base(parameters, trials)
-        sd = base.deviations(latent)
-        solved = jax.vmap(lambda innovations: base.solve(base.pull(innovations), latent, sd))
+        presence = present if self._plate_slots else None
+        base = self._base(parameters, presence)
+        sd = base.conditional_sds(latent)
+        solved = jax.vmap(
+            lambda innovations: base.solve(base.whiten_transposed(innovations), latent, sd)
+        )
         mean, noise = solved(jnp.stack([-base.innovations(given), white]))
         context = jnp.where(observed, values, jnp.nan).T if self._tokens.contexts else None
-        return Conditional(latent, given + mean, sd, context, trials), noise
+        return Conditional(latent, given + mean, sd, context, presence), noise
 
     def _predict(
         self, parameters: Parameters, conditional: Conditional, state: jax.Array, angle: jax.Array
@@ -273,26 +281,37 @@ class Diffusion(Network):
         """The velocity of continuous channels, and the log masses of finite ones."""
         latent, mean, sd, context, present = conditional
         base = self._base(parameters, present)
-        signal, level = jnp.cos(angle), jnp.sin(angle)
-        likelihood = signal * _ONE_HOT * state / (level**2 + 1e-3)
+        signal, noise_sd = jnp.cos(angle), jnp.sin(angle)
+        likelihood = signal * _ONE_HOT * state / (noise_sd**2 + 1e-3)
         guess = signal * (jnp.exp(self._log_softmax(likelihood)) - mean)
         offset = latent * jnp.where(self._finite, guess, state)
-        surprise, moved = base.innovations(mean), base.whiten(offset)
+        innovations, whitened = base.innovations(mean), base.whiten(offset)
         scaled = offset / jnp.where(self._finite, 1, sd)
-        raw = [mean + offset, mean, scaled, surprise, surprise + moved, jnp.log(sd), latent]
+        raw = [
+            mean + offset,
+            mean,
+            scaled,
+            innovations,
+            innovations + whitened,
+            jnp.log(sd),
+            latent,
+        ]
         features = 3 * jnp.arcsinh(jnp.stack(raw, -1) / 3)
         out = jnp.moveaxis(self._transformer(parameters, features, angle, context, present), -1, 0)
 
-        moved, scaled = jnp.clip(moved, -8, 8), jnp.clip(scaled, -8, 8)
-        # Flat near zero, so that noisy updates hardly disturb a base that is right, and steep
-        # further out, where sharp posteriors need it.
+        whitened, scaled = jnp.clip(whitened, -8, 8), jnp.clip(scaled, -8, 8)
+        # This is flat near zero, so that noisy updates hardly disturb a base that is right. It is
+        # steep further out, where sharp posteriors need large outputs.
         terms = out * (0.15 + jnp.abs(out))
-        shift = terms[0] + terms[1] * moved + terms[2] * surprise
+        shift = terms[0] + terms[1] * whitened + terms[2] * innovations
         force = terms[3] + terms[4] * scaled + terms[5] * mean
-        # One gate opens both force and precision, so that a channel can say nothing at all.
+        # One gate scales both force and precision, so that a channel can turn both off.
         gate = jax.nn.softplus(4 * out[6] - 2)
         velocity = base.solve(
-            base.pull(shift) + 2 * gate * force / sd, latent, sd, level * gate / sd**2
+            base.whiten_transposed(shift) + 2 * gate * force / sd,
+            latent,
+            sd,
+            noise_sd * gate / sd**2,
         )
         prior = jnp.log(jnp.clip(mean, 0.05, 1))
         return velocity, self._log_softmax(4 * out[7] + prior + likelihood)

@@ -18,7 +18,10 @@ _LARGEST_VALUE = 30
 
 
 class Regressions:
-    """`order` is the most regressors of one channel. With `along_graph` off there are none."""
+    """Chooses and fits each channel's regressors, which are at most `order` earlier channels.
+
+    With `along_graph` off no channel has any, and the base is independent normals.
+    """
 
     def __init__(self, tokens: Tokens, along_graph: bool) -> None:
         self._tokens, self._along_graph = tokens, along_graph
@@ -28,8 +31,8 @@ class Regressions:
         self._usable = ~tokens.finite | (tokens.label > 0)
         self._first = tokens.first_channel[tokens.first_slot]
         self._cliques = [np.array(clique) for clique in tokens.layout.cliques]
-        self._population = np.bincount(tokens.twins + 1)
-        self._population[0] = 0
+        self._twin_counts = np.bincount(tokens.twins + 1)
+        self._twin_counts[0] = 0
         channels = len(tokens.slot)
         limit = int(np.clip(2048 // max(channels, 1), 6, 32))
         self.order = 1
@@ -54,12 +57,13 @@ class Regressions:
         )
         found = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
         found = found[self._usable[found]]
-        # A weight on one of several twins would break their symmetry, unless it belongs to this
-        # slot's own member, or to the member of an outer group that holds it.
+        # Twins are exchangeable slots, and a weight on one of them would break their symmetry. So a
+        # twin is a candidate only if it is in this slot's own member, or in the member of an outer
+        # group that holds this slot.
         slots = tokens.slot[found]
         twins = tokens.twins[slots] + 1
         alone = np.bincount(twins)[twins] == tokens.layout.classes[slots].clip(2) - 1
-        outer = alone & (self._population[twins] < self._population[tokens.twins[slot] + 1])
+        outer = alone & (self._twin_counts[twins] < self._twin_counts[tokens.twins[slot] + 1])
         return found[(twins == 0) | (tokens.member[slots] == tokens.member[slot]) | outer]
 
     def fit(self, data: Array) -> dict[str, Array]:
@@ -104,7 +108,7 @@ class Regressions:
 
 
 def _screened(sample: Array, channel: int, candidates: Array) -> Array:
-    """The first candidates, which tend to be parameters, the latest, and the most correlated."""
+    """The earliest candidates, which tend to be parameters, the latest, and the most correlated."""
     ends = _MOST_CANDIDATES // 4
     strength = np.abs(sample[:channel] @ sample[channel])[candidates]
     strength[:ends] = strength[-ends:] = np.inf
@@ -118,9 +122,9 @@ def _moments(data: Array, channels: list[int]) -> Array:
 
 
 def _selected(moments: Array, rows: int, most: int, candidates: int) -> list[int]:
-    """Greedy choice of regressors for (members, n, n) moments, while the gain is beyond chance."""
-    members, size, _ = moments.shape
-    threshold = members + (2 * np.log(candidates + 1) + 3) * np.sqrt(members)
+    """Regressors for a group's (channels, n, n) moments, added while the gain is beyond chance."""
+    channels, size, _ = moments.shape
+    threshold = channels + (2 * np.log(candidates + 1) + 3) * np.sqrt(channels)
     chosen: list[int] = []
     pivot = 0
     while len(chosen) < min(most, size - 2, rows // 8):
@@ -137,13 +141,13 @@ def _selected(moments: Array, rows: int, most: int, candidates: int) -> list[int
 
 
 def _kept_share(statistic: float, freedom: int) -> float:
-    """How much of the members' differences to keep, given their chi-squared statistic."""
+    """How much of the differences within a group to keep, given their chi-squared statistic."""
     return max(0.0, 1 - (freedom + 3 * np.sqrt(2.0 * freedom)) / max(statistic, 1e-9))
 
 
 def _shrunk(moments: Array, rows: int, tied: bool) -> tuple[Array, Array]:
-    """Each member's weights and noise sd, drawn towards those of all members together."""
-    members, size, _ = moments.shape
+    """Each channel's weights and noise sd, shrunk towards those of its whole group."""
+    channels, size, _ = moments.shape
     if tied:
         moments = np.broadcast_to(moments.mean(0), moments.shape)
 
@@ -151,15 +155,15 @@ def _shrunk(moments: Array, rows: int, tied: bool) -> tuple[Array, Array]:
         return np.linalg.solve(moments[..., :-1, :-1], moments[..., :-1, -1:])[..., 0]
 
     def variance(weights: Array) -> Array:
-        residual = np.concatenate([-weights, np.ones((members, 1))], 1)
+        residual = np.concatenate([-weights, np.ones((channels, 1))], 1)
         squares = np.einsum("mi,mij,mj->m", residual, moments, residual)
         return np.maximum(squares, _SMALLEST_SD**2)
 
     own = solved(moments)
     common = np.broadcast_to(solved(moments.mean(0)), own.shape)
     excess = rows * (variance(common) / variance(own) - 1).sum()
-    weights = common + _kept_share(excess, (members - 1) * (size - 1)) * (own - common)
+    weights = common + _kept_share(excess, (channels - 1) * (size - 1)) * (own - common)
     logs = np.log(variance(weights))
     apart = logs - logs.mean()
-    logs = logs.mean() + _kept_share(rows / 2 * apart @ apart, members - 1) * apart
+    logs = logs.mean() + _kept_share(rows / 2 * apart @ apart, channels - 1) * apart
     return weights, np.exp(logs / 2)

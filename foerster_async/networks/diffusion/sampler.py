@@ -16,11 +16,12 @@ Velocity = Callable[[Array, Array, Array], Array]
 
 PURE_NOISE = np.pi / 2
 _SHORTEST_STEP = 0.004
-_FINEST_DETAIL = 0.03
+_ERROR_FLOOR = 0.03
+"""The allowed error falls with the noise that is left, but not below this times the tolerance."""
 
 
 def _longest(angle: Array) -> Array:
-    """The longest step where the flow is not at rest. It stiffens as the noise runs out."""
+    """The longest step where the velocity is not near zero. The ODE stiffens as the noise falls."""
     return np.clip(0.7 * angle, 0.08, PURE_NOISE / 5)
 
 
@@ -29,10 +30,11 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
     state = state.copy()
     going = np.arange(len(state))
     angle = np.full(len(state), PURE_NOISE, state.dtype)
-    # A draw on the ridge between two modes is at rest too, so look at the flow beside it as well.
-    # The shift is less than the noise at that angle, so it cannot reach the next point of rest.
-    beside = np.abs(velocity(going, state + 0.35 * scale, angle / 3) / scale).max(1)
-    smooth = beside < 3 * tolerance
+    # One long step is safe where the velocity is near zero. But it is also zero on the ridge
+    # between two modes, so probe a shifted state too. The shift is less than the noise at that
+    # angle, so it cannot reach the next zero.
+    probed_speed = np.abs(velocity(going, state + 0.35 * scale, angle / 3) / scale).max(1)
+    smooth = probed_speed < 3 * tolerance
     step = np.where(smooth, angle, _longest(angle))
     slope = velocity(going, state, angle)
     while len(going):
@@ -42,13 +44,13 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
         second = velocity(going, x - 0.5 * h * first, at - 0.5 * length)
         third = velocity(going, x - 0.75 * h * second, at - 0.75 * length)
         x -= h * (2 / 9 * first + 1 / 3 * second + 4 / 9 * third)
-        last = np.zeros_like(x)  # a smooth density is at rest once the noise is gone
+        last = np.zeros_like(x)  # for a smooth density the velocity is zero at angle zero
         last[end > 0] = velocity(going[end > 0], x[end > 0], end[end > 0])
 
         estimate = np.abs(-5 / 72 * first + 1 / 12 * second + 1 / 9 * third - 1 / 8 * last)
-        # The estimate can vanish by chance, so a step over much of what is left must be slow too.
+        # The estimate can vanish by chance, so a long step at a high speed counts as an error too.
         estimate += 0.06 * h / at[:, None] * (np.abs(first) + np.abs(second) + np.abs(third))
-        allowed = tolerance * (np.sin(end) + 0.1 * length + _FINEST_DETAIL)
+        allowed = tolerance * (np.sin(end) + 0.1 * length + _ERROR_FLOOR)
         error = np.nan_to_num(length * (estimate / scale[going]).max(1) / allowed)
         good = (error <= 1) | (step[going] <= _SHORTEST_STEP)
         state[going[good]], slope[going[good]], angle[going[good]] = x[good], last[good], end[good]

@@ -13,7 +13,9 @@ from foerster_async.data.layout import CONTEXT, Layout
 from foerster_async.model.supports import Array
 
 _LARGEST_TOKEN = 8
+"""A variable of up to this many slots is one token."""
 _PATCH = 4
+"""The slots in each token of a longer one."""
 
 
 def numbered(keys: Iterable[Hashable]) -> Array:
@@ -33,7 +35,12 @@ class Token:
 
 
 class Tokens:
-    """The tokens and channels of a layout."""
+    """The tokens and channels of a layout.
+
+    `slot`, `label`, `finite`, `token`, `mechanism` and `kind` have an entry for each channel, and
+    channels of one `kind` share their input and output weights. `of_slot`, `member` and `twins`
+    have one for each slot, and slots with the same number in `twins` are exchangeable.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -104,7 +111,7 @@ def _exchanges(layout: Layout) -> tuple[Array, Array]:
 
 
 class Neighbours:
-    """Each variable's neighbours. A large clique is a crowd, whose pairs are not listed."""
+    """Each variable's neighbours. A *crowd* is a clique too large for its pairs to be listed."""
 
     LARGEST_LISTED = 12
 

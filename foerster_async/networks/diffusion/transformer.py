@@ -30,6 +30,7 @@ _WIDTHS = dict.fromkeys(("query", "key", "value", "merge"), (1, 1)) | {
     "expand": (1, 2),
     "contract": (2, 1),
 }
+"""The inputs and outputs of each dense map in a layer, as multiples of the width."""
 _IDENTITY_GAIN = 0.3  # slows what a token learns alone, so that its mechanism learns it first
 
 
@@ -50,7 +51,7 @@ class Transformer:
         self._layers, self._heads = layers, heads
         self._one_to_one = np.array_equal(tokens.token, np.arange(len(tokens.all)))
         kinds = int(tokens.kind.max()) + 1
-        # The optimizer's cost for matrices grows with their number, so many kinds form a table.
+        # SOAP preconditions each matrix at a cost, so if there are many, name them as plain arrays.
         ending = MATRIX if kinds <= _MOST_MATRICES else ""
         self._inputs, self._outputs = "inputs" + ending, "outputs" + ending
         self.shapes: Shapes = {
@@ -84,7 +85,7 @@ class Transformer:
             parameters[name] = (scale * rng.standard_normal(self.shapes[name])).astype(dtype)
         return parameters
 
-    def silent(self, parameters: Parameters) -> bool:
+    def outputs_zero(self, parameters: Parameters) -> bool:
         """Whether the outputs are all zero, as they are at the start."""
         return not np.any(parameters[self._outputs])
 
@@ -136,13 +137,13 @@ class Transformer:
         sources, types = sources[types.any(1)], types[types.any(1)]
         links = weights["links"][types] * (types > 0)[:, :, None]
         if self._heads is None:
-            offers = self._with_pools(weights, (0.5 + 0.5 * jnp.tanh(key)) * value, present)
+            messages = self._with_pools(weights, (0.5 + 0.5 * jnp.tanh(key)) * value, present)
             # Link by link, which XLA fuses into one pass; a sum over an axis takes twice as long.
             pairs = zip(sources, jnp.unstack(links), strict=True)
-            heard = sum(offers[some] * link[:, None] for some, link in pairs)
-            return dense(weights, "merge", (1 + 0.5 * query) * heard)
+            received = sum(messages[some] * link[:, None] for some, link in pairs)
+            return dense(weights, "merge", (1 + 0.5 * query) * received)
 
-        def offered(x: jax.Array) -> jax.Array:
+        def gathered(x: jax.Array) -> jax.Array:
             """(1 + links, tokens, rows, heads, features of a head), with the token's own first."""
             theirs = self._with_pools(weights, x, present)[sources] + links[:, :, None]
             return jnp.concatenate([x[None], theirs]).reshape(-1, *by_head)
@@ -153,14 +154,16 @@ class Transformer:
             pools = jnp.ones((len(self._graph.pool_sizes), h.shape[1]), bool)
             allowed &= jnp.concatenate([present[..., 0], pools])[sources]
         allowed = jnp.concatenate([jnp.ones((1, *h.shape[:2]), bool), allowed])
-        scores = (query.reshape(by_head) * offered(key)).sum(-1) * by_head[-1] ** -0.5
+        scores = (query.reshape(by_head) * gathered(key)).sum(-1) * by_head[-1] ** -0.5
         shares = jax.nn.softmax(jnp.where(allowed[..., None], scores, -jnp.inf), 0)
-        return dense(weights, "merge", (shares[..., None] * offered(value)).sum(0).reshape(h.shape))
+        return dense(
+            weights, "merge", (shares[..., None] * gathered(value)).sum(0).reshape(h.shape)
+        )
 
     def _with_pools(
         self, weights: Parameters, x: jax.Array, present: jax.Array | None
     ) -> jax.Array:
-        """What each source offers: the tokens, and then each pool's mean of its present ones."""
+        """`x` for each source: the tokens, and then each pool's mean over its present tokens."""
         graph = self._graph
         sizes = graph.pool_sizes.clip(1)[:, None, None].astype(x.dtype)
 

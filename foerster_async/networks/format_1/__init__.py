@@ -1,4 +1,4 @@
-"""The flow of formats 1 and 2, which only a loaded file reaches.
+"""The flow that files of formats 1 and 2 hold. No new model uses it.
 
 It knows nothing of plates, and its layers for groups, series and images have no counterpart in
 today's flow. So its forward pass is kept, and serves its draws, its densities and further training.
@@ -23,7 +23,7 @@ class FormatOneFlow(Flow):
     order_matters: ClassVar[bool] = True
 
     def sized(self, layout: Layout, rows: int | None, seconds: float | None = None) -> Any:
-        """A network that is begun with these settings is of today's kind."""
+        """Training a new model with these settings gives the current `Flow`."""
         return Flow(**fields_of(self)).sized(layout, rows, seconds)
 
     def build(self, layout: Layout) -> Network:

@@ -13,7 +13,11 @@ from foerster_async.networks.format_1.layers import Shapes, gated, gated_shapes,
 from foerster_async.networks.format_1.structure import Structure
 from foerster_async.networks.mixture import Bounds, MixtureHead
 
-_TERMS, _MEMBER_FEATURES, _MOST_COUPLED = 3, 24, 256
+_TERMS = 3
+"""The features of a drawn column: a flag, its value and its residual."""
+_MEMBER_FEATURES = 24
+_MOST_COUPLED = 256
+"""Only this many leading columns shift later ones by a linear function of their residuals."""
 
 
 class Decoded(NamedTuple):
@@ -41,7 +45,7 @@ class Decoder:
             "kind/head": (kinds, self._outputs),
             WIDENING: (1,),
             "prompt/w": (self._summary, 2 * width),
-            "traces": (structure.lines, _TERMS, 2 * width),
+            "traces": (structure.table_rows, _TERMS, 2 * width),
             "coupling": (self._coupled + 1, self._coupled),
             **gated_shapes("inner", width, width),
             "head/w": (width, self._outputs),
@@ -84,8 +88,8 @@ class Decoder:
         terms = xp.stack([flags, x, xp.pad(residual, ((0, len(x) - framed), (0, 0)))], 1)
         plain, coupled = min(structure.drawn_end, len(x)), min(self._coupled, len(x))
         earlier = (np.arange(len(x))[:, None] < column).astype(x.dtype)
-        table = parameters["traces"][structure.line[:plain]]
-        table = table * structure.line_share[:plain, None, None].astype(x.dtype)
+        table = parameters["traces"][structure.table_row[:plain]]
+        table = table * structure.table_share[:plain, None, None].astype(x.dtype)
         masked = table[..., None] * earlier[:plain, None, None]
         history = product(
             masked.reshape(_TERMS * plain, 2 * self._width * len(asked)),
@@ -96,7 +100,7 @@ class Decoder:
         slopes = slopes * earlier[:coupled].T * (column < self._coupled)[:, None]
         shift = slopes @ residual[:coupled]
         if structure.neighbours.size:
-            inputs = inputs + self._of_others(parameters, asked, column, observed, terms)
+            inputs = inputs + self._from_neighbours(parameters, asked, column, observed, terms)
 
         hidden = gate(inputs[None])[0]
         hidden = hidden + gated(parameters, "inner", hidden, smooth=False)
@@ -113,7 +117,7 @@ class Decoder:
             MixtureHead(outputs[None], self._components), (low, high), centre[None], scale[None]
         )
 
-    def _of_others(
+    def _from_neighbours(
         self,
         parameters: Parameters,
         asked: Tensor,
@@ -135,7 +139,8 @@ class Decoder:
         near = xp.asarray(structure.neighbours)[asked].T
         inputs = product(parameters["neighbours/w"], terms_at(near, near < column))
         for index, group in enumerate(structure.groups):
-            members = group.columns[: None if xp is np else group.span]  # training needs no more
+            # JAX runs only in training, which asks for no member past the span.
+            members = group.columns[: None if xp is np else group.span]
             own = members[members[:, -1] < len(terms)].T
             if xp is np:
                 own = own[:, terms[own, 0].any((0, 2))]

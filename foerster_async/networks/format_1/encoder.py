@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     summary: Tensor
     """(width, rows)"""
     location: Tensor
-    """(columns, rows), up to the last column that has a frame."""
+    """(columns, rows), up to the last column that has a location and scale of its own."""
     log_scale: Tensor
 
 
@@ -153,9 +153,11 @@ class Encoder:
     def _member_frames(
         self, parameters: Parameters, index: int, x: Tensor, seen: Tensor, summary: Tensor
     ) -> Tensor:
+        """(2, columns, rows): the locations and log scales of one group's members."""
         xp, group, gaussian = namespace(x), self.structure.groups[index], self.framed[index]
         name, rows = f"group{index}", x.shape[1]
-        columns = group.columns[: None if xp is np else group.span].T  # training needs no more
+        # JAX runs only in training, which asks for no member past the span.
+        columns = group.columns[: None if xp is np else group.span].T
         shape = gaussian.inputs, columns.shape[1] * rows
         inputs, flags = (array[columns[gaussian.targets :]].reshape(shape) for array in (x, seen))
         linear, location, log_scale = gaussian(parameters, inputs, flags)

@@ -77,7 +77,7 @@ def neighbourhoods(grid: Array) -> Array:
 
 
 def stretches(grid: Array) -> Array:
-    """For each entry, a number that it shares with those of its channel in one part of the grid."""
+    """Cuts each channel into a few equal *stretches*, and gives the number of each entry's."""
     sides = [*[_STRETCHES[grid.ndim - 1]] * (grid.ndim - 1), grid.shape[-1]]
     parts = [
         index * side // size

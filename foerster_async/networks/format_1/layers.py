@@ -1,4 +1,4 @@
-"""Today's layers, for one member of an ensemble and under their older names."""
+"""The flow's layers without an ensemble axis, under the parameter names of the older files."""
 
 import math
 

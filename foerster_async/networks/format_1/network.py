@@ -29,8 +29,8 @@ _CHUNK_VALUES, _MOST_DRAWS = 2**20, 1024
 class FormatOneNetwork(Network):
     def __init__(self, backend: FormatOneFlow, layout: Layout) -> None:
         assert backend.width and backend.depth and backend.decoder_width and backend.components
-        self.backend, self.layout, self._members = backend, layout, backend.members or 1
-        self._size = backend.width, backend.depth, self._members
+        self.backend, self.layout, self._ensemble = backend, layout, backend.members or 1
+        self._size = backend.width, backend.depth, self._ensemble
         self._structure = structure = Structure(layout)
         self._encoder = Encoder(structure, backend.width, backend.depth)
         self._decoder = Decoder(structure, backend.width, backend.decoder_width, backend.components)
@@ -41,16 +41,19 @@ class FormatOneNetwork(Network):
     def shapes(self) -> Shapes:
         """The trained parameters of an ensemble are stacked."""
         return {
-            name: shape if name.startswith(FIXED) or self._members == 1 else (self._members, *shape)
+            name: shape
+            if name.startswith(FIXED) or self._ensemble == 1
+            else (self._ensemble, *shape)
             for name, shape in (self._encoder.shapes() | self._decoder.shapes()).items()
         }
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
         raise NotImplementedError("`sized` gives the settings of a new network")
 
-    def _each(self, parameters: Parameters) -> Iterator[Parameters]:
-        for member in range(self._members):
-            alone = self._members == 1
+    def _each_network(self, parameters: Parameters) -> Iterator[Parameters]:
+        """The parameters of each network of the ensemble."""
+        for member in range(self._ensemble):
+            alone = self._ensemble == 1
             yield {
                 n: p if alone or n.startswith(FIXED) else p[member] for n, p in parameters.items()
             }
@@ -89,13 +92,14 @@ class FormatOneNetwork(Network):
             ]
         )
         seen, drawn, losses = self._columns(values, observed), self._columns(values, wanted), []
-        for own in self._each(parameters):
+        for own in self._each_network(parameters):
             decoded = self._decoder(own, self._encoder(own, *seen), asked, seen, drawn)
             logs = self._log_densities(decoded, values, asked)
             losses.append(-xp.where(wanted.T[structure.slot][asked], logs, 0).sum(0))
         each = xp.stack(losses)
-        still = jax.lax.stop_gradient(each)
-        return math.log(len(each)) - log_sum_exp(-still, 0) + (each - still).sum(0)
+        # The value is the ensemble's loss, while each network gets the gradient of its own.
+        constant = jax.lax.stop_gradient(each)
+        return math.log(len(each)) - log_sum_exp(-constant, 0) + (each - constant).sum(0)
 
     @np.errstate(all="ignore")
     def log_prob(
@@ -103,19 +107,19 @@ class FormatOneNetwork(Network):
     ) -> Array:
         structure, values = self._structure, np.asarray(values, float)
         wanted = wanted & ~observed & self.layout.drawable
-        logs = np.zeros((self._members, len(values)))
+        logs = np.zeros((self._ensemble, len(values)))
         size = max(_CHUNK_VALUES // (16 * len(structure.column_place)), 1)
         for rows in (slice(first, first + size) for first in range(0, len(values), size)):
             seen, drawn = (self._columns(values[rows], mask[rows]) for mask in (observed, wanted))
             by_place = wanted[rows].T[structure.slot]
             places = np.flatnonzero(by_place.any(1))
-            for total, own in zip(logs, self._each(parameters), strict=True):
+            for total, own in zip(logs, self._each_network(parameters), strict=True):
                 encoded = self._encoder(own, *seen)
                 for asked in (places[first : first + 16] for first in range(0, len(places), 16)):
                     decoded = self._decoder(own, encoded, asked, seen, drawn)
                     each = self._log_densities(decoded, values[rows], asked)
                     total[rows] += np.where(by_place[asked], each, 0).sum(0)
-        return np.asarray(log_sum_exp(logs, 0)) - math.log(self._members)
+        return np.asarray(log_sum_exp(logs, 0)) - math.log(self._ensemble)
 
     @np.errstate(all="ignore")
     def draw(
@@ -128,7 +132,7 @@ class FormatOneNetwork(Network):
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        structure, members, dtype = self._structure, self._members, np.dtype(self.backend.dtype)
+        structure, ensemble, dtype = (self._structure, self._ensemble, np.dtype(self.backend.dtype))
         found = np.zeros((len(values), draws, self.layout.slots), dtype)
         asked = (wanted & ~observed & self.layout.drawable)[:, structure.slot]
         bounded = bool((structure.uniform & structure.drawable).any())
@@ -137,13 +141,13 @@ class FormatOneNetwork(Network):
             seen = self._columns(values[row : row + 1], observed[row : row + 1])
             for first in range(0, draws, _MOST_DRAWS):
                 count = min(_MOST_DRAWS, draws - first)
-                each = math.ceil(count / members)
-                noise = noise_of([len(places)], [rng], members, each, bounded, dtype)
+                each = math.ceil(count / ensemble)
+                noise = noise_of([len(places)], [rng], ensemble, each, bounded, dtype)
                 parts = [
                     self._draw(own, seen, places, noise[:, member], check)
-                    for member, own in enumerate(self._each(parameters))
+                    for member, own in enumerate(self._each_network(parameters))
                 ]
-                order = rng.permutation(members * each)[:count] if members > 1 else slice(None)
+                order = rng.permutation(ensemble * each)[:count] if ensemble > 1 else slice(None)
                 found[row][first : first + count, structure.slot[places]] = np.hstack(parts).T[
                     order
                 ]

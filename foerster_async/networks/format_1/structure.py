@@ -16,8 +16,11 @@ from foerster_async.networks.arrays import Tensor, namespace
 from foerster_async.networks.format_1.grids import grids_of, neighbourhoods, patches_of, stretches
 
 _SMALLEST_GRID = 48
+"""A grid with fewer plain columns is not treated as a series or an image."""
 _MOST_UNTIED = 512
+"""In a grid with more free columns, each stretch shares one set of weights."""
 _SPAN, _LONGEST_SPAN = 16, 128
+"""The span of a plate or a large group, and the largest group that is trained whole."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Group:
 
 
 class Structure:
-    """Index arrays. Those named in the singular have an entry for each place or column."""
+    """Tables of indices. Those such as `slot`, `role` and `kind` have an entry for each place, and
+    those that begin with `column_` one for each column."""
 
     def __init__(self, layout: Layout) -> None:
         trials = range(len(layout.plates))
@@ -79,10 +83,10 @@ class Structure:
         self.patches = [patches_of(grid) for grid in grids if grid.max() >= self.target_end]
 
         leader = self._leaders(grids)
-        _, self.line, counts = np.unique(leader, return_inverse=True, return_counts=True)
-        """For each plain column that can be drawn, the line of a table that it has, or shares."""
-        self.lines, self.line_share = len(counts), 1 / counts[self.line]
-        self.untied_end = int(np.append(self.line_share < 1, True).argmax())
+        _, self.table_row, counts = np.unique(leader, return_inverse=True, return_counts=True)
+        """For each plain column that can be drawn, its row of "traces", which it may share."""
+        self.table_rows, self.table_share = len(counts), 1 / counts[self.table_row]
+        self.untied_end = int(np.append(self.table_share < 1, True).argmax())
 
         self.kind = np.zeros(layout.slots, int)
         """Places of one kind share their weights."""
