@@ -17,6 +17,7 @@ Tensor: TypeAlias = Array
 """A NumPy array, or a JAX one in its place."""
 State = TypeVar("State", bound=tuple[Any, ...])
 _ZEROS = np.zeros(2**18, np.float32)
+"""For `relu` to compare with."""
 _UNTHREADED = 2**18
 """OpenBLAS shares a product of more terms among threads, which takes 15 ms if a core is busy."""
 
@@ -95,10 +96,11 @@ def present(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sum_members(x: Tensor) -> Tensor:
-    """Over axis 2 of (ensemble, features, members, blocks)."""
+    """The sum over a plate's members, which are axis 2 of (ensemble, features, members, blocks)."""
     if isinstance(x, np.ndarray):
         return x.sum(2)
-    # As a product, its gradient is stored. XLA would otherwise work that out again for each member.
+    # Written as a product so that XLA stores the gradient. For a plain sum it would compute the
+    # gradient again for each member.
     ensemble, features, members, blocks = x.shape
     ones = np.repeat(np.eye(features, dtype=x.dtype), members, 1)
     return ones @ x.reshape(ensemble, features * members, blocks)
@@ -129,7 +131,7 @@ def erf(x: Tensor) -> Tensor:
 
 
 def iterate(going: Callable[[State], Any], step: Callable[[State], State], state: State) -> State:
-    """`step` applied while `going`. JAX compiles it once, if the last of `state` is its array."""
+    """A while loop. It is `lax.while_loop` unless the last item of `state` is a NumPy array."""
     if isinstance(state[-1], np.ndarray):
         while going(state):
             state = step(state)

@@ -7,7 +7,8 @@ from foerster_async.networks.contract import Backend
 from foerster_async.networks.diffusion import GSDM, MOST_CHANNELS, channels_of
 from foerster_async.networks.flow import Flow
 
-# Shared weights count for most when rows are scarce.
+# GSDM is chosen once this many unknowns have an unknown parent. A bank needs fewer, since GSDM's
+# shared weights help most when rows are scarce.
 _LINKED_IN_A_BANK, _LINKED_IN_A_STREAM = 7, 24
 _MOST_TARGETS_FOR_FLOW = 256
 

@@ -29,9 +29,10 @@ Batch = Any
 FIXED = "fixed/"
 """Parameters whose names begin with this are set by `initialize` and never trained."""
 WIDENING = FIXED + "widening"
-"""An optional parameter, zero in training: the log of a factor on the spread of the draws."""
+"""An optional parameter: the log of a factor on the spread of the draws. It is zero in training,
+and is then fitted to the holdout to correct overconfidence."""
 KEPT_NETWORKS = 8
-"""The compiled code of so many networks outlives their models."""
+"""How many networks are cached with their compiled code, so that a later model can reuse it."""
 SHORTEN_ROWS = (
     "List some sites in hidden=, or leave them out of a boundary's schema=, or replace long arrays "
     "with summaries."

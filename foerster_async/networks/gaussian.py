@@ -19,6 +19,7 @@ from foerster_async.networks.contract import FIXED, Parameters
 _MOST_FILLED, _MOST_REGRESSED = 256, 1200  # the cost of each is quadratic
 _COMPONENTS, _SEGMENTS = 96, 32
 _STEPS = 6
+"""The conjugate-gradient steps that fill the gaps."""
 _RIDGE = 0.01
 _LEAST_VARIANCE = 1e-4
 
@@ -83,7 +84,8 @@ class GaussianBase:
         mean = fitted["mean"][:, None]
         missing = 1 - seen
         x = (inputs - mean[self.targets :]) * seen
-        # Exact when nothing is missing, to first order for a few gaps, and one when all is missing.
+        # The variance is exact when nothing is missing, and right to first order for a few gaps. It
+        # rises to the prior's, which is one, when everything is missing.
         variance = fitted["variance"][:, None] + _LEAST_VARIANCE
         variance = variance + (missing.sum(0) / max(self.inputs, 1)) ** 4
         features, gaps = [x], missing

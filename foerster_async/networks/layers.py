@@ -39,7 +39,7 @@ def normalize(x: Any) -> Any:
 def initial(
     rng: np.random.Generator, shapes: Shapes, dtype: str, zero: Collection[str] = ()
 ) -> Parameters:
-    """Matrices that keep the variance, and zeros for the rest and for the layers in `zero`."""
+    """Random matrices that preserve variance. All else, and the layers in `zero`, start at zero."""
 
     def start(name: str, shape: tuple[int, ...]) -> Array:
         if name.endswith(MATRIX) and name.removesuffix(MATRIX) not in zero:

@@ -89,7 +89,7 @@ def _pick(chosen: Array, *tables: Tensor) -> list[Array]:
 
 
 def _truncated(normal: Array, uniform: Array, low: Tensor, high: Tensor) -> Array:
-    """A normal between the ends is a truncated one already. Only the others pay for quantiles."""
+    """Truncated normal draws: `normal` where it is within bounds, or else by the inverse CDF."""
     outside = np.flatnonzero((normal <= low) | (normal >= high))
     if not len(outside):
         return normal

@@ -16,7 +16,7 @@ from foerster_async.networks.arrays import Tensor, present
 from foerster_async.networks.flow.levels import Level, OneHot, plates_of, root_inputs
 
 MIXING = (1, 3, 9)
-"""A block of a series reads those at these distances, before and after it."""
+"""The distances, in blocks and in both directions, at which a series' blocks read each other."""
 
 
 class Blocks(NamedTuple):

@@ -30,7 +30,7 @@ from foerster_async.networks.mixture import Bounds, MixtureHead
 LEADING = 16
 """The first so many residuals shift later slots by slopes that depend on the observation."""
 _TERMS = 3
-"""What the history learns of a column: that it was drawn, its value and its residual."""
+"""Each drawn column adds three terms to the history: a flag, its value and its residual."""
 _LARGEST_RESIDUAL = 10.0
 
 
@@ -173,5 +173,5 @@ def clipped(x: Tensor, limit: float = _LARGEST_RESIDUAL) -> Tensor:
 
 
 def bounds_of(centre: Tensor, scale: Tensor) -> Bounds:
-    """Those of a uniform slot, for a mixture head that is measured from there in those units."""
+    """The bounds of a uniform slot, in the standardised units of the mixture head."""
     return (-EDGE - centre) / scale, (EDGE - centre) / scale

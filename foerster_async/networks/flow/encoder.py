@@ -26,7 +26,7 @@ from foerster_async.networks.gaussian import GaussianBase
 
 _EMBEDDING_FEATURES, _PLACE_FEATURES = 32, 16
 _LOUDEST_INPUTS = 64
-"""More inputs than this are turned down together, or they would drown the pooled features."""
+"""More inputs than this are scaled down together, or they would swamp the pooled features."""
 
 
 class Encoded(NamedTuple):
@@ -40,7 +40,7 @@ class Encoded(NamedTuple):
 
 
 class Summary:
-    """The way down, for one level."""
+    """The encoder's downward pass for one level: a summary of each asked member."""
 
     def __init__(
         self,

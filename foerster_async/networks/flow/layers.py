@@ -58,7 +58,7 @@ class Linear:
 
 
 class Gated:
-    """One linear map switches another. Cutting one map in two would cost copies in the gradient."""
+    """A gated linear unit, as two maps: splitting one would cost copies in the gradient."""
 
     def __init__(
         self, scope: Scope, inputs: int, outputs: int, smooth: bool = True, bias: bool = True

@@ -53,7 +53,7 @@ class Level:
     role: Array
     classes: Array
     uniform: Array
-    """Those three are for a member's slots in that order."""
+    """`role`, `classes` and `uniform` describe a member's slots, sorted by `order`."""
 
     @property
     def targets(self) -> int:

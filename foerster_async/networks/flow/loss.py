@@ -18,6 +18,7 @@ from foerster_async.networks.flow.encoder import Encoded, Encoder
 from foerster_async.networks.flow.sizes import Quota
 
 _STEERING = 0.1
+"""The weight of the auxiliary loss that pulls the location and scale towards the mean and sd."""
 
 
 def loss(
@@ -28,7 +29,7 @@ def loss(
     batch: Batch,
     key: jax.Array,
 ) -> jax.Array:
-    """(rows,). Its value is the ensemble's, while each member follows its own gradient."""
+    """(rows,). The value is the ensemble's loss, but each flow gets the gradient of its own."""
     rows, offset = batch.embeddings.shape[-1], jax.random.uniform(key, (), batch.embeddings.dtype)
     outer: dict[int | None, tuple[Tensor, Tensor] | None] = {None: None}
     each = jnp.zeros((1, rows), offset.dtype)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _SKIPS, _SKIPS_WITHOUT_TARGETS, _TARGET_SKIPS = 0.08, 0.55, 0.04
 """The shares of training rows that leave out half the slots, or all targets, to teach marginals."""
 _MOST_DRAWS, _MOST_COLUMNS = 1024, 2**18
-"""Of one row in one pass, and of all the rows that are encoded together."""
+"""The most draws of one row in one pass, and the most columns of all rows encoded together."""
 
 
 class FlowNetwork(Network):

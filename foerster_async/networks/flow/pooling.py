@@ -25,6 +25,7 @@ from foerster_async.networks.flow.levels import Level, OneHot
 
 _WAVES, _SHARED_WITH_NEIGHBOURS = 4, 8
 _RARELY = 0.005
+"""The floor under a plate's variances is this quantile of those in the training rows."""
 
 
 class Pooled(NamedTuple):
@@ -119,7 +120,7 @@ class Pooling:
             return Pooled(*statistics, mean[:, :0], mean[:, :0])
         deviation *= each(variance**-0.5)
         features = [x, 1 - seen, deviation]
-        if level.plate.ordered:  # what lies in the size of a series' swings, as its volatility does
+        if level.plate.ordered:  # the log size of each deviation reveals a series' volatility
             features.append(seen * (0.5 * xp.log(deviation**2 + 0.02) + 0.5))
         features += [
             part[:, :, None] for child in children for part in (child.counts, child.learned)

@@ -225,7 +225,7 @@ class _Level:
         """Draw the slots of some members. Give their history then, and their leading residuals."""
         decoder, parameters, entries = self.decoder, self._parameters, self._entry[:, some]
         shape = *entries.shape[1:], values.draws
-        # What the slopes multiply: other members' residuals, and then this one's own.
+        # The slopes multiply other members' residuals, the base's shift, and its own residuals.
         context = np.zeros((len(found), self._slopes.shape[1], *shape), found.dtype)
         context[:, : decoder.given] = given
         deviations = np.zeros((len(found), decoder.coupling.slots, math.prod(shape)), found.dtype)

@@ -28,10 +28,10 @@ class Quota(NamedTuple):
     """How much of one level each update asks for."""
 
     members: int
-    """Of each asked member of the parent."""
+    """The members asked for within each asked member of the parent level."""
     targets: int
     free: int
-    """Those two count the slots of each member."""
+    """`targets` and `free` count the slots of each kind that are asked of one member."""
     free_weight: float
 
 
@@ -156,7 +156,10 @@ def _subtree(levels: tuple[Level, ...], level: Level) -> list[Level]:
 
 
 def _breadth(levels: tuple[Level, ...]) -> tuple[int, int]:
-    """Of all slots, and of the targets or else again of all. A plate counts as two members."""
+    """Counts the slots with weights of their own, and the targets. Without any, all count.
+
+    A plate counts as two members, unless its members have fixed positions.
+    """
     counts = [
         level.plate.length if level.positional else min(level.plate.length, 2) for level in levels
     ]
