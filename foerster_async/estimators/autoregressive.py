@@ -15,7 +15,7 @@ from foerster_async.model.supports import Array
 
 WIDTH, COMPONENTS, LAGS = 32, 4, 3
 MOST_NAMED_POSITIONS = 32
-BATCH, RATE = 256, 0.015
+SMALLEST_BATCH, LARGEST_BATCH, RATE = 256, 1024, 0.015
 SPARSITY = 4.0
 """The weights' L1 penalty, times the root of the number of elements that they learn from. With few
 rows it matters most: it prunes the positions and lags that make no difference."""
@@ -65,7 +65,9 @@ class Autoregressive:
         start = _initial(inputs.shape[1] + history.shape[2] + positions.shape[1], rng)
         flat = np.concatenate([array.ravel() for array in start])
         average, first, second = flat.copy(), np.zeros_like(flat), np.zeros_like(flat)
-        penalty = SPARSITY / math.sqrt(max(rows.weights.sum() * columns, 3000))
+        elements = max(rows.weights.sum() * columns, 3000)
+        penalty = SPARSITY / math.sqrt(elements)
+        batch = int(np.clip(elements / 200, SMALLEST_BATCH, LARGEST_BATCH))
         penalties = np.concatenate(
             [np.full(a.size, penalty * (a.shape[1] > 1), "f") for a in start]
         )
@@ -74,8 +76,8 @@ class Autoregressive:
         cumulative = np.cumsum(rows.weights) / rows.weights.sum()
         every = max(CHECK_EVERY, steps // 40)
         for step in range(1, steps + 1):
-            row = np.searchsorted(cumulative[:-1], rng.random(BATCH))
-            column = rng.integers(columns, size=BATCH)
+            row = np.searchsorted(cumulative[:-1], rng.random(batch))
+            column = rng.integers(columns, size=batch)
             features = np.hstack([inputs[row], history[row, column], positions[column]]).T
             gradient = network._gradient(features, values[row, column], least_sd[column])
             gradient /= max(1.0, float(np.linalg.norm(gradient)) / 2)

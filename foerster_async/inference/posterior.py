@@ -211,6 +211,8 @@ class Posterior(Displayed):
             return f"Exact: {METHODS[method]}, with {self.diagnostics['ess']:,.0f} effective draws."
         if method in METHODS:
             return f"Not exact: {METHODS[method]}, but the diagnostics do not hold."
+        if method == LEARNED and self.fitted and self.fitted.focus:
+            return "Learned: from simulations near the observation, and so approximate."
         return UNCORRECTED[method]
 
     @property

@@ -21,7 +21,8 @@ from foerster_async.training.focusing.parameters import Parameters
 POWER = 0.5
 """Rounds are aimed at the prior times this power of the likelihood, which is wider than the
 posterior and evens out its modes."""
-LEAST_WEIGHT, FEWEST_RUNS, MOST_VALUES = 0.02, 8, 2**23
+LEAST_WEIGHT, FEWEST_RUNS = 0.02, 8
+MOST_VALUES, MOST_FINAL_VALUES = 2**20, 2**23
 USUAL_REACH = 4.5
 """No run is further out in the prior, in sds, unless the posterior is."""
 REGION_ROUNDS, REGION_WIDER = 3, 3.0
@@ -154,7 +155,8 @@ class Aim:
             success = Success.fit(self._features(runs), runs.succeeded, weights)
         if substitute is not None:
             runs = substitute(runs, region, FINAL_SUBSTITUTES if final else SUBSTITUTES, rng, check)
-        runs, weights = nearby(runs, region, MOST_VALUES // len(self.data))
+        most = (MOST_FINAL_VALUES if final else MOST_VALUES) // len(self.data)
+        runs, weights = nearby(runs, region, max(most, 2000))
         features, data = self._features(runs), runs.numbers[:, self.observed]
         effort = self._effort(weights.sum() * len(self.data), final)
         likelihood = Likelihood.fit(features, data, weights, self.data, effort, rng, check)
@@ -176,11 +178,11 @@ class Aim:
 
     def _effort(self, values: float, final: bool) -> Effort:
         if final:
-            members = FOLDS if len(self.data) <= SHORT_DATA else 2
-            return Effort(int(np.clip(25 * values**0.5, 1000, 16_000)), members)
+            members = FOLDS if len(self.data) <= SHORT_DATA else 3
+            return Effort(int(np.clip(25 * values**0.5, 1000, 12_000)), members)
         due = len(self.rounds) % RETRY_NETWORKS == 0
         residuals, data = (due or bool(self.rounds[-1].exponents[kind]) for kind in (1, 2))
-        return Effort(int(np.clip(12 * values**0.5, 400, 1500)), networks=(residuals, data))
+        return Effort(int(np.clip(12 * values**0.5, 400, 1200)), networks=(residuals, data))
 
 
 def nearby(runs: Runs, region: Region, most: int) -> tuple[Runs, Array]:
