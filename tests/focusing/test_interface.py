@@ -196,6 +196,12 @@ async def test_bad_requests_cost_no_runs(options, words):
     assert runs == []
 
 
+async def test_a_simulator_that_always_fails_is_reported_with_its_error():
+    task, _ = counted_boundary(fails=lambda theta: True)
+    with pytest.raises(fa.errors.SimulationError, match=r"Only 0 of 40.*The solver gave up"):
+        await fa.train(task, observed=OBSERVED, simulations=40, failures=fa.Failures(drop=True))
+
+
 async def test_a_boundary_needs_its_priors():
     task = fa.boundary(
         lambda rng: {}, id="none", schema={"a": fa.support.Real(), "x": fa.support.Real()}

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster_async.errors import SimulationError
 from foerster_async.estimators import sampling
 from foerster_async.estimators.latents import Latents
 from foerster_async.estimators.likelihood import FOLDS, Effort, Likelihood
@@ -107,11 +106,6 @@ class Aim:
         rng: np.random.Generator,
         check: Check,
     ) -> FocusedObservation:
-        if (successes := np.count_nonzero(runs.succeeded)) < FEWEST_RUNS:
-            raise SimulationError(
-                f"Only {successes} of {len(runs):,} runs succeeded, and an estimate needs at least "
-                f"{FEWEST_RUNS}. Narrow the priors to where the simulator works, or allow more."
-            )
         estimate, (features, numbers, weights) = self._estimate(runs, substitute, True, rng, check)
         estimate, latents = estimate.adapted(self.data, rng, check), None
         if self.latent.any():

@@ -10,6 +10,7 @@ import numpy as np
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.failures import KEPT_EXAMPLES, Dropped, FailedRow
+from foerster_async.errors import SimulationError
 from foerster_async.fitted.focus import Runs
 from foerster_async.model.supports import Array
 from foerster_async.runtime import records
@@ -80,13 +81,14 @@ class Batches:
         kept = collection.kept_indices() - start
         numbers, replies = parameters.numbers.of(own, len(rows)), np.full(len(rows), None)
         succeeded, examples = np.isin(np.arange(len(rows)), kept), self.dropped.examples
-        if len(kept):
+        try:
             bank = collection.bank()
+        except SimulationError as error:  # every run failed, and a later round may do better
+            examples += (FailedRow(start, str(error)),)
+        else:
             numbers[kept] = parameters.numbers.of(bank.columns, len(kept))
             replies[kept] = bank.columns.get(REPLIES)
             examples += bank.dropped.examples
-        else:
-            examples += (FailedRow(start, "Every run of its round failed."),)
         failed = self.dropped.count + len(rows) - len(kept)
         self.dropped = Dropped(failed, self.dropped.attempted + len(rows), examples[:KEPT_EXAMPLES])
         return Runs(points, numbers, succeeded, replies)

@@ -11,12 +11,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from foerster_async.errors import SimulationError
 from foerster_async.estimators.posterior import Check
 from foerster_async.fitted.focus import FocusedObservation, Runs
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job, Stopped
 from foerster_async.runtime.seeds import Stream, generator
-from foerster_async.training.focusing.aim import Aim
+from foerster_async.training.focusing.aim import FEWEST_RUNS, Aim
 from foerster_async.training.focusing.batches import Batches
 from foerster_async.training.focusing.calls import CallEmulator
 from foerster_async.training.focusing.interception import NotEmulable
@@ -97,6 +98,13 @@ class Rounds:
             unfitted, total = True, None if allowance.until_settled else stop
             job.report("focus", self.done, total, always=True)
             self.settled = allowance.until_settled and self._has_settled()
+        assert self.runs is not None
+        if (successes := np.count_nonzero(self.runs.succeeded)) < FEWEST_RUNS:
+            first = "".join(f" The first: {e.reason}" for e in self._batches.dropped.examples[:1])
+            raise SimulationError(
+                f"Only {successes} of {len(self.runs):,} runs succeeded, and an estimate needs "
+                f"{FEWEST_RUNS}. Narrow the priors to where the simulator works.{first}"
+            )
         return self._each(Aim.finish, self.runs, self.done, _FINISH, job.check)
 
     def _propose(self, size: int) -> Array:
