@@ -44,21 +44,24 @@ class TrainingBatches:
             for lengths, rows in fitted.network.batch_mix(batch)
         ]
         self._streams = self._plan.simulations is None
-        self._parts = 1 << (len(self._mix) - 1).bit_length()
+        self._pool_divisor = 1 << (len(self._mix) - 1).bit_length()
+        """Each entry of the mix has a pool of its own, so the pools are this many times smaller."""
         self.dropped: dict[int, Dropped] = {0: data.dropped}
         """By the number of the pool. It grows as a stream goes on."""
 
     def training(self) -> Feed:
         return self._feed(self._training_pool, self._streams)
 
-    def holdout(self, parts: int) -> Cases | None:
-        """An update is of so many batches."""
+    def holdout(self, batches_per_update: int) -> Cases | None:
+        """The cases of a check, or None if there is no holdout."""
         if self._data.holdout is None:
             return None
         held = self._feed(self._holdout_pool, streams=False)
         values = sum(self._fitted.codec.resized(at).slots.count * rows for at, rows in self._mix)
-        updates = np.clip(HOLDOUT_VALUES // (values * parts), 1, HOLDOUT_UPDATES * len(self._mix))
-        usual = int(updates) * parts * held.batch
+        updates = np.clip(
+            HOLDOUT_VALUES // (values * batches_per_update), 1, HOLDOUT_UPDATES * len(self._mix)
+        )
+        usual = int(updates) * batches_per_update * held.batch
         rows = math.inf if self._simulates_holdout else len(next(iter(self._data.holdout.values())))
         return held.cases(self._plan.cases or int(min(4 * rows * len(self._mix), usual)))
 
@@ -74,44 +77,46 @@ class TrainingBatches:
 
     def _feed(self, pool: Callable[[int, int], Encoded], streams: bool) -> Feed:
         supplies = []
-        for part, (lengths, rows) in enumerate(self._mix):
-            codec, among = self._fitted.codec.resized(lengths), (part, len(self._mix))
+        for index, (lengths, rows) in enumerate(self._mix):
+            codec, among = self._fitted.codec.resized(lengths), (index, len(self._mix))
             passes = pool_passes(self._task.resized(lengths)) if streams else None
-            masks, own = feed.mask_sampler(codec.slots), functools.partial(pool, part)
+            masks, own = feed.mask_sampler(codec.slots), functools.partial(pool, index)
             supplies.append(Supply(codec.layout, own, passes, masks, rows, self._plan.seed, among))
         return Feed(supplies, self._fitted.network.batches, self._plan.seed)
 
-    def _training_pool(self, part: int, number: int) -> Encoded:
-        lengths = self._mix[part][0]
+    def _training_pool(self, index: int, number: int) -> Encoded:
+        lengths = self._mix[index][0]
         as_sampled = self._fitted.resized(lengths) is self._fitted.sample
         if not number and as_sampled and len(self._mix) == 1:
             return self._first
         if not self._streams:
-            return self._encoded(part, self._data.training, feed.SPREAD, 0, part)
-        task, number = self._task.resized(lengths), 1 + number * len(self._mix) + part
+            return self._encoded(index, self._data.training, feed.SPREAD, 0, index)
+        # Each entry of the mix gets its own pool numbers. Pool 0 was simulated beforehand, and is
+        # part of the stream only if it has the one set of lengths in the mix.
+        task, number = self._task.resized(lengths), 1 + number * len(self._mix) + index
         number -= len(self._mix) == 1 and as_sampled
-        bank = stream_pool(task, self._plan, number, self._job, self._parts)
+        bank = stream_pool(task, self._plan, number, self._job, self._pool_divisor)
         self.dropped[number] = bank.dropped
-        return self._encoded(part, variables(bank), feed.SPREAD, number)
+        return self._encoded(index, variables(bank), feed.SPREAD, number)
 
-    def _holdout_pool(self, part: int, _: int) -> Encoded:
+    def _holdout_pool(self, index: int, _: int) -> Encoded:
         columns = self._data.holdout
-        task = self._task.resized(self._mix[part][0])
+        task = self._task.resized(self._mix[index][0])
         assert columns is not None
-        if self._simulates_holdout or not _reaches(columns, task.problem):
-            parts = max(self._parts, pool_rows(task) // max(self._plan.holdout_rows, 1))
-            bank = stream_pool(task, self._plan, part, self._job, parts, Stream.HOLDOUT_ROWS)
+        if self._simulates_holdout or not _long_enough(columns, task.problem):
+            divisor = max(self._pool_divisor, pool_rows(task) // max(self._plan.holdout_rows, 1))
+            bank = stream_pool(task, self._plan, index, self._job, divisor, Stream.HOLDOUT_ROWS)
             columns = variables(bank)
-        return self._encoded(part, columns, feed.HOLDOUT, 0, part)
+        return self._encoded(index, columns, feed.HOLDOUT, 0, index)
 
-    def _encoded(self, part: int, columns: Columns, *path: int) -> Encoded:
-        codec: Codec = self._fitted.codec.resized(self._mix[part][0])
+    def _encoded(self, index: int, columns: Columns, *path: int) -> Encoded:
+        codec: Codec = self._fitted.codec.resized(self._mix[index][0])
         rng = generator(self._plan.seed, Stream.NETWORK, *path)
         columns = cut_to(codec.slots.problem, columns, rng)
         return Encoded.of(codec, columns, self._fitted.backend.dtype, rng, self._job)
 
 
-def _reaches(columns: Columns, problem: Problem) -> bool:
+def _long_enough(columns: Columns, problem: Problem) -> bool:
     """Whether the columns' plates are at least as long as the problem's."""
     return all(
         np.all(np.less_equal(v.shape, columns[n].shape[1:])) for n, v in problem.schema.items()

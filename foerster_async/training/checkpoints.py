@@ -10,7 +10,7 @@ from foerster_async.runtime.jobs import Job
 
 CHECKPOINT_SECONDS = 2.0
 WORK_PER_WRITE = 20
-"""A large model or a slow disk spaces checkpoints further apart."""
+"""The gap between checkpoints is at least this many times as long as the last write took."""
 
 
 class Checkpoint:
@@ -40,7 +40,11 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def on_interruption(self, write: Callable[[], object]) -> Iterator[None]:
-        """Call `write` on an error or a cancellation, which then propagates."""
+        """Call `write` on an error or a cancellation, which then propagates.
+
+        If the write fails too, an error gets a note of that, and a cancellation gives way to the
+        `StorageError`.
+        """
         try:
             yield
         except BaseException as error:

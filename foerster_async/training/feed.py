@@ -16,7 +16,8 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
 SCALING, WEIGHTS, MASKS, ORDER, SPREAD, HOLDOUT = range(6)
-"""Paths within the network's random stream."""
+"""Keys of the independent generators within `Stream.NETWORK`. `SPREAD` shuffles a plate's members
+and adds the noise that makes discrete values continuous."""
 ENCODED_AT_ONCE = 2**20
 
 
@@ -28,7 +29,10 @@ def mask_sampler(slots: Slots) -> MaskSampler:
 
 @dataclass(frozen=True)
 class Encoded:
-    """Rows as they look when observed, and as they should be drawn."""
+    """Rows as the network sees them when observed, and as it should draw them.
+
+    The two differ only where the codec adds noise, to dequantise or to fill a constant.
+    """
 
     seen: Array
     drawn: Array

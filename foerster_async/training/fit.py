@@ -26,9 +26,9 @@ from foerster_async.training.updates import Batches, Trainable, Updater
 
 RECENT = 20
 """The training loss is judged by its median over so many updates. Single ones may be far worse."""
-WORSE, DIVERGED = 3, 100
-"""By how many times its first size the training loss must rise for a state not to be worth keeping,
-and for the run to have failed."""
+RISE_TO_DISCARD, RISE_TO_FAIL = 3, 100
+"""A state is not kept, or the run has failed, once the training loss has risen by this many times
+the magnitude of the first update's loss."""
 
 
 class Trained(NamedTuple):
@@ -60,6 +60,7 @@ class Run:
     outcome: str | None = None
 
     def loss_rose(self, times: float, updates: int = RECENT) -> bool:
+        """Whether the recent median loss exceeds the first by `times` the first's magnitude."""
         if self.first_losses is None:
             return False
         with np.errstate(all="ignore"):
@@ -130,7 +131,7 @@ def fit(
         return _after_check(run, schedule, finite, cases is not None, seconds())
 
     def selected(run: Run) -> Snapshot:
-        usable = run.improving and run.outcome != FAILURE and not run.loss_rose(WORSE)
+        usable = run.improving and run.outcome != FAILURE and not run.loss_rose(RISE_TO_DISCARD)
         return run.last if usable and updater.is_finite(run.last.state) else run.best
 
     def result(run: Run, chosen: Snapshot) -> Trained:
@@ -169,7 +170,7 @@ def _after_updates(run: Run, last: Snapshot, losses: Array) -> Run:
         unchecked=(total, count),
         first_losses=losses[0] if run.first_losses is None else run.first_losses,
     )
-    diverged = len(run.recent) >= RECENT // 2 and run.loss_rose(DIVERGED)
+    diverged = len(run.recent) >= RECENT // 2 and run.loss_rose(RISE_TO_FAIL)
     return dataclasses.replace(run, outcome=FAILURE) if diverged else run
 
 
@@ -182,11 +183,11 @@ def _after_check(
     check = Check(last.step, seconds, total / count if count else None, loss)
     run = dataclasses.replace(run, history=(*run.history, check), unchecked=(0.0, 0))
     # A large holdout loss is no sign of failure, since overfitting gives one too.
-    if not finite or math.isnan(last.loss) or run.loss_rose(DIVERGED, updates=3):
+    if not finite or math.isnan(last.loss) or run.loss_rose(RISE_TO_FAIL, updates=3):
         return dataclasses.replace(run, outcome=FAILURE)
     if has_holdout and loss is None:  # time ran out during the check
         return run
-    if not run.loss_rose(WORSE) and _replaces_best(run, schedule):
+    if not run.loss_rose(RISE_TO_DISCARD) and _replaces_best(run, schedule):
         run = dataclasses.replace(run, best=last, improving=True, baseline=False)
     else:
         run = dataclasses.replace(run, improving=not schedule.budget.restore_best)
@@ -208,7 +209,8 @@ def _replaces_best(run: Run, schedule: Schedule) -> bool:
 def _with_outcome(run: Run, schedule: Schedule, out_of_time: bool) -> Run:
     spent = EXHAUSTED if run.last.step >= schedule.end else TIME_LIMIT if out_of_time else None
     outcome = run.outcome or spent
-    # A short resumed run may end shaken by its rate, and then returns to the state it began with.
-    if outcome and run.loss_rose(WORSE) and (schedule.budget.stages or not run.best.step):
+    # Ending with a risen loss is a failure, unless the rates were the default ones and there is a
+    # trained state to go back to: a short resumed run may not recover from its warm-up in time.
+    if outcome and run.loss_rose(RISE_TO_DISCARD) and (schedule.budget.stages or not run.best.step):
         outcome = FAILURE
     return dataclasses.replace(run, outcome=outcome)

@@ -40,6 +40,7 @@ class Snapshot:
 
 
 def with_widening(state: TrainState, amount: float) -> TrainState:
+    """The state with this log factor on the spread of its draws, if the network has one."""
     if WIDENING not in state.fixed:
         return state
     return state._replace(

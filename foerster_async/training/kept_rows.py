@@ -1,4 +1,4 @@
-"""Costly rows wait beside a checkpoint until training ends, so that an interruption loses none."""
+"""Stores costly rows beside a checkpoint during training, so that an interruption loses none."""
 
 import contextlib
 import secrets

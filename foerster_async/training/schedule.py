@@ -30,7 +30,7 @@ class Stall(NamedTuple):
 
 
 def longest_gap(usual: int, planned: int) -> int:
-    """The updates between checks, once these have thinned out."""
+    """The most updates between checks, from the network's `usual` length and the `planned` one."""
     return max(min(usual // 12, max(planned // 6, 100)), 1)
 
 
@@ -99,9 +99,9 @@ class Schedule:
         usual, length = self.hyperparameters, self.end - self.start
         ramp = (steps - self.start + 1) / min(WARM_UP, 1 + length / 5)
         spent = np.maximum((steps - self.start) / length, time_spent)
-        shape = np.clip(np.minimum(ramp, (1 - spent) / usual.annealed), 0, 1)
+        envelope = np.clip(np.minimum(ramp, (1 - spent) / usual.annealed), 0, 1)
         # The usual rate suits the usual length. A longer run gains from less noise.
-        return usual.rate * shape * np.sqrt(np.minimum(usual.updates / np.maximum(steps, 1), 1))
+        return usual.rate * envelope * np.sqrt(np.minimum(usual.updates / np.maximum(steps, 1), 1))
 
     def next_check(self, step: int) -> int:
         """Checks start close together, where a small bank overfits, and then thin out."""

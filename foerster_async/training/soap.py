@@ -34,7 +34,10 @@ class SoapState(NamedTuple):
 
 
 def scale_by_soap(packing: Packing, weight_decay: float) -> optax.GradientTransformation:
-    """The direction of ascent, for parameters that are one vector. Only matrices decay."""
+    """The preconditioned gradient, not yet negated, for parameters that are one vector.
+
+    Only matrices decay.
+    """
     tiles, end = _tile_indices(packing), packing.matrix_size
     untile = np.argsort(tiles, None)[tiles.size - end :]
 
@@ -100,7 +103,8 @@ def scale_tree_by_soap(weight_decay: float) -> optax.GradientTransformation:
 def _refreshed(state: SoapState) -> SoapState:
     """Rotate the bases so that the covariances are diagonal in them, and Adam's moments along."""
     identity = jnp.eye(TILE, dtype=state.bases.dtype)
-    # The same as `eigh` here, which OpenBLAS threads: fifty times slower when a core is busy.
+    # The SVD of a covariance is its eigendecomposition. OpenBLAS runs `eigh` on several threads,
+    # which is fifty times slower when a core is busy.
     rotation, variances, _ = jnp.linalg.svd(jnp.nan_to_num(state.covariances, posinf=0, neginf=0))
     # LAPACK gives up on about one tile in a million, which then keeps its basis.
     found = jnp.isfinite(variances[..., :1, None])

@@ -9,6 +9,7 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.training.updates import Batches, Updater
 
 CHUNK_SECONDS = 0.08
+"""A chunk is the updates of one compiled call. Training can be stopped only between chunks."""
 
 
 class Timer:
@@ -43,7 +44,7 @@ class Timer:
             self._update_seconds = (self._job.seconds - began) / updates
 
     def spent(self, updates: Array) -> Array:
-        """The fraction of the time left after compiling that so many more updates will reach."""
+        """The share of the time left after compiling that is gone after so many more updates."""
         now = self._job.seconds
         start = self._compiled_at or now
         return (now - start + self._update_seconds * updates) / max(self.deadline - start, 1e-3)

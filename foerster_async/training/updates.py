@@ -228,7 +228,8 @@ def _compiled(
         @functools.partial(jax.grad, has_aux=True)
         def of_batch(weights: Vector, number: Vector) -> tuple[Vector, Vector]:
             batch = jax.tree.map(lambda stack: _at(stack, number), block)
-            # A key is a pair of words, and the generator is a cipher: these need no mixing.
+            # Threefry is a cipher, so distinct (seed, counter) keys give independent numbers
+            # without `fold_in`.
             counter = parts * inputs.first_step + number.astype(np.uint32)
             key = jax.random.wrap_key_data(jnp.append(inputs.seed, counter), impl="threefry2x32")
             losses = network.loss(packing.split(weights) | fixed, batch, key)

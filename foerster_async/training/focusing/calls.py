@@ -46,6 +46,7 @@ from foerster_async.training.focusing.interception import (
 from foerster_async.training.focusing.parameters import Parameters
 
 MOST_RUNS, MOST_SCREENED = 2000, 12
+"""The most runs that an emulator is fitted to, and the most inputs that it tries to leave out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +58,12 @@ class CallEmulator:
 
     @classmethod
     def of(
-        cls, parameters: Parameters, runs: Runs, proven: bool, job: Job
+        cls, parameters: Parameters, runs: Runs, known_deterministic: bool, job: Job
     ) -> "CallEmulator | None":
-        """None unless twin runs, with the same parameters, got the same replies.
+        """None unless the calls are deterministic, and are all that the compiler cannot follow.
 
-        That may have been `proven` by runs that are no longer kept. The calls must also account
-        for every step that the compiler could not follow.
+        Runs with equal parameters and equal replies show that they are deterministic. A resumed
+        model has shown it already, by runs that it may no longer hold.
         """
         done = runs.take(runs.succeeded)
         if not len(done) or any(reply is None for reply in done.replies):
@@ -72,8 +73,12 @@ class CallEmulator:
         if len(set(zip(points, done.replies, strict=True))) > distinct:
             return None
         lines, example = unsealed_replies(done.replies[0])
-        whole = lines == len(costly_places(parameters.task)) and flattened(example).size
-        return cls(parameters, example, job) if whole and (proven or distinct < len(done)) else None
+        covers_all = lines == len(costly_places(parameters.task)) and flattened(example).size
+        return (
+            cls(parameters, example, job)
+            if covers_all and (known_deterministic or distinct < len(done))
+            else None
+        )
 
     def __call__(
         self, runs: Runs, region: Region, count: int, rng: np.random.Generator, check: Check

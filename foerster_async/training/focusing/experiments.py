@@ -40,7 +40,7 @@ MORE = "Add rounds with fa.resume(fitted, simulations=...)."
 
 
 @dataclass(frozen=True)
-class Means:
+class Setup:
     """What all the experiments of one call are run with."""
 
     task: Task
@@ -62,6 +62,7 @@ class Outcome(NamedTuple):
 
 
 def grouped(questions: Sequence[Question]) -> list[list[Question]]:
+    """Questions with the same known inputs and lengths, which can share their simulations."""
     groups: list[list[Question]] = []
     for question in questions:
         group = next((each for each in groups if question.shares_inputs(each[0])), None)
@@ -96,15 +97,15 @@ def parameters_for(task: Task, inputs: Array, observed: Sequence[Array], job: Jo
 
 
 def begin(
-    means: Means,
+    setup: Setup,
     questions: Sequence[Question],
     allowance: Allowance,
     guess: Mapping[Name, Array] | None = None,
 ) -> Outcome:
     """The first round is from the prior, or else from around the draws in `guess`."""
     first = questions[0]
-    task = means.task.resized(first.lengths)
-    parameters = parameters_for(task, first.inputs, [q.observed for q in questions], means.job)
+    task = setup.task.resized(first.lengths)
+    parameters = parameters_for(task, first.inputs, [q.observed for q in questions], setup.job)
     rng = generator(0, Stream.FOCUS, 0)
     tables = Tables.of(parameters.reals, parameters.size, rng)
     drawn = parameters.numbers.mask_of(n for n, v in task.schema.items() if v.support.drawable)
@@ -116,12 +117,12 @@ def begin(
         window = Window.around(parameters, guess, 1.5, rng)
         aims[0].start_from(window.proposal, window.proposal.means)
     blank = Experiment(first.lengths, first.inputs, parameters.places, (), None, 0, True)
-    return _play(means, parameters, aims, blank, allowance)
+    return _play(setup, parameters, aims, blank, allowance)
 
 
-def carry_on(means: Means, experiment: Experiment, allowance: Allowance) -> Outcome:
-    task, earlier = means.task.resized(experiment.lengths), experiment.observations
-    parameters = parameters_for(task, experiment.inputs, [e.observed for e in earlier], means.job)
+def carry_on(setup: Setup, experiment: Experiment, allowance: Allowance) -> Outcome:
+    task, earlier = setup.task.resized(experiment.lengths), experiment.observations
+    parameters = parameters_for(task, experiment.inputs, [e.observed for e in earlier], setup.job)
     aims = []
     for each in earlier:
         estimate = each.estimate
@@ -130,13 +131,13 @@ def carry_on(means: Means, experiment: Experiment, allowance: Allowance) -> Outc
         )
         aims[-1].rounds, aims[-1].used = list(each.rounds), [estimate.region.mixture]
         aims[-1].start_from(estimate.region.mixture, estimate.proposal.means)
-    return _play(means, parameters, aims, experiment, allowance)
+    return _play(setup, parameters, aims, experiment, allowance)
 
 
 def _play(
-    means: Means, parameters: Parameters, aims: list[Aim], before: Experiment, allowance: Allowance
+    setup: Setup, parameters: Parameters, aims: list[Aim], before: Experiment, allowance: Allowance
 ) -> Outcome:
-    task, options, job = parameters.task, means.options, means.job
+    task, options, job = parameters.task, setup.options, setup.job
     observed = parameters.numbers.names(np.any([aim.observed for aim in aims], 0))
     recorded, digest = recording(task, observed), _digest(before, aims)
     has_workers = task.plan() is None and (options.executor is not None or task.compilation.awaits)
@@ -144,18 +145,18 @@ def _play(
     allowance = dataclasses.replace(
         allowance,
         simulations=allowance.simulations - parameters.probes,
-        deadline=means.deadline,
+        deadline=setup.deadline,
         workers=workers if has_workers else None,
     )
     if allowance.simulations < 1:
         raise InvalidValueError(
             "simulations leaves no runs for one of the observations. Allow more."
         )
-    seeding = Seeding(means.seed, Stream.FOCUS, (int(digest[:8], 16),))
-    folder = means.store and means.store / f"focus-{digest}"
+    seeding = Seeding(setup.seed, Stream.FOCUS, (int(digest[:8], 16),))
+    folder = setup.store and setup.store / f"focus-{digest}"
     simulated = recorded or task
     with open_batches(
-        simulated, parameters, seeding, means.any_seed, options, folder, job
+        simulated, parameters, seeding, setup.any_seed, options, folder, job
     ) as batches:
         may_emulate = recorded is not None and before.emulates_call
         done = before.simulations + parameters.probes
@@ -173,13 +174,13 @@ def _play(
     notes = [
         note
         for aim, each in zip(aims, observations, strict=True)
-        for note in _doubts(parameters, aim, each, rng, job)
+        for note in _warnings(parameters, aim, each, rng, job)
     ]
     return Outcome(experiment, batches.dropped, notes, rounds.settled, batches.seed)
 
 
 def _digest(experiment: Experiment, aims: Sequence[Aim]) -> str:
-    """Of the observations. Runs aimed at them are no sample of the prior, so they lie apart."""
+    """Names the observations' own folder: runs aimed at them must not mix with the prior's."""
     arrays = [experiment.inputs, *(part for aim in aims for part in (aim.observed, aim.data))]
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
 
@@ -190,7 +191,7 @@ def _worth_keeping(runs: Runs, observations: Sequence[FocusedObservation]) -> Ru
     return runs.take(np.sort(np.argsort(weights, kind="stable")[-most:]))
 
 
-def _doubts(
+def _warnings(
     parameters: Parameters, aim: Aim, result: FocusedObservation, rng: np.random.Generator, job: Job
 ) -> list[str]:
     fit, change, notes = result.estimate.fit(rng, job.check), aim.change(0.8), []

@@ -34,8 +34,8 @@ class NotEmulable(Exception):
 class Intercepted:
     """A simulator whose calls at `places` are recorded, or else answered from `replies`.
 
-    Its generators have no `await`, since one would send every run to the event loop. So they look
-    only into simulators that have none either.
+    Its generators have no `await`, since one would send every run to the event loop. They can
+    therefore step through a simulator only if it has no `await` either.
     """
 
     func: Callable[..., Any]

@@ -23,11 +23,11 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.training.focusing import experiments
-from foerster_async.training.focusing.experiments import Means, Outcome
+from foerster_async.training.focusing.experiments import Outcome, Setup
 from foerster_async.training.focusing.rounds import Allowance
 
 MOST_OBSERVATIONS = 100
-MOST_UNASKED, MOST_UNASKED_BATCHED = 10_000, 50_000
+DEFAULT_SIMULATIONS, DEFAULT_BATCHED_SIMULATIONS = 10_000, 50_000
 """Without `simulations=`, the rounds end here if the answer has not settled before."""
 
 
@@ -43,10 +43,10 @@ def read_focus(task: Task, observed: Any, nan: str, job: Job) -> Table:
 
 
 def focus(
-    means: Means, table: Table, simulations: int | None, guess: Mapping[Name, Array] | None = None
+    setup: Setup, table: Table, simulations: int | None, guess: Mapping[Name, Array] | None = None
 ) -> Fitted:
     """`guess` holds draws of a rough posterior, for a table of one row."""
-    task = means.task
+    task = setup.task
     questions = [
         Question.of(task.problem, table.part(slice(row, row + 1))) for row in range(table.rows)
     ]
@@ -55,21 +55,21 @@ def focus(
     for group, allowance in zip(groups, allowances, strict=True):
         experiments.require_focusable(group, allowance.simulations)
     outcomes = [
-        experiments.begin(means, group, allowance, guess)
+        experiments.begin(setup, group, allowance, guess)
         for group, allowance in zip(groups, allowances, strict=True)
     ]
-    return _with_outcomes(_blank(means), outcomes, means)
+    return _with_outcomes(_blank(setup), outcomes, setup)
 
 
-def add_rounds(means: Means, fitted: Fitted, simulations: int | None) -> Fitted:
+def add_rounds(setup: Setup, fitted: Fitted, simulations: int | None) -> Fitted:
     assert fitted.focus is not None
     earlier = fitted.focus.experiments
-    allowances = _allowances(means.task, simulations, [len(each.observations) for each in earlier])
+    allowances = _allowances(setup.task, simulations, [len(each.observations) for each in earlier])
     outcomes = [
-        experiments.carry_on(means, experiment, allowance)
+        experiments.carry_on(setup, experiment, allowance)
         for experiment, allowance in zip(earlier, allowances, strict=True)
     ]
-    return _with_outcomes(fitted, outcomes, means)
+    return _with_outcomes(fitted, outcomes, setup)
 
 
 def _is_many(task: Task, observed: Any, nan: str, job: Job) -> bool:
@@ -95,24 +95,24 @@ def _allowances(task: Task, simulations: int | None, sizes: Sequence[int]) -> li
                 "This simulator awaits something, so each run may cost time or money. Say how many "
                 "runs to spend, as in simulations=1000."
             )
-        most = MOST_UNASKED_BATCHED if task.compilation.vectorized else MOST_UNASKED
+        most = DEFAULT_BATCHED_SIMULATIONS if task.compilation.vectorized else DEFAULT_SIMULATIONS
         return [Allowance(most, until_settled=True) for _ in sizes]
     ends = np.cumsum([0, *sizes]) * simulations // sum(sizes)
     return [Allowance(share) for share in np.diff(ends).tolist()]
 
 
-def _blank(means: Means) -> Fitted:
+def _blank(setup: Setup) -> Fitted:
     """A model with no weights. Its codec only lays out the variables, so any values fit it."""
-    problem, rng = means.task.problem, generator(0, Stream.FOCUS)
+    problem, rng = setup.task.problem, generator(0, Stream.FOCUS)
     numbers = Numbers(problem)
     columns = numbers.columns(rng.random((4, numbers.size)), np.ones(numbers.size, bool))
     codec = Codec.fit(problem, columns, rng)
-    provenance = Provenance(means.seed, None)
+    provenance = Provenance(setup.seed, None)
     detector = NoveltyDetector.fit(codec, codec.encode(columns, 4))
-    return Fitted(codec, Focused(), {}, detector, EXHAUSTED, Receipt(), provenance, task=means.task)
+    return Fitted(codec, Focused(), {}, detector, EXHAUSTED, Receipt(), provenance, task=setup.task)
 
 
-def _with_outcomes(fitted: Fitted, outcomes: Sequence[Outcome], means: Means) -> Fitted:
+def _with_outcomes(fitted: Fitted, outcomes: Sequence[Outcome], setup: Setup) -> Fitted:
     result = Focus(tuple(outcome.experiment for outcome in outcomes))
     failed = [fitted.provenance.dropped, *(outcome.dropped for outcome in outcomes)]
     examples = tuple(example for each in failed for example in each.examples)
@@ -123,14 +123,14 @@ def _with_outcomes(fitted: Fitted, outcomes: Sequence[Outcome], means: Means) ->
         fitted.provenance,
         seed=outcomes[0].seed,
         simulations=result.simulations,
-        failures=means.options.failures,
+        failures=setup.options.failures,
         dropped=dropped,
     )
-    settled, seconds = all(outcome.settled for outcome in outcomes), means.job.seconds
+    settled, seconds = all(outcome.settled for outcome in outcomes), setup.job.seconds
     return dataclasses.replace(
         fitted,
         focus=result,
-        outcome=PLATEAU if settled else TIME_LIMIT if seconds > means.deadline else EXHAUSTED,
+        outcome=PLATEAU if settled else TIME_LIMIT if seconds > setup.deadline else EXHAUSTED,
         receipt=Receipt(seconds=fitted.receipt.seconds + seconds),
         provenance=provenance,
         notes=tuple(dict.fromkeys(note for outcome in outcomes for note in outcome.notes)),

@@ -38,7 +38,8 @@ class Independent:
         self._distribution = distribution
         batch = shape[: len(shape) - len(distribution.event_shape)]
         self._noise_shape = batch + distribution.noise_shape
-        # A number that takes several noises is no smooth function of them, but is of its quantile.
+        # A scalar drawn from several noises need not be a smooth function of them. So it gets one
+        # coordinate, which sets its quantile.
         self._by_quantile = not distribution.event_shape and self._noise_shape != shape
         self._shape = shape if self._by_quantile else self._noise_shape
         self.size = math.prod(self._shape)
@@ -141,7 +142,8 @@ def find_parameters(
 ) -> Parameters:
     """The unknowns that the data depend on, and whose prior needs none of the costly work.
 
-    Targets come first. Other unknowns join them, a stem at a time, while the coordinates are few.
+    Targets come first. Other unknowns join them while the coordinates are few. Sites whose names
+    differ only in their indices join together or not at all.
     """
     if task.boundary is not None:
         return _of_boundary(task, inputs, observed)

@@ -23,7 +23,7 @@ from foerster_async.simulation.simulate import Options
 from foerster_async.simulation.store import Store
 from foerster_async.training.budget import Budget
 from foerster_async.training.focusing import model
-from foerster_async.training.focusing.experiments import Means
+from foerster_async.training.focusing.experiments import Setup
 from foerster_async.training.kept_rows import with_kept_rows
 
 MOST_SIMULATIONS = 1_000_000
@@ -67,11 +67,11 @@ class FocusRequest:
     def train(
         self, task: Task, observed: Any, nan: str, seed: int | None, validator: object, job: Job
     ) -> Fitted:
-        """A `validator` that says how many `simulations` it makes gets them out of the cap."""
+        """If a `validator` has a count of `simulations`, those are taken out of the cap."""
         table, simulations = model.read_focus(task, observed, nan, job), self.simulations
         if simulations is not None:
             simulations -= getattr(validator, "simulations", 0)
-        return self._run(task, seed, job, lambda means: model.focus(means, table, simulations))
+        return self._run(task, seed, job, lambda setup: model.focus(setup, table, simulations))
 
     def refine(
         self,
@@ -104,9 +104,9 @@ class FocusRequest:
         return self._run(task, seed, job, lambda m: model.add_rounds(m, fitted, self.simulations))
 
     def _run(
-        self, task: Task, seed: int | None, job: Job, play: Callable[[Means], Fitted]
+        self, task: Task, seed: int | None, job: Job, play: Callable[[Setup], Fitted]
     ) -> Fitted:
-        """Without a store, the runs wait beside the checkpoint until the model is written there."""
+        """Without a store, the runs are kept beside the checkpoint until the model is written."""
         chosen = resolve_seed(seed)
         if self.checkpoint is not None:
             require_storable(task.problem, None)
@@ -114,7 +114,7 @@ class FocusRequest:
 
         def with_store(kept: Store | None) -> Fitted:
             folder, deadline = kept.path if kept else self.store, job.seconds + self.seconds
-            fitted = play(Means(task, chosen, seed is None, self.options, folder, job, deadline))
+            fitted = play(Setup(task, chosen, seed is None, self.options, folder, job, deadline))
             if self.checkpoint is not None:
                 write_atomically(self.checkpoint, freeze(fitted))
             return fitted

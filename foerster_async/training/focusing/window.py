@@ -14,7 +14,8 @@ from foerster_async.model.supports import Array
 from foerster_async.samplers.mixture import Mixture
 from foerster_async.training.focusing.parameters import Parameters
 
-APPROACHES = 4
+MOST_ADAPTATIONS = 4
+"""How often the proposal may be refitted on its way from the prior to the window."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +51,12 @@ class Window:
         reals += ~numbers.continuous[places] * rng.standard_normal(reals.shape) / 2
         weight = sampling.fit_mixture(reals, np.ones(count), rng)
         centre = weight.shares @ weight.means
-        # Parts of one hump move apart as they widen. The others stay, in case they are modes.
+        # Components that share a mode must move apart to widen it, but separate modes must stay
+        # where they are. It is not known which these are, so the weight blends both.
         apart = dataclasses.replace(weight, means=centre + widening * (weight.means - centre))
         weight = Mixture.blend([(1, weight.widened(widening)), (1, apart.widened(widening))])
         window = cls(parameters, places, weight, sampling.standard_normal(parameters.size))
-        for _ in range(APPROACHES):
+        for _ in range(MOST_ADAPTATIONS):
             proposal = sampling.adapt(window.log_density, window.proposal, rng)
             window = dataclasses.replace(window, proposal=proposal)
             if sampling.is_close(window.log_density, proposal, rng):
