@@ -136,6 +136,7 @@ def seed_of_store(task: Task, plan: Provenance, store: Path, job: Job) -> int:
 
 
 def require_usable(store: Path | None, plan: Provenance) -> None:
+    """Refuse a `store` that this run cannot use, or the lack of one that it needs."""
     if store is None:
         if plan.store_seed is not None:
             raise InvalidValueError(
@@ -211,6 +212,7 @@ def pool_rows(task: Task) -> int:
 
 
 def _width(task: Task | Problem) -> int:
+    """The numbers in one row."""
     return sum(math.prod(variable.shape) for variable in task.schema.values())
 
 
@@ -292,6 +294,7 @@ def _simulate(
 
 
 def variables(bank: Bank) -> Columns:
+    """The bank's columns, without those of hidden and derived sites."""
     return {name: bank.columns[name] for name in bank.problem.schema}
 
 
@@ -318,5 +321,5 @@ def _own(bank: Bank, task: Task) -> Bank:
 
 
 def _digest(bank: Bank, problem: Problem) -> str:
-    """A bank's fingerprint covers its problem's, and two problems of one task may differ in it."""
+    """The bank's fingerprint under `problem`, since two compilations of one task may differ."""
     return dataclasses.replace(bank, problem=problem).fingerprint

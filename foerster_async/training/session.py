@@ -45,7 +45,7 @@ INITIAL_VALUES = 4_000_000
 PREPARATION_SECONDS = 1e-4
 """For each number in a row: scaling, initialising, and the test for unusual observations."""
 FEW_UPDATES, FEW_OF_THE_USUAL = 100, 0.1
-"""A network is called undertrained below this count, or this fraction if time ran out."""
+"""A network is undertrained below this count, or this share of the usual if time ran out."""
 _UNFINISHED = "This checkpoint is of unfinished training. Continue it with fa.resume."
 _SHORTENED = "Training without a budget is kept short"
 

@@ -231,8 +231,8 @@ async def validate(fitted: Fitted, validator: Validator) -> Fitted:
             `fa.checks.calibration()`.
     """
     instance("fitted", fitted, Fitted, "fa.train or fa.load")
-    told = _require_callable(validator)(fitted)
-    verdict = await told if inspect.isawaitable(told) else told
+    result = _require_callable(validator)(fitted)
+    verdict = await result if inspect.isawaitable(result) else result
     assessment = instance(
         "A validator's result", verdict, Assessment, "fa.Assessment(passed, checks)"
     )
@@ -252,12 +252,15 @@ def _on_rows(
     job: jobs.Job,
     learn: Callable[[Data, float], Fitted],
 ) -> Fitted:
-    """`learn` gets the rows, and the time from which a budget counts: after collecting a bank."""
-    preparing = job.seconds
+    """Gather the rows, and call `learn` with them and the time from which its budget counts.
+
+    That start is put later by the time that collecting a bank took, which a budget does not cover.
+    """
+    seconds_before = job.seconds
 
     def gather_and_learn(kept: Store | None) -> Fitted:
         data = gather(task, plan, simulations, holdout, options, store, kept, backend, job)
-        return learn(data, 0.0 if plan.simulations is None else job.seconds - preparing)
+        return learn(data, 0.0 if plan.simulations is None else job.seconds - seconds_before)
 
     try:
         return with_kept_rows(task, plan, None if store else checkpoint, gather_and_learn)

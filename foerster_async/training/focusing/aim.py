@@ -31,7 +31,7 @@ RETRY_NETWORKS = 3
 """A network that held-out rows rejected is tried again after so many rounds."""
 
 Substitute = Callable[[Runs, Region, int, np.random.Generator, Check], Runs]
-"""Makes so many cheap runs in a region, with an emulator that it fits to the real ones."""
+"""Makes so many emulated runs in a region, with an emulator fitted to the real ones."""
 SUBSTITUTES, FINAL_SUBSTITUTES = 1000, 8000
 
 

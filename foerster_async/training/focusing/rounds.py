@@ -34,6 +34,8 @@ _PROPOSE, _FIT, _FINISH = range(2, 5)
 
 @dataclass(frozen=True)
 class Allowance:
+    """The limits on one experiment's rounds."""
+
     simulations: int
     until_settled: bool = False
     """Stop earlier, once further rounds no longer change the answer."""
