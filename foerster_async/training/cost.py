@@ -1,7 +1,7 @@
 """How many updates default training can afford. Unlike a clock, a count of operations repeats.
 
-The prices are seconds on one core of a server's processor. They were fitted to both backends on
-25 models with rows of 3 to 50,000 numbers, and give the time of an update within about a quarter.
+The prices are seconds on one core of a server's processor, fitted to models with rows of 3 to
+50,000 numbers. They are rough, and err on the dear side for small flows and for the diffusion.
 """
 
 import math
@@ -19,14 +19,16 @@ from foerster_async.training.schedule import longest_gap
 from foerster_async.training.timing import CHUNK_SECONDS
 from foerster_async.training.updates import Batches, Trainable, Updater
 
-_ELEMENT, _GATHERED, _PRODUCT = 0.18e-9, 2.1e-9, 0.004e-9
+_ELEMENT, _GATHERED, _PRODUCT = 0.15e-9, 2.1e-9, 0.004e-9
 """For each element that an operation gives, each that it looks up, and each term of a product."""
 _VIEWS = {"reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "stop_gradient", "iota"}
 _SOLVER_ITERATIONS = 40
-_COMPILED_OPERATION = 3e-3
+_COMPILED_OPERATION = 2.5e-3
+"""To compile one operation."""
 _COPIED = 2e-9
 """For each number of a batch that is put together, and of the state that a chunk returns."""
 _ACCELERATION = 8
+"""How many times faster a GPU is taken to be."""
 
 
 class _Cost(NamedTuple):

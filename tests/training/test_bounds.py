@@ -29,12 +29,12 @@ def planned(monkeypatch):
         pass
 
     def fit(*_, schedule, **__):
-        raise Planned(schedule.end)
+        raise Planned(schedule.end, schedule.hyperparameters.batch)
 
-    async def updates(task, **settings):
+    async def updates(task, with_batch=False, **settings):
         with pytest.raises(Planned) as caught:
             await fa.train(task, **settings)
-        return caught.value.args[0]
+        return caught.value.args if with_batch else caught.value.args[0]
 
     monkeypatch.setattr(session, "fit", fit)
     return updates
@@ -48,8 +48,8 @@ async def test_small_models_keep_all_their_updates(planned):
 
 async def test_larger_rows_and_networks_get_fewer_updates_unless_a_budget_is_given(planned):
     short, long = [await fa.compile(line, args=(n,), targets=["slope"]) for n in (400, 10_000)]
-    updates = await planned(short)
-    assert 8000 > updates > 2 * await planned(long)
+    (updates, batch), (fewer, smaller) = [await planned(t, with_batch=True) for t in (short, long)]
+    assert 8000 > updates > fewer and updates * batch > 2 * fewer * smaller
     assert await planned(short, backend=fa.backends.Flow(width=256)) < updates
     assert await planned(short, budget=fa.Budget(updates=10**6)) == 10**6
 
