@@ -3,5 +3,6 @@
 from foerster_async.networks.contract import Backend
 from foerster_async.networks.diffusion import GSDM
 from foerster_async.networks.flow import Flow
+from foerster_async.networks.trials import TrialLikelihood
 
-__all__ = ["GSDM", "Backend", "Flow"]
+__all__ = ["GSDM", "Backend", "Flow", "TrialLikelihood"]

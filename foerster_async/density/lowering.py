@@ -20,6 +20,7 @@ from foerster_async.density.steps import Kind, Step, Steps, rearranged
 from foerster_async.density.substitutes import is_flip_by_logits
 from foerster_async.density.terms import Form, Inputs
 from foerster_async.density.transforms import Transform
+from foerster_async.model.distributions.learned import Learned
 from foerster_async.model.distributions.univariate import Continuous
 from foerster_async.model.supports import Array, Shape
 
@@ -222,6 +223,8 @@ class Lowering(Steps):
         """Whether a site's term may be infinite or NaN where the density is not."""
         template = next(laws(rule)).template
         assert template
+        if isinstance(template, Learned):  # finite everywhere, and a guard would cost it dearly
+            return False
         smooth = isinstance(template, Continuous) or is_flip_by_logits(template)
         if isinstance(rule, Choice) or not smooth:
             parameters = outline(rule)[1]

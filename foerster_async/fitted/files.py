@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.backends import GSDM, Flow
+from foerster_async.backends import GSDM, Flow, TrialLikelihood
 from foerster_async.compiler.probe import MAX_ELEMENTS
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.stored import StoredProgram, Unstorable, stored
@@ -20,6 +20,7 @@ from foerster_async.data.scaling import Scaling
 from foerster_async.errors import InvalidValueError, StorageError, UnsupportedError
 from foerster_async.fitted import migrations
 from foerster_async.fitted.focus import Focus, Focused
+from foerster_async.fitted.likelihood import LearnedLikelihood
 from foerster_async.fitted.model import MAX_CASES, OUTCOMES, Assessment, Fitted, Provenance, Receipt
 from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.fitted.state import OPTIMIZER, names_in_state
@@ -40,7 +41,10 @@ MAX_COLUMNS = 2**22
 """Of numbers and labels in a row. Building a network's description takes memory for each."""
 
 VARIANTS: records.Variants = {
-    **{kind.__name__: (kind, kind) for kind in (Flow, GSDM, Focused, FormatOneFlow)},
+    **{
+        kind.__name__: (kind, kind)
+        for kind in (Flow, GSDM, TrialLikelihood, Focused, FormatOneFlow)
+    },
     **supports.STORED,
 }
 
@@ -63,6 +67,7 @@ class Model:
     program_left_out: bool = False
     sample_lengths: tuple[int, ...] = ()
     focus: Focus | None = None
+    likelihood: LearnedLikelihood | None = None
 
     from_older = staticmethod(migrations.model_from_2)
 
@@ -235,7 +240,10 @@ def _check_arrays(fitted: Fitted) -> None:
         all(np.asarray(a).dtype.kind in "biuf" for a in fields_of(fitted.detector).values()),
         "ranges",
     )
-    if fitted.focus is None:
+    require(isinstance(fitted.backend, TrialLikelihood) == bool(fitted.likelihood), "likelihood")
+    if fitted.likelihood and isinstance(fitted.backend, TrialLikelihood):
+        fitted.likelihood.check(fitted.problem, fitted.backend, fitted.parameters)
+    elif fitted.focus is None:
         require_architecture(fitted)
     else:
         fitted.focus.check(fitted.problem)

@@ -14,6 +14,7 @@ from foerster_async.data.codec import Codec
 from foerster_async.data.failures import Dropped, Failures
 from foerster_async.errors import InvalidTypeError, UnsupportedError
 from foerster_async.fitted.focus import Focus
+from foerster_async.fitted.likelihood import LearnedLikelihood
 from foerster_async.fitted.novelty.detector import NoveltyDetector
 from foerster_async.fitted.state import State, averaged
 from foerster_async.model.names import Name
@@ -202,6 +203,8 @@ class Fitted(Displayed):
     """The lengths of the plates in the rows that `detector` was fitted to, if not the longest."""
     focus: Focus | None = None
     """The rounds and estimators of a model that was trained with `observed=`. It has no weights."""
+    likelihood: LearnedLikelihood | None = None
+    """Set if `state` is that of one trial's likelihood, which the samplers then use."""
     optimizer: "optax.GradientTransformation | None" = None
     """The one that it was trained with, if the user gave one. Files and pickles leave it out."""
     original: "Fitted | None" = None

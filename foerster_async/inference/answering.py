@@ -16,6 +16,7 @@ from foerster_async.density.censoring import IN_THE_SIMULATOR
 from foerster_async.density.unknowns import NoDensity, censored_elements
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
+from foerster_async.inference import trials
 from foerster_async.inference.drawing import Drawn, draw, unusual
 from foerster_async.inference.exact import Correction, Corrector
 from foerster_async.inference.focused import require_held
@@ -87,6 +88,8 @@ class Request:
             raise InvalidTypeError(f"exact must be True, False or None, not {exact!r}.")
         if not isinstance(model, Task):
             usable(model)
+            if model.likelihood:
+                default_seconds = max(default_seconds, trials.SECONDS)
             if exact:
                 model.require_priors("An exact answer", "Use the learned posterior as it is.")
                 model.runnable or model.require_task("An exact answer")
@@ -122,7 +125,7 @@ class Request:
                 f"{table.rows:,} observations of {self.draws:,} draws make {each * table.rows:,} "
                 f"numbers, and the limit is {MAX_VALUES:,}. Ask for fewer, or in several calls."
             )
-        corrector, chunks = self._corrector(table), []
+        corrector, chunks = self._corrector(table, job), []
         size = max(min(CHUNK_VALUES // each, CHUNK_ROWS), 1)
         for start in range(0, table.rows, size):
             chunks.append(
@@ -130,8 +133,11 @@ class Request:
             )
         return Posteriors(table.rows, functools.partial(self._posterior, chunks, size), table.index)
 
-    def _corrector(self, table: Table) -> Corrector | None:
+    def _corrector(self, table: Table, job: Job) -> Corrector | None:
         model, drops = self.model, False
+        if isinstance(model, Fitted) and model.likelihood and not self.exact:
+            limits = self.seconds, self.seed, table.rows, self.priors
+            return trials.TrialSampler.of(model, self.draws, self._derived, *limits, job)
         task = model if isinstance(model, Task) else None
         if isinstance(model, Fitted) and self.exact is not False:
             task = None if model.provenance.from_source else model.runnable
@@ -169,7 +175,7 @@ class Request:
         query, guesses = None, None
         if corrector and fitted and fitted.focus is not None:
             require_held(fitted, part, job)
-        elif corrector and fitted:
+        elif corrector and fitted and not fitted.likelihood:
             guesses = Guesses(fitted, query := Query.of(fitted, part), job)
         for place, row in enumerate(rows) if corrector else ():
             assert corrector

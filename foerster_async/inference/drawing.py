@@ -43,7 +43,7 @@ def draw(
     query = Query.of(fitted, table)
     values = _from_network(fitted, table, query, draws, rngs, job)
     warnings = unusual(fitted, query, "the learned posterior is an extrapolation")
-    for row, sentences in _unlike_designs(fitted, table):
+    for row, sentences in unlike_designs(fitted, table):
         warnings.setdefault(row, []).extend(sentences)
 
     def redrawn(possible: Possible) -> dict[Name, Array]:
@@ -115,6 +115,10 @@ def _from_network(
         found = focused.draws(fitted, table, draws, rngs, job)
         names = [name for name, each in fitted.problem.schema.items() if each.support.drawable]
         return {n: joined(fitted.problem, table, n, found.get(n), draws) for n in names}
+    if fitted.likelihood is not None:
+        from foerster_async.inference.trials import draws_for  # whose samplers import this module
+
+        return draws_for(fitted, table, draws, rngs, job)
     codec, unknown = fitted.codec, np.asarray(query.wanted.any(0))
     if unknown.any():
         slots = fitted.network.draw(
@@ -185,7 +189,7 @@ def _redraw(
     return False
 
 
-def _unlike_designs(fitted: Fitted, table: Table) -> Iterator[tuple[int, list[str]]]:
+def unlike_designs(fitted: Fitted, table: Table) -> Iterator[tuple[int, list[str]]]:
     """The rows whose `given` inputs are unlike the examples that training varied."""
     problem = fitted.problem
     if problem.design is None or fitted.focus is not None:
@@ -198,7 +202,7 @@ def _unlike_designs(fitted: Fitted, table: Table) -> Iterator[tuple[int, list[st
 
 
 def unusual(fitted: Fitted, query: Query, consequence: str) -> dict[int, list[str]]:
-    if fitted.focus is not None:  # it refuses what it does not know
+    if fitted.focus is not None or fitted.likelihood:  # each judges observations by itself
         return {}
     layout, sampled = fitted.codec.layout, fitted.sample.codec.layout
     found = fitted.detector.outliers(layout, sampled, query.reals, query.values, query.observed)

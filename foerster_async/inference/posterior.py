@@ -200,7 +200,8 @@ class Posterior(Displayed):
         """What to know before trusting these draws."""
         if self.fitted is None:
             return self.own_warnings
-        of_network = self.fitted.network_warnings if self.diagnostics["method"] == LEARNED else ()
+        learned = self.diagnostics["method"] == LEARNED or "learned_trials" in self.diagnostics
+        of_network = self.fitted.network_warnings if learned else ()
         return (*self.own_warnings, *of_network, *self.fitted.posterior_warnings)
 
     @property
@@ -209,6 +210,13 @@ class Posterior(Displayed):
         method = self.diagnostics["method"]
         if self.exact:
             return f"Exact: {METHODS[method]}, with {self.diagnostics['ess']:,.0f} effective draws."
+        if (trials := self.diagnostics.get("learned_trials")) and method in METHODS:
+            held = f"with {self.diagnostics['ess']:,.0f} effective draws"
+            return (
+                f"Learned: sampled with one trial's likelihood as learned from {trials:,} "
+                f"simulated trials, which is approximate, "
+                f"{'and the diagnostics do not hold' if self.diagnostics['failure'] else held}."
+            )
         if method in METHODS:
             return f"Not exact: {METHODS[method]}, but the diagnostics do not hold."
         if method == LEARNED and self.fitted and self.fitted.focus:

@@ -50,7 +50,7 @@ async def prepare(
         whole_number("draws", n, low=1) for n in (draws if isinstance(draws, Iterable) else [draws])
     ]
 
-    if fitted.focus is not None:  # it has no network to compile
+    if fitted.focus is not None or fitted.likelihood:  # it has no network to compile
         return
 
     def work(job: jobs.Job) -> None:

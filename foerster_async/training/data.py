@@ -29,6 +29,8 @@ from foerster_async.simulation.store import Store
 from foerster_async.training.budget import Holdout
 
 ROW_BY_ROW_SIMULATIONS, ROW_BY_ROW_VALUES = 10_000, 50_000_000
+ROW_BY_ROW_MEMBERS, FEWEST_OF_LONG_ROWS = 2_000_000, 64
+"""Each member of a plate is a run of its own generator, so long rows are simulated less often."""
 FEWEST_ROWS = 2
 HOLDOUT_SHARE = 0.1
 HOLDOUT_ROWS = 4096
@@ -308,7 +310,11 @@ def _count(task: Task, simulations: object) -> int | None:
             "This simulator awaits something, so each run may cost time or money. Say how often to "
             "run it: train(task, simulations=5000), or pass a bank from fa.simulate."
         )
-    return None if streams(task) else min(ROW_BY_ROW_SIMULATIONS, ROW_BY_ROW_VALUES // _width(task))
+    if streams(task):
+        return None
+    members = max(math.prod(site.lengths) for site in task.sites.values())
+    affordable = max(ROW_BY_ROW_MEMBERS // members, FEWEST_OF_LONG_ROWS)
+    return min(ROW_BY_ROW_SIMULATIONS, ROW_BY_ROW_VALUES // _width(task), affordable)
 
 
 def _own(bank: Bank, task: Task) -> Bank:

@@ -38,7 +38,7 @@ from foerster_async.training.data import Data, cut_to, sample_lengths
 from foerster_async.training.feed import Encoded
 from foerster_async.training.fit import Run, Trained, fit
 from foerster_async.training.schedule import Schedule
-from foerster_async.training.updates import parts_of, rows_per_batch
+from foerster_async.training.updates import Batches, Trainable, parts_of, rows_per_batch
 
 INITIAL_VALUES = 4_000_000
 """A network is initialised from the first rows, up to so many numbers."""
@@ -126,14 +126,34 @@ def carry_on(
             network, batches, start.optimizer, start.state, usual, cases, simulating, seconds
         )
     schedule = Schedule(budget, usual, rows, start.receipt.selected_step, plan.every, affordable)
+
+    def completed(fitted: Fitted) -> Fitted:
+        provenance = _with_dropped(plan, list(rows_of.dropped.values()))
+        return dataclasses.replace(fitted, provenance=provenance)
+
+    return run_training(start, network, batches, cases, schedule, completed, path, job, began)
+
+
+def run_training(
+    start: Fitted,
+    network: Trainable,
+    batches: Batches,
+    cases: feed.Cases | None,
+    schedule: Schedule,
+    completed: Callable[[Fitted], Fitted],
+    path: Path | None,
+    job: Job,
+    began: float,
+) -> Fitted:
+    """`fit` with checkpoints. `completed` brings the rest of a model up to date with its state."""
+    budget = schedule.budget
     checkpoint, before = Checkpoint(path, job), Trained(start.state, start.receipt)
     so_far: Callable[[], Trained] | None = None
 
     def keep(trained: Trained, notes: tuple[str, ...], progressed: bool = True) -> Fitted:
         if budget.patience is not None and cases is None:
             notes += (NO_PATIENCE,)
-        provenance = _with_dropped(plan, list(rows_of.dropped.values()))
-        fitted = dataclasses.replace(start, provenance=provenance, notes=notes, **trained._asdict())
+        fitted = completed(dataclasses.replace(start, notes=notes, **trained._asdict()))
         try:
             checkpoint.write(lambda: freeze(fitted), progressed)
         except StorageError as error:
@@ -163,10 +183,10 @@ def carry_on(
             before,
             schedule=schedule,
             cases=cases,
-            seed=plan.seed,
+            seed=start.provenance.seed,
             job=job,
             began=began,
-            widen=rows is not None and budget.restore_best,
+            widen=schedule.rows is not None and budget.restore_best,
             on_chunk=on_chunk,
         )
     return keep(trained, _notes(start, trained, schedule))

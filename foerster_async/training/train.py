@@ -13,6 +13,7 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
 from foerster_async.data.codec import Slots
 from foerster_async.data.failures import Failures
+from foerster_async.density.trials import Trials, find_trials
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.fitted.files import freeze, require_architecture, require_storable
 from foerster_async.fitted.model import FAILURE, Assessment, Fitted, Provenance
@@ -20,6 +21,7 @@ from foerster_async.model.supports import Finite
 from foerster_async.networks.choice import default_backend
 from foerster_async.networks.contract import SHORTEN_ROWS, Backend
 from foerster_async.networks.devices import find_device
+from foerster_async.networks.trials import TrialLikelihood
 from foerster_async.runtime import jobs, records
 from foerster_async.runtime.arguments import instance
 from foerster_async.runtime.files import PathLike, as_path, require_writable, write_atomically
@@ -46,6 +48,7 @@ from foerster_async.training.optimizers import (
     require_fitting_optimizer,
     require_usable_optimizer,
 )
+from foerster_async.training.trials import chosen_trials, folder_for, holdout_for, runs_for
 
 Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
 
@@ -83,12 +86,14 @@ async def train(
     Args:
         task: What `fa.compile` or `fa.boundary` gave.
         backend: The network's settings, from `fa.backends`. By default they follow from the task.
+            Where many trials have no density, it is `TrialLikelihood`. See docs/trials.md.
         observed: An observation, or a list of them, to focus on. The simulations are then spent in
             rounds, where they matter for it, and the model holds only near it. `simulations` caps
             every run; without it the rounds go on until the answer settles. See docs/focusing.md.
         nan: `"missing"` makes NaN in `observed` a gap. Otherwise it is an error.
         simulations: The number of rows to simulate, or a `Bank` of them. Left out, a batched
             simulator streams fresh rows and a row-wise one runs 10,000. One that awaits needs it.
+            For a `TrialLikelihood` the runs are shortened, down to one trial each at 100,000.
         budget: When to stop. Without one, the work is bounded whatever the size of a row.
         holdout: The rows that choose the state to keep.
         optimizer: Any optax optimizer. It is used as it is, with its own learning rate. The default
@@ -120,6 +125,8 @@ async def train(
             request = FocusRequest.of(simulations, limits, options, folder, path, **unused)
             return request.train(task, observed, nan, seed, validator, job)
         _require_trainable(task)
+        if trials := chosen_trials(task, backend, simulations, failures, folder, job):
+            return learn_trials(trials, job)
         plan = plan_data(task, simulations, held, chosen_seed, failures, task.problem)
         require_usable(folder, plan)
         _look_ahead(task, backend, path)
@@ -140,6 +147,25 @@ async def train(
             return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
         return _on_rows(task, backend, plan, simulations, held, options, folder, path, job, learn)
+
+    def learn_trials(trials: Trials, job: jobs.Job) -> Fitted:
+        own = backend if isinstance(backend, TrialLikelihood) else TrialLikelihood()
+        short, runs = runs_for(trials, simulations)
+        few = holdout_for(trials, simulations, held)
+        plan = plan_data(short, runs, few, chosen_seed, failures, task.problem)
+        require_usable(kept := folder_for(short, folder), plan)
+        _look_ahead(task, own, path)
+        if kept is not None:
+            plan = dataclasses.replace(plan, store_seed=seed_of_store(short, plan, kept, job))
+
+        def learn(data: Data, began: float) -> Fitted:
+            from foerster_async.training import trial_session
+
+            start = trial_session.begin(trials, short.problem, own, data, plan)
+            start = _with_optimizer(start, optimizer)
+            return trial_session.carry_on(start, trials, data, limits, path, job, began)
+
+        return _on_rows(short, own, plan, runs, held, options, kept, path, job, learn)
 
     fitted = await jobs.run(work, on_progress)
     if validator is None or fitted.outcome == FAILURE:
@@ -201,6 +227,8 @@ async def resume(
             request = FocusRequest.of(simulations, limits, how, folder, path, **unused)
             return request.resume(fitted, job)
         plan = same_data(task, fitted, simulations, held, failures)
+        if fitted.likelihood is not None:
+            return learn_trials(find_trials(task, job), plan, job)
         require_usable(folder, plan)
         _look_ahead(task, fitted.backend, path)
         require_architecture(fitted)
@@ -218,6 +246,21 @@ async def resume(
         return _on_rows(
             task, fitted.backend, plan, simulations, held, options, folder, path, job, learn
         )
+
+    def learn_trials(trials: Trials, plan: Provenance, job: jobs.Job) -> Fitted:
+        short = fitted.sample.require_task("Resuming")
+        require_usable(kept := folder_for(short, folder), plan)
+        _look_ahead(task, fitted.backend, path)
+
+        def learn(data: Data, began: float) -> Fitted:
+            from foerster_async.training import trial_session
+
+            start = dataclasses.replace(fitted, provenance=plan, assessments=())
+            start = _with_optimizer(start, optimizer)
+            return trial_session.carry_on(start, trials, data, limits, path, job, began)
+
+        backend = fitted.backend
+        return _on_rows(short, backend, plan, simulations, held, options, kept, path, job, learn)
 
     return await jobs.run(work, on_progress)
 

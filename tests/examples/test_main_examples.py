@@ -60,7 +60,8 @@ async def test_text_reports():
 
 
 async def test_reaction_times(capsys):
-    await reaction_times.main(60, 300)
+    await reaction_times.main(2, 12, 20, 200)
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    spreads = [float(line[2]) for line in lines if line[:1] == ["sensitivity"]]
-    assert spreads[0] > spreads[1] > spreads[2]
+    (spread,) = [float(line[2]) for line in lines if line[:1] == ["delay"]]
+    assert spread < 0.2  # which is the prior's
+    assert any(line[:1] == ["Learned:"] for line in lines)

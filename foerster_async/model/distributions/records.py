@@ -12,6 +12,7 @@ from foerster_async.model import distributions
 from foerster_async.model.distributions import Categorical, Mixture, Multinomial, Ordered, Truncated
 from foerster_async.model.distributions.base import Differentiable, Distribution
 from foerster_async.model.distributions.composite import Composite, inner_names
+from foerster_async.model.distributions.learned import Learned
 from foerster_async.model.distributions.ordered import MOST_UNLIKE
 
 BUILT_IN: dict[str, type[Differentiable]] = {
@@ -20,6 +21,7 @@ BUILT_IN: dict[str, type[Differentiable]] = {
     if isinstance(kind := getattr(distributions, name), type) and issubclass(kind, Differentiable)
 }
 """The families with a density, by name: those that JAX can differentiate, and a file can hold."""
+_STORED = BUILT_IN | {"Learned": Learned}
 
 Record = tuple[str, Any]
 
@@ -27,7 +29,7 @@ Record = tuple[str, Any]
 def record_of(distribution: Distribution | None) -> Record | None:
     """None if it is not built in, or holds one that is not."""
     family = type(distribution).__name__
-    if BUILT_IN.get(family) is not type(distribution):
+    if _STORED.get(family) is not type(distribution):
         return None
     assert isinstance(distribution, Differentiable)
     detail = dict(distribution.options)
@@ -56,7 +58,7 @@ def from_record(family: str, detail: Any, parameters: Mapping[str, Any]) -> Diff
         arguments["components"] = inside.get("each") or list(inside.values())
     else:
         arguments |= inside
-    return BUILT_IN[family](**arguments)
+    return _STORED[family](**arguments)
 
 
 def evaluations(distribution: Distribution) -> int:
