@@ -42,7 +42,7 @@ async def group():
 
 async def change_point():
     year = yield sample("year", dist.Categorical(dict.fromkeys(YEARS.tolist(), 1 / len(YEARS))))
-    rates = yield sample("rates", dist.Exponential(1), shape=2)
+    rates = yield sample("rates", dist.Exponential(rate=1), shape=2)
     yield sample("counts", dist.Poisson(np.where(year >= YEARS, rates[0], rates[1])))
 
 

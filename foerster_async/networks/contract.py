@@ -67,7 +67,7 @@ class Hyperparameters:
     parts: int = 1
     """On a CPU a batch's gradient is summed over so many parts, to keep XLA's working memory below
     32 MB. The C library maps a larger block afresh for each call, which doubles the time."""
-    starts_sound: bool = False
+    untrained_may_be_exact: bool = False
     """Whether the untrained network may be right already, so that training has to beat it."""
 
 
@@ -129,7 +129,7 @@ class Network(ABC):
         return mix[0].values, mix[0].observed
 
     @abstractmethod
-    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
+    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "Array | jax.Array":
         """The loss of each row of one batch. It can be traced, and the caller compiles it."""
 
     @abstractmethod
@@ -185,7 +185,10 @@ class _Padded(Network):
             rng, values[:, self._whole.layout.slots_in(self.layout, None)]
         )
 
-    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
+    def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:
+        return self._whole.batches(mix, rng)
+
+    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "Array | jax.Array":
         return self._whole.loss(parameters, batch, key)
 
     def draw(

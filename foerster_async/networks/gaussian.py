@@ -22,6 +22,7 @@ _STEPS = 6
 """The conjugate-gradient steps that fill the gaps."""
 _RIDGE = 0.01
 _LEAST_VARIANCE = 1e-4
+_Solving = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class GaussianBase:
@@ -115,32 +116,33 @@ class GaussianBase:
 
 
 def conjugate_gradients(
-    times: Callable[[Tensor], Tensor],
-    target: Tensor,
+    multiply: Callable[[Tensor], Tensor],
+    right_side: Tensor,
     preconditioner: Tensor,
     most: int,
     unsolved: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """The x for which `times(x)` is `target`, for each column, in at `most` so many steps.
+    """The x for which `multiply(x)` is `right_side`, for each column, in at `most` so many steps.
 
     `unsolved` says from the residuals which columns need more. The others then stand still, so that
     no column depends on those beside it.
     """
 
-    def going(state: tuple[Tensor, ...]) -> Tensor:
+    def going(state: _Solving) -> Tensor:
         return (state[0] < most) & (unsolved is None or unsolved(state[2]).any())
 
-    def step(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def step(state: _Solving) -> _Solving:
         count, x, residual, direction, size = state
         new_size = (preconditioner * residual**2).sum(0) + 1e-20
         direction = preconditioner * residual + new_size / size * direction
-        moved = times(direction)
+        moved = multiply(direction)
         length = new_size / ((direction * moved).sum(0) + 1e-18)
         if unsolved is not None:
             length = namespace(x).where(unsolved(residual), length, 0)
         return count + 1, x + length * direction, residual - length * moved, direction, new_size
 
-    return iterate(going, step, (np.int32(0), 0 * target, target, 0 * target, 1 + 0 * target[0]))[1]
+    zero = 0 * right_side
+    return iterate(going, step, (np.zeros((), np.int32), zero, right_side, zero, 1 + zero[0]))[1]
 
 
 def _components(x: Array) -> Array:

@@ -81,7 +81,11 @@ class Schedule:
         It is zero where training has no such baseline.
         """
         limited = self.shortened or (self.stops_by_itself and self.rows is not None)
-        applies = self.hyperparameters.starts_sound and self.budget.restore_best and not self.start
+        applies = (
+            self.hyperparameters.untrained_may_be_exact
+            and self.budget.restore_best
+            and not self.start
+        )
         return self.hyperparameters.updates // 8 if applies and limited else 0
 
     def rates(self, steps: Array, time_spent: Array, warm: bool) -> Array:

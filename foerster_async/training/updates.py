@@ -54,7 +54,7 @@ class Trainable(Hashable, Protocol):
 
     def shapes(self) -> Mapping[str, Shape]: ...
 
-    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> jax.Array:
+    def loss(self, parameters: Parameters, batch: Batch, key: jax.Array) -> Array | jax.Array:
         """(rows,) losses."""
 
 

@@ -5,7 +5,7 @@ regression residual in units of its sd. Arrays are (channels, rows), and `latent
 unobserved channels. Everything costs a multiple of the number of regressors.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -98,17 +98,17 @@ class Gaussian(NamedTuple):
     ) -> jax.Array:
         """Solves `(P + diag(extra)) x = vector`, where P is the latent channels' precision."""
 
-        def product(x: jax.Array) -> jax.Array:
+        def product(x: Any) -> Any:
             return latent * (self.whiten_transposed(self.whiten(x)) + extra * x)
 
         own = self.noise**-2
         diagonal = own + self._scatter(self.slopes[:, :, None] ** 2 * own[:, None])
-        inverse = jax.lax.stop_gradient(latent / (diagonal + extra))
+        inverse: Any = jax.lax.stop_gradient(latent / (diagonal + extra))
         most = min(3 * len(vector) + 10, _MOST_ITERATIONS)
 
-        def solved(_: object, right_side: jax.Array) -> Tensor:
+        def solved(_: object, right_side: Any) -> Tensor:
             def error(residual: Tensor) -> Tensor:
-                return jnp.abs(sd * residual).max(0)
+                return abs(residual * sd).max(0)
 
             right_side = latent * right_side
             goal = jnp.clip(_RELATIVE_ERROR * error(right_side), 1e-10, _ABSOLUTE_ERROR)

@@ -87,7 +87,7 @@ class Diffusion(Network):
         sound = self.backend.attention != "masked" and not self._finite.any()
         updates = 1800 if rows else 2500
         return Hyperparameters(
-            batch // parts * parts, rate, updates, parts=parts, starts_sound=sound
+            batch // parts * parts, rate, updates, parts=parts, untrained_may_be_exact=sound
         )
 
     def shapes(self) -> Shapes:

@@ -6,7 +6,7 @@ has a first axis of batches, since training packs many at once.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.arrays import Tensor, present
 from foerster_async.networks.flow.levels import Level, OneHot, plates_of, root_inputs
 
-MIXING = (1, 3, 9)
+NEIGHBOUR_DISTANCES = (1, 3, 9)
 """The distances, in blocks and in both directions, at which a series' blocks read each other."""
 
 
@@ -59,14 +59,15 @@ class Batch(NamedTuple):
 
 def first_batch(batches: Batch) -> Batch:
     """Without the axis of batches."""
-    blocks, asked = (
-        tuple(level and level._make(a if a is None else a[0] for a in level) for level in levels)
-        for levels in (batches.blocks, batches.asked)
-    )
-    return Batch(blocks, asked, batches.embeddings[0])  # type: ignore[arg-type]
+
+    def first(level: Any) -> Any:
+        return level and type(level)(*(array if array is None else array[0] for array in level))
+
+    blocks, asked = tuple(map(first, batches.blocks)), tuple(map(first, batches.asked))
+    return Batch(blocks, asked, batches.embeddings[0])
 
 
-class Chosen(NamedTuple):
+class AskedSlots(NamedTuple):
     """Where the asked members' slots lie in the flat vector, with -1 for none."""
 
     slots: Array
@@ -147,7 +148,7 @@ def block_offsets(level: Level) -> Array:
     """(neighbours, axes): the blocks that a block of an ordered plate reads."""
     if level.plate.image_width:
         return np.array([[0, -1], [0, 1], [-1, 0], [1, 0]])
-    return np.array([[side * distance] for distance in MIXING for side in (-1, 1)])
+    return np.array([[side * distance] for distance in NEIGHBOUR_DISTANCES for side in (-1, 1)])
 
 
 def _tiled(shape: Shape, block: Shape) -> tuple[Array, Array]:
@@ -180,7 +181,7 @@ class Packer:
                 *(root_inputs(layout, levels) for layout in self._layouts), strict=True
             )
         )
-        self._one_hot = [OneHot(level.classes[: level.drawn]) for level in levels]
+        self._one_hot = [OneHot(level.classes[: level.drawable]) for level in levels]
 
     def pack(
         self,
@@ -188,7 +189,7 @@ class Packer:
         wanted: Sequence[Array],
         most: Sequence[int] | None = None,
         rng: np.random.Generator | None = None,
-    ) -> tuple[Batch, list[Chosen | None]]:
+    ) -> tuple[Batch, list[AskedSlots | None]]:
         """The first two have (batches, rows, slots) values for each layout, and NaN elsewhere.
 
         All members with anything wanted are asked, or else the `most` for each level, at random.
@@ -196,17 +197,17 @@ class Packer:
         seen = _flat([_unpadded(*pair) for pair in zip(self._layouts, observed, strict=True)])
         values, batches = _flat(wanted), len(seen)
         root, rows = self.members[0], self.members[0].count
-        slots = root.slots[:-1, : root.level.drawn].T
+        slots = root.slots[:-1, : root.level.drawable].T
         row = np.broadcast_to(np.arange(rows, dtype=np.int32), (batches, rows))
         inputs = seen.take(self._root_inputs, 1)
         asked: list[Asked | None] = [
             Asked(inputs, values.take(slots, 1), row, row, row[:, None], None, None)
         ]
-        chosen: list[Chosen | None] = [Chosen(slots[None], slots[None, :0])]
+        chosen: list[AskedSlots | None] = [AskedSlots(slots[None], slots[None, :0])]
         needed = self._needed(values == values) if len(self.members) > 1 else {}
         for number, level in enumerate(self._levels[1:], 1):
             parents, count = asked[level.parent or 0], None if most is None else most[number]
-            found = None, None
+            found: tuple[Asked | None, AskedSlots | None] = None, None
             if parents is not None and (needed[number].any() if count is None else count):
                 found = self._ask(number, seen, values, needed[number], parents.member, count, rng)
             asked.append(found[0])
@@ -218,7 +219,9 @@ class Packer:
         """For each plate, (batches, members): those that are wanted, or hold any that is."""
         needed: dict[int, Array] = {}
         for number, members in reversed(list(enumerate(self.members))[1:]):
-            own = wanted.take(members.slots[:-1, : members.level.drawn].T, 1).any(1)
+            own = np.logical_or.reduce(
+                wanted.take(members.slots[:-1, : members.level.drawable].T, 1), 1
+            )
             for child in members.level.children:
                 own |= np.logical_or.reduceat(needed[child], self.members[child].firsts, 1)
             needed[number] = own
@@ -233,7 +236,7 @@ class Packer:
         parents: Tensor,
         most: int | None,
         rng: np.random.Generator | None,
-    ) -> tuple[Asked, Chosen]:
+    ) -> tuple[Asked, AskedSlots]:
         members, level = self.members[number], self._levels[number]
         batch = np.arange(len(seen))[:, None]
         listed = np.flatnonzero(needed)
@@ -256,12 +259,12 @@ class Packer:
 
         around = np.concatenate([member[None], members.neighbours(member, level.window)])
         inputs = gathered(seen, slots_of(around, slice(level.targets, None)))
-        own = slots_of(member[None], slice(level.drawn))
-        before = slots_of(members.neighbours(member, level.lags), slice(level.drawn))
+        own = slots_of(member[None], slice(level.drawable))
+        before = slots_of(members.neighbours(member, level.lags), slice(level.drawable))
         lagged = moments = None
         if level.sequential:
             lagged = gathered(values, before)
-            slots = members.slots[listed % members.count, : level.drawn]
+            slots = members.slots[listed % members.count, : level.drawable]
             x, there = present(
                 self._one_hot[number](values[listed[:, None] // members.count, slots])
             )
@@ -279,7 +282,7 @@ class Packer:
             lagged,
             moments,
         )
-        return asked, Chosen(own[:, 0], before)
+        return asked, AskedSlots(own[:, 0], before)
 
 
 def _flat(pieces: Sequence[Array]) -> Array:

@@ -56,15 +56,15 @@ class Decoder:
         width: int,
         components: int,
     ) -> None:
-        self.level, self._components, slots = level, components, level.drawn
+        self.level, self._components, slots = level, components, level.drawable
         self.classes = level.classes[:slots]
         self.one_hot = OneHot(self.classes)
         coupled = min(slots, MOST_APART) if slots > LEADING else 0
         self.coupling = Coupling(scope.prefix, coupled, level.targets)
         self.inherited: int = outer.passed_on if outer else 0
-        self.passed_on = min(slots + self.inherited, LEADING)
+        self.passed_on: int = min(slots + self.inherited, LEADING)
         earlier = len(level.lags) + level.sequential
-        self.given = self.inherited + earlier * slots
+        self.outside_residuals = self.inherited + earlier * slots
         """The residuals of other members that may shift this one's slots."""
 
         outputs = 3 * components + int(self.classes.max(initial=0))
@@ -72,7 +72,7 @@ class Decoder:
         head = np.zeros((outputs, 1))
         head[components : 2 * components, 0] = np.linspace(-0.8, 0.8, components) * (components > 1)
         head[self._sds] = -0.2
-        slopes = self.given + min(slots, LEADING)
+        slopes = self.outside_residuals + min(slots, LEADING)
         sd, inputs = math.sqrt(min(1, 8 / max(slots, 1))), 2 * width
         self._prompt = Linear(scope / "prompt", summary, inputs, bias=False)
         self._gain = scope.add("/gain", Weight((inputs, slots), 0.5 * sd))

@@ -53,13 +53,13 @@ class Summary:
     ) -> None:
         """`inputs` describes `Asked.inputs`, and `others` counts the features from elsewhere."""
         self._level, self._inputs, self.width = level, inputs, size[0]
-        self.drawn = drawn = OneHot(level.classes[: level.drawn])
+        self.drawn = drawn = OneHot(level.classes[: level.drawable])
         targets = int(drawn.first[level.targets])
         means = sum(child.columns for child in children)
         self.base = GaussianBase(scope.prefix, targets, drawn.size - targets, inputs.size + means)
         features = self.base.features + 1 + others + sum(3 * c.columns + c.width for c in children)
         if level.sequential:
-            features += level.drawn * len(level.lags) + 2 * drawn.size
+            features += level.drawable * len(level.lags) + 2 * drawn.size
         if level.plate.ordered:
             features += position_size(level) + len(level.block)
         self._places = None
@@ -67,7 +67,7 @@ class Summary:
             self._places = scope.add("/places", Weight((_PLACE_FEATURES, level.plate.length)))
             features += _PLACE_FEATURES
         self._network = Residual(scope, features, *size)
-        self._correction = Linear(scope / "correction", self.width, 2 * level.drawn, gain=0)
+        self._correction = Linear(scope / "correction", self.width, 2 * level.drawable, gain=0)
 
     def linear_inputs(self, asked: Asked, children: list[Pooled]) -> Tensor:
         """(columns, asked) for the Gaussian base, with NaN in the gaps."""
@@ -101,7 +101,7 @@ class Summary:
         summary = self._network(parameters, join(features))
         if self.drawn.has_labels:
             location, log_scale = location[self.drawn.first[:-1]], log_scale[self.drawn.first[:-1]]
-        shift, stretch = split(self._correction(parameters, summary), level.drawn, 1)
+        shift, stretch = split(self._correction(parameters, summary), level.drawable, 1)
         return Encoded(summary, location + shift * xp.exp(log_scale), log_scale + stretch, gaps)
 
 

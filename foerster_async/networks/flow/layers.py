@@ -116,9 +116,9 @@ def limited(x: Tensor) -> Tensor:
     return normalized(x, _LARGEST_INPUT, _LARGEST_INPUT)
 
 
-def start(weights: dict[str, Weight], members: int, rng: np.random.Generator) -> Parameters:
-    """First values for an ensemble of so many `members`."""
+def start(weights: dict[str, Weight], ensemble: int, rng: np.random.Generator) -> Parameters:
+    """First values for an `ensemble` of so many flows."""
     return {
-        name: np.asarray(weight.mean) + weight.sd * rng.standard_normal((members, *weight.shape))
+        name: np.asarray(weight.mean) + weight.sd * rng.standard_normal((ensemble, *weight.shape))
         for name, weight in weights.items()
     }

@@ -60,7 +60,7 @@ class Level:
         return int(np.count_nonzero(self.role == TARGET))
 
     @property
-    def drawn(self) -> int:
+    def drawable(self) -> int:
         """The number of slots that can be drawn."""
         return int(np.count_nonzero(self.role <= FREE))
 
@@ -105,7 +105,7 @@ class Level:
     def lags(self) -> Array:
         """(neighbours, axes): the offsets of the earlier members whose draws a member reads."""
         if not (self.plate.ordered and self.sequential):
-            return np.zeros((0, 1), int)
+            return np.zeros((0, len(self.block)), int)
         return self.window[:4] if self.plate.image_width else -np.arange(1, LAG + 1)[:, None]
 
 

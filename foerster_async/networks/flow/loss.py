@@ -5,19 +5,19 @@ of its free slots. So its cost hardly grows with the size of the data, and goes 
 """
 
 import math
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.networks.arrays import Tensor, join, log_sum_exp, present
+from foerster_async.networks.arrays import Tensor, join, log_sum_exp, namespace, present
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, Batch
 from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of
 from foerster_async.networks.flow.encoder import Encoded, Encoder
 from foerster_async.networks.flow.sizes import Quota
 
-_STEERING = 0.1
+_AUXILIARY_WEIGHT = 0.1
 """The weight of the auxiliary loss that pulls the location and scale towards the mean and sd."""
 
 
@@ -28,11 +28,12 @@ def loss(
     parameters: Parameters,
     batch: Batch,
     key: jax.Array,
-) -> jax.Array:
-    """(rows,). The value is the ensemble's loss, but each flow gets the gradient of its own."""
+) -> Tensor:
+    """The loss of each row."""
+    xp = namespace(batch.embeddings)
     rows, offset = batch.embeddings.shape[-1], jax.random.uniform(key, (), batch.embeddings.dtype)
     outer: dict[int | None, tuple[Tensor, Tensor] | None] = {None: None}
-    each = jnp.zeros((1, rows), offset.dtype)
+    each = xp.zeros((1, rows), offset.dtype)
     for number, encoded in encoder(parameters, batch).items():
         decoder, asked = decoders[number], batch.asked[number]
         assert asked is not None
@@ -41,6 +42,11 @@ def loss(
             decoder, quotas[number], parameters, encoded, asked, before, offset
         )
         each += losses.reshape(len(losses), -1, rows).sum(1)
+    return ensemble_loss(each)
+
+
+def ensemble_loss(each: Tensor) -> Tensor:
+    """From (ensemble, rows). It is the mixture's, while each flow follows its own gradient."""
     if len(each) == 1:
         return each[0]
     still = jax.lax.stop_gradient(each)
@@ -54,77 +60,78 @@ def _level(
     encoded: Encoded,
     asked: Asked,
     outer: tuple[Tensor, Tensor] | None,
-    offset: jax.Array,
+    offset: Any,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The asked members' losses, and the history and residuals that the plates inside inherit."""
     level, one_hot, (summary, location, log_scale, _) = decoder.level, decoder.one_hot, encoded
+    xp = namespace(summary)
     values, wanted = present(asked.values[None])
     residual = decoder.residual(values, location, log_scale) * wanted
     terms = [*reversed(present(one_hot(asked.values[None]))), residual[:, one_hot.slot]]
 
-    history = jnp.zeros((len(summary), decoder.inputs, summary.shape[-1]), summary.dtype)
-    inherited = given = residual[:, :0]
+    history = xp.zeros((len(summary), decoder.inputs, summary.shape[-1]), summary.dtype)
+    inherited = outside = residual[:, :0]
     if outer is not None:
         each = summary.shape[-1] // outer[0].shape[-1]
-        history = jnp.tile(decoder.inherit(parameters, outer[0]), each)
-        inherited = given = jnp.tile(outer[1], each)
+        history = xp.tile(decoder.inherit(parameters, outer[0]), each)
+        inherited = outside = xp.tile(outer[1], each)
     if asked.lagged is not None and asked.moments is not None:
         lagged = [present(one_hot(lag[None])) for lag in asked.lagged]
         moments = asked.moments[:1], asked.moments[1:2], asked.moments[2:]
         more, near = decoder.from_earlier_members(parameters, location, log_scale, lagged, moments)
-        history, given = history + more, join([given, near])
+        history, outside = history + more, join([outside, near])
     passed_on = history, join([residual, inherited])[:, :LEADING]
-    if not level.drawn:
-        return jnp.zeros_like(summary[:, 0]), passed_on
+    if not level.drawable:
+        return xp.zeros_like(summary[:, 0]), passed_on
     if level.children:
         passed_on = history + decoder.history(parameters, slice(None), terms), passed_on[1]
 
     # Targets come first, so their history needs only their own columns.
-    runs = [(0, level.targets, quota.targets), (level.targets, level.drawn, quota.free)]
+    runs = [(0, level.targets, quota.targets), (level.targets, level.drawable, quota.free)]
     picks = [(_spaced(start, stop, most, offset), stop) for start, stop, most in runs]
-    slots, own = jnp.concatenate([some for some, _ in picks]), []
+    slots, own = xp.concatenate([some for some, _ in picks]), []
     for some, stop in picks:
         if len(some):
             columns = slice(one_hot.first[stop])
             mask = (one_hot.slot[columns, None] < some).astype(summary.dtype)
             own.append(decoder.history(parameters, columns, [t[:, columns] for t in terms], mask))
     prompt = decoder.prompt(parameters, encoded, slots)
-    inputs = prompt.inputs + jnp.concatenate(own, 2) + history[:, :, None]
+    inputs = prompt.inputs + xp.concatenate(own, 2) + history[:, :, None]
     head = decoder.step(parameters, inputs, prompt.bias)
 
-    value, centre, scale = values[:, slots], prompt.location[:, 0], jnp.exp(prompt.log_scale[:, 0])
+    value, centre, scale = values[:, slots], prompt.location[:, 0], xp.exp(prompt.log_scale[:, 0])
     leading = residual[:, :LEADING, None]
     leading *= (np.arange(leading.shape[1])[:, None] < slots)[..., None]
-    centre += scale * (prompt.slopes * join([given[:, :, None], leading])).sum(1)
+    centre += scale * (prompt.slopes * join([outside[:, :, None], leading])).sum(1)
     if decoder.coupling.slots:
-        deviations = (residual * jnp.exp(log_scale))[:, : decoder.coupling.slots]
-        whole = (jnp.cumsum(1 - wanted, 1) == 0)[:, slots]
+        deviations = (residual * xp.exp(log_scale))[:, : decoder.coupling.slots]
+        whole = (xp.cumsum(1 - wanted, 1) == 0)[:, slots]
         moved, factor = decoder.coupling(parameters, slots, deviations, encoded.gaps, whole)
         centre, scale = centre + moved, scale * factor
     bounds = None
-    if level.uniform[: level.drawn].any():
-        uniform, (low, high) = jnp.asarray(level.uniform)[slots, None], bounds_of(centre, scale)
-        bounds = jnp.where(uniform, low, -1e4), jnp.where(uniform, high, 1e4)
-    logs = head.log_density((value - centre) / scale, bounds) - jnp.log(scale)
+    if level.uniform[: level.drawable].any():
+        uniform, (low, high) = xp.asarray(level.uniform)[slots, None], bounds_of(centre, scale)
+        bounds = xp.where(uniform, low, -1e4), xp.where(uniform, high, 1e4)
+    logs = head.log_density((value - centre) / scale, bounds) - xp.log(scale)
     if one_hot.has_labels:
-        classes = jnp.asarray(decoder.classes)[slots, None]
-        logs = jnp.where(classes > 0, head.log_mass(value, classes), logs)
-    weights = jnp.where(slots < level.targets, 1, quota.free_weight)[:, None]
-    losses = -jnp.where(wanted[:, slots] > 0, weights * logs, 0).sum(1)
+        classes = xp.asarray(decoder.classes)[slots, None]
+        logs = xp.where(classes > 0, head.log_mass(value, classes), logs)
+    weights = xp.where(slots < level.targets, 1, quota.free_weight)[:, None]
+    losses = -xp.where(wanted[:, slots] > 0, weights * logs, 0).sum(1)
 
     # The mixture could make up for any location and scale. This steers them towards the mean and
     # the sd, without changing the value of the loss.
-    standard = (values - location) * jnp.exp(-log_scale)
-    misfit = wanted * (log_scale + jnp.sqrt(1 + 2 * standard**2))
-    free = quota.free_weight / max(level.drawn - level.targets, 1)
-    share = (decoder.classes == 0) * np.where(np.arange(level.drawn) < level.targets, 1, free)
-    steering = _STEERING * (share.astype(summary.dtype) @ misfit)
+    standard = (values - location) * xp.exp(-log_scale)
+    misfit = wanted * (log_scale + xp.sqrt(1 + 2 * standard**2))
+    free = quota.free_weight / max(level.drawable - level.targets, 1)
+    share = (decoder.classes == 0) * np.where(np.arange(level.drawable) < level.targets, 1, free)
+    steering = _AUXILIARY_WEIGHT * (share.astype(summary.dtype) @ misfit)
     return losses + steering - jax.lax.stop_gradient(steering), passed_on
 
 
-def _spaced(start: int, stop: int, most: int, offset: jax.Array) -> Tensor:
+def _spaced(start: int, stop: int, most: int, offset: Any) -> Tensor:
     """All slots from `start` to `stop`, or the `most` of them at even steps."""
     if stop - start <= most:
         return np.arange(start, stop, dtype=np.int32)
     steps = (np.arange(most) + offset) * ((stop - start) / most)
-    return jnp.minimum(start + steps.astype(np.int32), stop - 1)
+    return namespace(steps).minimum(start + steps.astype(np.int32), stop - 1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from foerster_async.data.layout import TARGET, Layout
 from foerster_async.model.supports import Array, Shape
-from foerster_async.networks.arrays import log_sum_exp, present
+from foerster_async.networks.arrays import Tensor, log_sum_exp, present
 from foerster_async.networks.contract import (
     WIDENING,
     Hyperparameters,
@@ -20,7 +20,7 @@ from foerster_async.networks.contract import (
     Parameters,
 )
 from foerster_async.networks.flow import sizes
-from foerster_async.networks.flow.batches import Batch, Chosen, Packer, first_batch
+from foerster_async.networks.flow.batches import AskedSlots, Batch, Packer, first_batch
 from foerster_async.networks.flow.decoder import Decoder
 from foerster_async.networks.flow.encoder import Encoder
 from foerster_async.networks.flow.layers import Scope, start
@@ -45,7 +45,7 @@ class FlowNetwork(Network):
         self.backend = backend = backend.sized(layout, None)
         self.layout = layout
         assert backend.width and backend.depth and backend.decoder_width and backend.components
-        self._members = backend.members or 1
+        self._ensemble = backend.members or 1
         self._levels = levels = levels_of(layout)
         self._quotas = sizes.quotas_of(levels)
         self._scope = scope = Scope()
@@ -65,14 +65,14 @@ class FlowNetwork(Network):
         return other
 
     def hyperparameters(self, rows: int | None) -> Hyperparameters:
-        size = self._encoder.summaries[0].width, self.backend.depth or 1, self._members
+        size = self._encoder.summaries[0].width, self.backend.depth or 1, self._ensemble
         return sizes.default_hyperparameters(self.layout, self._levels, rows, *size)
 
     def batch_mix(self, batch: int) -> list[tuple[Lengths, int]]:
         return sizes.batch_mix(self.layout, batch)
 
     def shapes(self) -> dict[str, Shape]:
-        trained = {name: (self._members, *w.shape) for name, w in self._scope.weights.items()}
+        trained = {name: (self._ensemble, *w.shape) for name, w in self._scope.weights.items()}
         couplings = {
             k: v for each in self._decoders.values() for k, v in each.coupling.shapes().items()
         }
@@ -81,7 +81,7 @@ class FlowNetwork(Network):
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
         encoder, hidden = self._encoder, self.layout.role == TARGET
         parameters = {name: np.zeros(shape) + 1e-12 for name, shape in self.shapes().items()}
-        parameters |= start(self._scope.weights, self._members, rng) | {WIDENING: np.zeros(1)}
+        parameters |= start(self._scope.weights, self._ensemble, rng) | {WIDENING: np.zeros(1)}
         parameters = {name: value.astype(self.backend.dtype) for name, value in parameters.items()}
         values = values.astype(self.backend.dtype)[None]
         most = [quota.members for quota in self._quotas]
@@ -111,7 +111,7 @@ class FlowNetwork(Network):
         packer = self._packer(tuple((rows.layout, rows.values.shape[1]) for rows in mix))
         return packer.pack(observed, wanted, [quota.members for quota in self._quotas], rng)[0]
 
-    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> "jax.Array":
+    def loss(self, parameters: Parameters, batch: Batch, key: "jax.Array") -> Tensor:
         from foerster_async.networks.flow.loss import loss
 
         return loss(self._encoder, self._decoders, self._quotas, parameters, batch, key)
@@ -128,16 +128,16 @@ class FlowNetwork(Network):
     ) -> Array:
         # With slots first, those that are not wanted never touch memory.
         drawn = np.zeros((self.layout.slots, len(values), draws), self.backend.dtype)
-        members, bounded = self._members, bool(self.layout.uniform)
+        ensemble, bounded = self._ensemble, bool(self.layout.uniform)
         for rows, asked, sampler in self._samplers(parameters, values, observed, wanted, draws):
             (row, slot), counts = np.nonzero(asked), asked.sum(1).tolist()
-            for part in sampler.parts(draws, _MOST_DRAWS):
+            for part in self._parts(draws):
                 count = part.stop - part.start
-                each = math.ceil(count / members)
-                noise = noise_of(counts, rngs[rows], members, each, bounded, sampler.dtype)
+                each = math.ceil(count / ensemble)
+                noise = noise_of(counts, rngs[rows], ensemble, each, bounded, sampler.dtype)
                 found = sampler.run(Drawing(noise), check).swapaxes(0, 1).reshape(len(row), -1)
-                if members > 1:  # shuffled, so that any part of the draws is fair
-                    order = np.array([rng.permutation(members * each) for rng in rngs[rows]])
+                if ensemble > 1:  # shuffled, so that any part of the draws is fair
+                    order = np.array([rng.permutation(ensemble * each) for rng in rngs[rows]])
                     found = np.take_along_axis(found, order[row, :count], 1)
                 drawn[slot, rows.start + row, part] = found
         return drawn.transpose(1, 2, 0)
@@ -153,21 +153,27 @@ class FlowNetwork(Network):
         question = parameters, points[:, 0], observed, wanted, points.shape[1]
         for rows, asked, sampler in self._samplers(*question):
             row, slot = np.nonzero(asked)
-            for part in sampler.parts(points.shape[1], _MOST_DRAWS):
-                scoring = Scoring(points[rows.start + row, part, slot], self._members)
+            for part in self._parts(points.shape[1]):
+                scoring = Scoring(points[rows.start + row, part, slot], self._ensemble)
                 sampler.run(scoring, lambda: None)
-                each = np.zeros((len(asked), self._members, scoring.draws))
+                each = np.zeros((len(asked), self._ensemble, scoring.draws))
                 np.add.at(each, row, scoring.logs[:, :-1].swapaxes(0, 1))
                 with np.errstate(invalid="ignore"):
-                    total[rows, part] = log_sum_exp(each, 1) - math.log(self._members)
+                    total[rows, part] = log_sum_exp(each, 1) - math.log(self._ensemble)
         return total.ravel()
+
+    def _parts(self, draws: int) -> list[slice]:
+        """The draws in runs, which are shorter where many members' histories must be held."""
+        outer = [math.prod(plate.slots.shape[:-2]) for plate in self.layout.plates]
+        size = min(max(8 * IN_CACHE // max(outer, default=1), 16), _MOST_DRAWS)
+        return [slice(first, min(first + size, draws)) for first in range(0, draws, size)]
 
     def _samplers(
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array, draws: int
     ) -> Iterator[tuple[slice, Array, Sampler]]:
         """For some rows at a time: what they want, and their encoding."""
-        most = _MOST_COLUMNS // (int(np.maximum(self.layout.classes, 1).sum()) * self._members)
-        size = max(min(IN_CACHE // max(draws, 4 * self._members), most), 1)
+        most = _MOST_COLUMNS // (int(np.maximum(self.layout.classes, 1).sum()) * self._ensemble)
+        size = max(min(IN_CACHE // max(draws, 4 * self._ensemble), most), 1)
         nothing = np.array(np.nan, self.backend.dtype)
         for first in range(0, len(values), size):
             rows = slice(first, first + size)
@@ -175,7 +181,7 @@ class FlowNetwork(Network):
             if not asked.any():
                 continue
             near = values[rows].clip(-1e9, 1e9).astype(self.backend.dtype)
-            packed: tuple[Batch, list[Chosen | None]] = self._packer(
+            packed: tuple[Batch, list[AskedSlots | None]] = self._packer(
                 ((self.layout, len(near)),)
             ).pack(
                 [np.where(observed[rows], near, nothing)[None]], [np.where(asked, 0, nothing)[None]]

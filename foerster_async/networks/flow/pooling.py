@@ -22,9 +22,10 @@ from foerster_async.networks.contract import FIXED, Parameters
 from foerster_async.networks.flow.batches import Blocks, block_offsets
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, limited
 from foerster_async.networks.flow.levels import Level, OneHot
+from foerster_async.networks.flow.sizes import pooled_width
 
 _WAVES, _SHARED_WITH_NEIGHBOURS = 4, 8
-_RARELY = 0.005
+_FLOOR_QUANTILE = 0.005
 """The floor under a plate's variances is this quantile of those in the training rows."""
 
 
@@ -49,7 +50,7 @@ class Pooling:
         self.columns: int = own + sum(2 * child.columns for child in children)
         """A member's data: its own, and the means and spreads of the plates inside it."""
         self.floor = f"{FIXED}{scope.prefix}/least variance"
-        self.width = width = width if children else pooled_width(level, self.columns, width)
+        self.width = width = pooled_width(level, width)
         inputs = (3 + plate.ordered) * self.columns
         inputs += sum(2 * child.columns + child.width for child in children)
 
@@ -81,7 +82,7 @@ class Pooling:
         Equal readings would otherwise give a log spread far below any that training showed.
         """
         log_sd = np.nan_to_num(pooled.log_sd[0], nan=0.0)
-        return np.maximum(np.exp(2 * np.quantile(log_sd, _RARELY, 1)), 1e-10)
+        return np.maximum(np.exp(2 * np.quantile(log_sd, _FLOOR_QUANTILE, 1)), 1e-10)
 
     def __call__(
         self,
@@ -172,12 +173,6 @@ class Pooling:
             ]
             hidden = hidden + mix(parameters, join([near, *heard]))
         return hidden, weight
-
-
-def pooled_width(level: Level, columns: int, width: int) -> int:
-    """Wider for more columns, and where the members are so few that width costs little."""
-    cheap = level.plate.length <= width or not level.plate.one_mechanism
-    return min(max(width // 4 * columns, width // 2 * cheap, 8), max(width, 8))
 
 
 def position_size(level: Level) -> int:

@@ -16,7 +16,7 @@ from foerster_async.data.layout import FARTHEST
 from foerster_async.model.supports import Array
 from foerster_async.networks.arrays import join
 from foerster_async.networks.contract import Parameters
-from foerster_async.networks.flow.batches import Asked, Batch, Chosen
+from foerster_async.networks.flow.batches import Asked, AskedSlots, Batch
 from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of, clipped
 from foerster_async.networks.flow.encoder import Encoded
 from foerster_async.networks.flow.levels import OneHot
@@ -42,7 +42,7 @@ class Values(Protocol):
 def noise_of(
     counts: Sequence[int],
     rngs: Sequence[np.random.Generator],
-    members: int,
+    ensemble: int,
     draws: int,
     bounded: bool,
     dtype: np.dtype,
@@ -51,7 +51,7 @@ def noise_of(
 
     A row's noise depends on its own question alone, whatever shares the call.
     """
-    noise, first = np.zeros((2 + bounded, sum(counts) + 1, members, draws), dtype), 0
+    noise, first = np.zeros((2 + bounded, sum(counts) + 1, ensemble, draws), dtype), 0
     for count, rng in zip(counts, rngs, strict=True):
         own, first = noise[:, first : first + count], first + count
         rng.random(dtype=dtype, out=own[0])
@@ -79,10 +79,10 @@ class Drawing:
 class Scoring:
     """Takes the values from `points`, (entries, draws), and notes the log density of each."""
 
-    def __init__(self, points: Array, members: int) -> None:
+    def __init__(self, points: Array, ensemble: int) -> None:
         self.draws = points.shape[1]
         self._points = np.concatenate([points, np.zeros_like(points[:1])])[None]
-        self.logs = np.zeros((members, *self._points.shape[1:]))
+        self.logs = np.zeros((ensemble, *self._points.shape[1:]))
 
     def number(
         self, entry: Array, head: MixtureHead, bounds: Bounds | None, centre: Array, scale: Array
@@ -106,14 +106,14 @@ class Sampler:
         parameters: Parameters,
         batch: Batch,
         encoded: dict[int, Encoded],
-        chosen: list[Chosen | None],
+        chosen: list[AskedSlots | None],
         wanted: Array,
     ) -> None:
         """`wanted` is (rows, slots)."""
         self.entries = int(np.count_nonzero(wanted))
         entry = np.full(wanted.size + 1, self.entries)
         entry[np.flatnonzero(wanted)] = np.arange(self.entries)
-        self._members, self.dtype = len(encoded[0].summary), encoded[0].summary.dtype
+        self._ensemble, self.dtype = len(encoded[0].summary), encoded[0].summary.dtype
         self._levels: dict[int, _Level] = {}
         for number, own in encoded.items():
             decoder, asked, where = decoders[number], batch.asked[number], chosen[number]
@@ -125,18 +125,12 @@ class Sampler:
             self._levels[number] = _Level(
                 decoder, parameters, own, asked, entries, self.entries, parents, is_parent
             )
-        self._parents_in_a_row = max(own.parents for own in self._levels.values()) // len(wanted)
-
-    def parts(self, draws: int, most: int) -> list[slice]:
-        """The draws in runs of at `most` so many, and fewer where many histories are held."""
-        size = int(np.clip(8 * IN_CACHE // self._parents_in_a_row, 16, most))
-        return [slice(first, min(first + size, draws)) for first in range(0, draws, size)]
 
     @np.errstate(all="ignore")  # also the scope of the buffer's size
     def run(self, values: Values, check: Callable[[], None]) -> Array:
         """(ensemble, entries, draws)"""
         np.setbufsize(512)  # NumPy would copy shorter rows before it broadcasts, at twice the cost
-        found = np.zeros((self._members, self.entries + 1, values.draws), self.dtype)
+        found = np.zeros((self._ensemble, self.entries + 1, values.draws), self.dtype)
         outer: dict[int | None, tuple[Array, Array] | None] = {None: None}
         for number, level in self._levels.items():
             outer[number] = level.run(values, found, outer[level.decoder.level.parent], check)
@@ -179,13 +173,13 @@ class _Level:
     ) -> tuple[Array, Array] | None:
         """Fill in `found`, and give the history and residuals that the plates inside inherit."""
         decoder, parameters, passed_on = self.decoder, self._parameters, []
-        members, sequential = len(found), decoder.level.sequential
-        history = np.zeros((members, decoder.inputs, 1, 1, 1), found.dtype)
+        ensemble, sequential = len(found), decoder.level.sequential
+        history = np.zeros((ensemble, decoder.inputs, 1, 1, 1), found.dtype)
         inherited = history[:, :0]
         if outer is not None:
             history = decoder.inherit(parameters, outer[0])[:, :, None]
             inherited = outer[1][:, :, None]
-        together = 1 if sequential else max(IN_CACHE // (members * self.parents * values.draws), 1)
+        together = 1 if sequential else max(IN_CACHE // (ensemble * self.parents * values.draws), 1)
         moments = (np.zeros((1, decoder.one_hot.size, 1, 1, 1), found.dtype),) * 3
         for first in range(0, self._length, together):
             some, own, given = slice(first, first + together), history, inherited
@@ -227,14 +221,14 @@ class _Level:
         shape = *entries.shape[1:], values.draws
         # The slopes multiply other members' residuals, the base's shift, and its own residuals.
         context = np.zeros((len(found), self._slopes.shape[1], *shape), found.dtype)
-        context[:, : decoder.given] = given
+        context[:, : decoder.outside_residuals] = given
         deviations = np.zeros((len(found), decoder.coupling.slots, math.prod(shape)), found.dtype)
         wanted = entries < self._unwanted
         flags = wanted.astype(found.dtype)[:, None, None, ..., None]
         if decoder.coupling.slots:
             whole = np.logical_and.accumulate(wanted).reshape(len(wanted), -1).repeat(shape[-1], 1)
             gaps = self._gaps[:, some].reshape(1, -1).repeat(shape[-1], 1)
-        anywhere, everywhere = wanted.any((1, 2)).tolist(), wanted.all((1, 2)).tolist()
+        anywhere, everywhere = np.array([wanted.any((1, 2)), wanted.all((1, 2))]).tolist()
         locations, scales = self._location[:, :, some], np.exp(self._log_scale[:, :, some])
         last = -1 if self._is_parent else self._slots.item(-1)
         for turn, slot in enumerate(self._slots.tolist()):
@@ -247,7 +241,7 @@ class _Level:
             if classes := decoder.classes.item(slot):
                 value = values.label(entries[slot], head, classes).astype(found.dtype)
             else:
-                slopes = self._slopes[:, : decoder.given + slot, turn, some]
+                slopes = self._slopes[:, : decoder.outside_residuals + slot, turn, some]
                 centre, own = (slopes * context[:, : slopes.shape[1]]).sum(1), scale
                 centre *= scale
                 centre += location
@@ -271,11 +265,11 @@ class _Level:
             if not everywhere[slot]:
                 x, residual = x * flag, residual * flag
             if slot < LEADING:
-                context[:, decoder.given + slot] = residual[:, 0]
+                context[:, decoder.outside_residuals + slot] = residual[:, 0]
             if slot < decoder.coupling.slots:
                 deviations[:, slot] = (residual[:, 0] * scale).reshape(len(found), -1)
             columns = slice(*decoder.one_hot.first[slot : slot + 2].tolist())
             term = decoder.history(parameters, columns, [flag, x, residual])
             term += history
             history = term
-        return history, context[:, decoder.given :]
+        return history, context[:, decoder.outside_residuals :]

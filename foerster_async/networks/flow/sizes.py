@@ -1,7 +1,7 @@
 """How large a flow is, and how it is trained, when the user does not say.
 
 Sizes follow from two numbers: the *breadth* of a task, which is how many slots have weights of
-their own, and how many rows there are for each target.
+their own, and how many rows there are for each pair of targets.
 """
 
 import itertools
@@ -21,7 +21,7 @@ _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
 _BATCH_VALUES = 160_000
 """More would outgrow the working memory that the C library keeps from one update to the next."""
 _ASKED_SLOTS = 12
-_MOST_LENGTHS = 12
+_MOST_LENGTHS, _LONGEST_ROW = 12, 5200
 
 
 class Quota(NamedTuple):
@@ -37,17 +37,18 @@ class Quota(NamedTuple):
 
 def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> dict[str, int]:
     """`rows` is None for an endless stream, and `seconds` where the budget names no time."""
-    breadth, targets = _breadth(levels_of(layout))
+    levels = levels_of(layout)
+    breadth, targets = _breadth(levels)
+    targets = min(targets, 10 if any(level.targets for level in levels) else 4)
     # A batch holds few rows where they may be long, and so a stream brings fewer in all.
-    each = (rows or _ENDLESS / 3 ** len(layout.repeated)) / targets
+    per_pair = (rows or _ENDLESS / 3 ** len(layout.repeated)) / targets**2
     width = 32 if breadth <= 3 else 64
+    depth = min(per_pair / 90, math.log2(per_pair / 20), 1 + breadth // 4)
     sizes = {
         "width": width,
-        "depth": int(
-            np.clip(min(each / 450, math.log2(each / 100)), 2, np.clip(1 + breadth // 3, 2, 5))
-        ),
-        "decoder_width": int(np.clip(_power_of_two(each / 55), 16, width // 2)),
-        "components": int(np.clip(_power_of_two(each / 220), 4, np.clip(32 // targets, 8, 16))),
+        "depth": int(np.clip(depth, 2, 5)),
+        "decoder_width": int(np.clip(_power_of_two(per_pair / 7), 16, width // 2)),
+        "components": int(np.clip(_power_of_two(per_pair / 28), 4, np.clip(32 // targets, 8, 16))),
         "members": 1,
     }
     if seconds is not None:
@@ -55,7 +56,7 @@ def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> di
         if rows is not None:  # more than that would only overfit, so it goes to an ensemble
             enough = max(rows, 5000) / 200 * min(4 / targets, 1)
             sizes["members"] = int(np.clip(seconds // enough, 1, 5))
-        if each > 5000 and seconds >= 300 * sizes["members"] and width == 64:
+        if per_pair > 500 and seconds >= 300 * sizes["members"] and width == 64:
             sizes |= {"width": 96, "decoder_width": 48}
     return sizes
 
@@ -71,14 +72,22 @@ def default_hyperparameters(
     breadth, targets = _breadth(levels)
     rate = 0.01 * min(64 / width, 1) * min(2.5 / depth, 1)
     batch = int(np.clip(_power_of_two(768 / layout.slots**0.3), 128, 512))
+    fitting = batch
     if not any(plate.fewest for plate in layout.repeated):
-        columns = np.maximum(layout.classes, 1).sum()
-        batch = max(min(batch, _power_of_two(_BATCH_VALUES / columns)), 2)
+        values = np.maximum(layout.classes, 1).sum() + sum(
+            math.prod(level.plate.slots.shape[:-1]) * pooled_width(level, width) / 2
+            for level in levels[1:]
+            if level.plate.one_mechanism
+        )
+        fitting = max(min(batch, _power_of_two(_BATCH_VALUES / values)), 2)
+        batch = min(batch, max(fitting, min(4 * fitting, 32)))
     # A label says less in each row than a number does, and a plate comes in many lengths.
     labels = any(level.classes[: level.targets].any() for level in levels)
     harder = 3 if labels else 1 + len(layout.plates)
     updates = min(500 * max(breadth, 3) * harder, _MOST_UPDATES)
-    parts = 2 ** max(math.ceil(math.log2(members * max(width * depth / 256, 1) / 2)), 0)
+    parts = (batch // fitting) << max(
+        math.ceil(math.log2(members * max(width * depth / 256, 1) / 2)), 0
+    )
     if rows is None and updates == _MOST_UPDATES:  # what is left at the end is mostly noise
         return Hyperparameters(batch, rate, updates, average_span=500, annealed=0.95, parts=parts)
     if rows is None:
@@ -96,8 +105,8 @@ def quotas_of(levels: tuple[Level, ...]) -> list[Quota]:
     quotas, asked = [Quota(1, _ASKED_SLOTS, free, 1)], [1]
     for level in levels[1:]:
         parents, inside = asked[level.parent or 0], _subtree(levels, level)
-        wanted = sum(part.targets if has_targets else part.drawn for part in inside)
-        members = int(any(part.drawn for part in inside))
+        wanted = sum(part.targets if has_targets else part.drawable for part in inside)
+        members = int(any(part.drawable for part in inside))
         if wanted:
             members = min(math.ceil(3 * _ASKED_SLOTS / wanted / parents), level.plate.length)
         asked.append(parents * members)
@@ -117,13 +126,25 @@ def summary_sizes(
     return [(width, depth), *sizes]
 
 
+def pooled_width(level: Level, width: int) -> int:
+    """Of the network that a plate's members pass through, beside an encoder of `width`.
+
+    It is wider for more observed columns, and where the members are so few that width costs little.
+    """
+    if level.children:
+        return width
+    columns = int(np.maximum(level.classes[level.targets :], 1).sum())
+    cheap = level.plate.length <= width or not level.plate.one_mechanism
+    return min(max(width // 4 * columns, width // 2 * cheap, 8), max(width, 8))
+
+
 def batch_mix(layout: Layout, batch: int) -> list[tuple[Lengths, int]]:
     """The lengths of the plates in one batch, and the number of rows at each.
 
     Lengths fall by thirds from the longest allowed. Long rows are fewer, and those that alone would
     fill half a batch are left out, so an update's cost does not grow with the largest count.
     """
-    plates, budget = layout.repeated, 96 * batch
+    plates, budget = layout.repeated, 64 * batch
     if not any(plate.fewest for plate in plates):
         return [(tuple(plate.length for plate in plates), batch)]
     ladders = []
@@ -144,7 +165,7 @@ def batch_mix(layout: Layout, batch: int) -> list[tuple[Lengths, int]]:
         )
 
     ordered = sorted(itertools.islice(itertools.product(*map(reversed, ladders)), 4096), key=cost)
-    ordered = [lengths for lengths in ordered if cost(lengths) <= budget / 2] or ordered[:1]
+    ordered = [lengths for lengths in ordered if cost(lengths) <= _LONGEST_ROW] or ordered[:1]
     kept = np.unique(np.linspace(0, len(ordered) - 1, _MOST_LENGTHS).round().astype(int))
     costs = np.array([cost(ordered[at]) for at in kept])
     rows = costs**-0.75 * min(budget / np.sum(costs**0.25), 2 * batch / np.sum(costs**-0.75))

@@ -78,12 +78,12 @@ class FormatOneNetwork(Network):
     def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> tuple[Array, ...]:
         return mix[0].values, mix[0].observed, wanted_in_training(mix[0], rng)
 
-    def loss(
-        self, parameters: Parameters, batch: Sequence[Tensor], key: "jax.Array"
-    ) -> "jax.Array":
+    def loss(self, parameters: Parameters, batch: Sequence[Tensor], key: "jax.Array") -> Tensor:
         import jax
 
-        xp, (values, observed, wanted), structure = jax.numpy, batch, self._structure
+        from foerster_async.networks.flow.loss import ensemble_loss
+
+        xp, (values, observed, wanted), structure = namespace(batch[0]), batch, self._structure
         targets, free = structure.trained(TARGET), structure.trained(FREE)
         asked = xp.concatenate(
             [
@@ -96,10 +96,7 @@ class FormatOneNetwork(Network):
             decoded = self._decoder(own, self._encoder(own, *seen), asked, seen, drawn)
             logs = self._log_densities(decoded, values, asked)
             losses.append(-xp.where(wanted.T[structure.slot][asked], logs, 0).sum(0))
-        each = xp.stack(losses)
-        # The value is the ensemble's loss, while each network gets the gradient of its own.
-        constant = jax.lax.stop_gradient(each)
-        return math.log(len(each)) - log_sum_exp(-constant, 0) + (each - constant).sum(0)
+        return ensemble_loss(xp.stack(losses))
 
     @np.errstate(all="ignore")
     def log_prob(
