@@ -210,18 +210,28 @@ def _check_size(problem: Problem, scaling: Scaling) -> None:
 
 
 def _check_records(fitted: Fitted) -> None:
-    plan, receipt, dropped = fitted.provenance, fitted.receipt, fitted.provenance.dropped
+    provenance, receipt, dropped = fitted.provenance, fitted.receipt, fitted.provenance.dropped
     require(fitted.outcome in OUTCOMES, "outcome")
     require(fitted.backend.device in (None, "cpu"), "device")
     require(0 <= receipt.selected_step <= receipt.updates < 2**53, "receipt")
     require(0 <= dropped.count <= dropped.attempted, "record of dropped rows")
     require(dropped.examples or not dropped.count, "record of dropped rows")
-    require(min(plan.seed, plan.set_aside, plan.holdout_rows) >= 0, "record of the data")
-    require(plan.simulations is None or plan.simulations > plan.set_aside, "record of the data")
-    require(plan.store_seed is None or 0 <= plan.store_seed < 2**64, "record of the data")
-    require(len(plan.sample_means) in (0, fitted.sample.codec.slots.count), "record of the data")
-    require(plan.every is None or plan.every > 0, "record of the holdout")
-    require(plan.cases is None or 0 < plan.cases <= MAX_CASES, "record of the holdout")
+    require(
+        min(provenance.seed, provenance.set_aside, provenance.holdout_rows) >= 0,
+        "record of the data",
+    )
+    require(
+        provenance.simulations is None or provenance.simulations > provenance.set_aside,
+        "record of the data",
+    )
+    require(
+        provenance.store_seed is None or 0 <= provenance.store_seed < 2**64, "record of the data"
+    )
+    require(
+        len(provenance.sample_means) in (0, fitted.sample.codec.slots.count), "record of the data"
+    )
+    require(provenance.every is None or provenance.every > 0, "record of the holdout")
+    require(provenance.cases is None or 0 < provenance.cases <= MAX_CASES, "record of the holdout")
 
 
 def _check_arrays(fitted: Fitted) -> None:

@@ -130,27 +130,27 @@ def same_data(
     return dataclasses.replace(before, every=every, cases=cases, failures=failures)
 
 
-def seed_of_store(task: Task, plan: Provenance, store: Path, job: Job) -> int:
+def seed_of_store(task: Task, provenance: Provenance, store: Path, job: Job) -> int:
     """A store that has been used keeps its seed, and a new one takes that of the training."""
-    seed = None if (store / "rows").exists() else plan.seed
-    with contextlib.closing(Store(store, task, seed, plan.failures, job)) as opened:
+    seed = None if (store / "rows").exists() else provenance.seed
+    with contextlib.closing(Store(store, task, seed, provenance.failures, job)) as opened:
         return opened.header.seed
 
 
-def require_usable(store: Path | None, plan: Provenance) -> None:
+def require_usable(store: Path | None, provenance: Provenance) -> None:
     """Refuse a `store` that this run cannot use, or the lack of one that it needs."""
     if store is None:
-        if plan.store_seed is not None:
+        if provenance.store_seed is not None:
             raise InvalidValueError(
                 "This model was trained on the rows of a store. Give it again, as store=. If it is "
                 "gone, name a new folder, and the same rows are simulated again."
             )
-    elif plan.bank is not None:
+    elif provenance.bank is not None:
         raise InvalidValueError(
             "store= keeps the rows that training simulates, and a bank has its rows already. Leave "
             "store= out, or give a count as simulations=."
         )
-    elif plan.simulations is None:
+    elif provenance.simulations is None:
         raise InvalidValueError(
             "store= keeps a fixed number of rows, and this batched simulator streams fresh ones. "
             "Leave store= out, or train with a count as simulations=."
@@ -167,7 +167,7 @@ class Data:
 
 def gather(
     task: Task,
-    plan: Provenance,
+    provenance: Provenance,
     simulations: int | Bank | None,
     holdout: Holdout,
     options: Options,
@@ -177,29 +177,29 @@ def gather(
     job: Job,
 ) -> Data:
     """`store` is the user's folder. Without one, `kept` may hold the rows of a checkpoint."""
-    options = dataclasses.replace(options, failures=plan.failures)
-    if plan.simulations is None:
+    options = dataclasses.replace(options, failures=provenance.failures)
+    if provenance.simulations is None:
         task = task.resized(sample_lengths(task.problem, backend))
     if isinstance(simulations, Bank):
         bank = simulations
-    elif plan.simulations is None:
-        bank = stream_pool(task, plan, 0, job)
+    elif provenance.simulations is None:
+        bank = stream_pool(task, provenance, 0, job)
     else:
-        seeding = Seeding(plan.seed, Stream.TRAIN_ROWS)
-        if plan.store_seed is not None:
-            seeding = Seeding(plan.store_seed)
-        bank = _simulate(task, plan.simulations, seeding, options, job, store, kept)
+        seeding = Seeding(provenance.seed, Stream.TRAIN_ROWS)
+        if provenance.store_seed is not None:
+            seeding = Seeding(provenance.store_seed)
+        bank = _simulate(task, provenance.simulations, seeding, options, job, store, kept)
     rows = variables(bank)
     held: Columns | None = None
-    if plan.set_aside and plan.simulations:
-        cut = len(bank) - math.ceil(plan.set_aside * len(bank) / plan.simulations)
+    if provenance.set_aside and provenance.simulations:
+        cut = len(bank) - math.ceil(provenance.set_aside * len(bank) / provenance.simulations)
         rows, held = ({n: c[part] for n, c in rows.items()} for part in np.s_[:cut, cut:])
     elif isinstance(holdout.simulations, Bank):
         held = variables(holdout.simulations)
-    elif plan.holdout_rows:
+    elif provenance.holdout_rows:
         options = dataclasses.replace(options, phase=None if streams(task) else "simulate")
-        seeding = Seeding(plan.seed, Stream.HOLDOUT_ROWS)
-        held = variables(_simulate(task, plan.holdout_rows, seeding, options, job, store))
+        seeding = Seeding(provenance.seed, Stream.HOLDOUT_ROWS)
+        held = variables(_simulate(task, provenance.holdout_rows, seeding, options, job, store))
     if len(next(iter(rows.values()))) < FEWEST_ROWS:
         raise SimulationError(
             f"Training needs at least {FEWEST_ROWS} rows beside the holdout, so simulate more. "
@@ -240,7 +240,7 @@ def row_seconds(task: Task) -> float:
 
 def stream_pool(
     task: Task,
-    plan: Provenance,
+    provenance: Provenance,
     number: int,
     job: Job,
     parts: int = 1,
@@ -248,8 +248,8 @@ def stream_pool(
 ) -> Bank:
     """Where several pools are held at once, each has one of so many `parts` of the usual rows."""
     size, first = max(pool_rows(task) // parts, FEWEST_IN_A_POOL), number * POOL_ROWS
-    rows, options = range(first, first + size), Options(plan.failures, phase=None)
-    return collect(task, rows, Seeding(plan.seed, stream), options, job).bank()
+    rows, options = range(first, first + size), Options(provenance.failures, phase=None)
+    return collect(task, rows, Seeding(provenance.seed, stream), options, job).bank()
 
 
 def sample_lengths(problem: Problem, backend: Backend | None) -> dict[Name, int]:

@@ -14,13 +14,16 @@ from foerster_async.training.data import streams
 
 
 def with_kept_rows(
-    task: Task, plan: Provenance, checkpoint: Path | None, train: Callable[[Store | None], Fitted]
+    task: Task,
+    provenance: Provenance,
+    checkpoint: Path | None,
+    train: Callable[[Store | None], Fitted],
 ) -> Fitted:
     """`train` gets a store for the rows that it has to simulate one by one, if there are any."""
-    if checkpoint is None or plan.bank is not None or streams(task):
+    if checkpoint is None or provenance.bank is not None or streams(task):
         return train(None)
     parent = checkpoint.with_name(f"{checkpoint.name}.rows")
-    with contextlib.closing(_own_store(parent, task, plan)) as store:
+    with contextlib.closing(_own_store(parent, task, provenance)) as store:
         fitted = train(store)
     if fitted.outcome != FAILURE:  # such a model has to be resumed
         shutil.rmtree(store.path, ignore_errors=True)
@@ -29,9 +32,14 @@ def with_kept_rows(
     return fitted
 
 
-def _own_store(parent: Path, task: Task, plan: Provenance) -> Store:
+def _own_store(parent: Path, task: Task, provenance: Provenance) -> Store:
     """The store of an interrupted run of this task, whatever its fingerprint was, or a new one."""
-    for folder in sorted(parent.glob(f"*-{plan.seed:x}")):
+    for folder in sorted(parent.glob(f"*-{provenance.seed:x}")):
         with contextlib.suppress(StorageError):
-            return Store(folder, task, plan.seed, plan.failures)
-    return Store(parent / f"{secrets.token_hex(6)}-{plan.seed:x}", task, plan.seed, plan.failures)
+            return Store(folder, task, provenance.seed, provenance.failures)
+    return Store(
+        parent / f"{secrets.token_hex(6)}-{provenance.seed:x}",
+        task,
+        provenance.seed,
+        provenance.failures,
+    )

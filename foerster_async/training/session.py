@@ -51,19 +51,24 @@ _SHORTENED = "Training without a budget is kept short"
 
 
 def begin(
-    task: Task, backend: Backend | None, data: Data, plan: Provenance, budget: Budget, job: Job
+    task: Task,
+    backend: Backend | None,
+    data: Data,
+    provenance: Provenance,
+    budget: Budget,
+    job: Job,
 ) -> tuple[Fitted, Encoded]:
     """An untrained model for these rows, and the rows encoded."""
-    lengths, rng = sample_lengths(task.problem, backend), _rng(plan, feed.SPREAD, 0)
+    lengths, rng = sample_lengths(task.problem, backend), _rng(provenance, feed.SPREAD, 0)
     columns = cut_to(task.problem.resized(lengths), data.training, rng)
-    sample = Codec.fit(task.problem.resized(lengths), columns, _rng(plan, feed.SCALING))
-    codec, rows = sample.for_problem(task.problem), _bank_rows(plan, data.training)
+    sample = Codec.fit(task.problem.resized(lengths), columns, _rng(provenance, feed.SCALING))
+    codec, rows = sample.for_problem(task.problem), _bank_rows(provenance, data.training)
     # Beside a count of updates, seconds are only a safety limit.
     seconds = None if budget.updates or budget.stages else budget.seconds
     backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows, seconds)
     encoded = Encoded.of(sample, columns, backend.dtype, rng, job)
-    plan = dataclasses.replace(plan, sample_means=_sample_means(sample, encoded))
-    fitted = untrained(codec, backend, encoded, plan, _rng(plan, feed.WEIGHTS), lengths)
+    provenance = dataclasses.replace(provenance, sample_means=_sample_means(sample, encoded))
+    fitted = untrained(codec, backend, encoded, provenance, _rng(provenance, feed.WEIGHTS), lengths)
     return dataclasses.replace(fitted, task=task), encoded
 
 
@@ -71,7 +76,7 @@ def untrained(
     codec: Codec,
     backend: Backend,
     encoded: Encoded,
-    plan: Provenance,
+    provenance: Provenance,
     rng: np.random.Generator,
     lengths: dict[Name, int] | None = None,
 ) -> Fitted:
@@ -80,18 +85,20 @@ def untrained(
     network = backend.build(codec.layout).resized(sample.layout)
     rows = encoded.drawn[: max(INITIAL_VALUES // sample.slots.count, 256)]
     state = initial_state(network.initialize(rng, rows), backend.dtype)
-    parts = state, NoveltyDetector.fit(sample, encoded.seen), TIME_LIMIT, Receipt(), plan
+    parts = state, NoveltyDetector.fit(sample, encoded.seen), TIME_LIMIT, Receipt(), provenance
     return Fitted(codec, backend, *parts, sample_lengths=tuple((lengths or {}).values()))
 
 
 def encode_again(fitted: Fitted, task: Task, data: Data, job: Job) -> Encoded:
     """The rows of a resumed run. Those that the task made itself must have come out as before."""
-    plan, sample = fitted.provenance, fitted.sample.codec
-    rng = _rng(plan, feed.SPREAD, 0)
+    provenance, sample = fitted.provenance, fitted.sample.codec
+    rng = _rng(provenance, feed.SPREAD, 0)
     columns = cut_to(sample.slots.problem, data.training, rng)
     encoded = Encoded.of(sample, columns, fitted.backend.dtype, rng, job)
     repeatable = not (task.compilation.awaits or task.compilation.unseeded)
-    if repeatable and not np.allclose(_sample_means(sample, encoded), plan.sample_means, atol=1e-4):
+    if repeatable and not np.allclose(
+        _sample_means(sample, encoded), provenance.sample_means, atol=1e-4
+    ):
         raise InvalidValueError(
             "The bank differs: the simulator no longer gives the rows that this model was trained "
             "on. Undo the change to its globals, or compile with a new version= and train again."
@@ -113,8 +120,8 @@ def carry_on(
 
     A budget that sets no length gets at most the updates that fit in `default_seconds`.
     """
-    plan, network = start.provenance, start.network
-    rows = _bank_rows(plan, data.training)
+    provenance, network = start.provenance, start.network
+    rows = _bank_rows(provenance, data.training)
     usual = network.hyperparameters(rows)
     rows_of = TrainingBatches(start, data, encoded, rows_per_batch(network, usual), job)
     batches, cases = rows_of.training(), rows_of.holdout(parts_of(network, usual))
@@ -125,11 +132,13 @@ def carry_on(
         affordable = affordable_updates(
             network, batches, start.optimizer, start.state, usual, cases, simulating, seconds
         )
-    schedule = Schedule(budget, usual, rows, start.receipt.selected_step, plan.every, affordable)
+    schedule = Schedule(
+        budget, usual, rows, start.receipt.selected_step, provenance.every, affordable
+    )
 
     def completed(fitted: Fitted) -> Fitted:
-        provenance = _with_dropped(plan, list(rows_of.dropped.values()))
-        return dataclasses.replace(fitted, provenance=provenance)
+        updated = _with_dropped(provenance, list(rows_of.dropped.values()))
+        return dataclasses.replace(fitted, provenance=updated)
 
     return run_training(start, network, batches, cases, schedule, completed, path, job, began)
 
@@ -215,23 +224,23 @@ def _notes(start: Fitted, trained: Trained, schedule: Schedule) -> tuple[str, ..
     )
 
 
-def _with_dropped(plan: Provenance, pools: list[Dropped]) -> Provenance:
+def _with_dropped(provenance: Provenance, pools: list[Dropped]) -> Provenance:
     count = sum(pool.count for pool in pools)
-    if count <= plan.dropped.count:  # a resumed run makes some of the same rows again
-        return plan
+    if count <= provenance.dropped.count:  # a resumed run makes some of the same rows again
+        return provenance
     examples = itertools.chain.from_iterable(pool.examples for pool in pools)
     first = tuple(itertools.islice(examples, KEPT_EXAMPLES))
     attempted = sum(pool.attempted for pool in pools)
-    return dataclasses.replace(plan, dropped=Dropped(count, attempted, first))
+    return dataclasses.replace(provenance, dropped=Dropped(count, attempted, first))
 
 
-def _bank_rows(plan: Provenance, training: Columns) -> int | None:
-    return None if plan.simulations is None else len(next(iter(training.values())))
+def _bank_rows(provenance: Provenance, training: Columns) -> int | None:
+    return None if provenance.simulations is None else len(next(iter(training.values())))
 
 
 def _sample_means(codec: Codec, encoded: Encoded) -> tuple[float, ...]:
     return tuple(codec.layout.as_normal(encoded.seen[:1024]).mean(0, dtype=float).tolist())
 
 
-def _rng(plan: Provenance, *path: int) -> np.random.Generator:
-    return generator(plan.seed, Stream.NETWORK, *path)
+def _rng(provenance: Provenance, *path: int) -> np.random.Generator:
+    return generator(provenance.seed, Stream.NETWORK, *path)

@@ -127,45 +127,51 @@ async def train(
         _require_trainable(task)
         if trials := chosen_trials(task, backend, simulations, failures, folder, job):
             return learn_trials(trials, job)
-        plan = plan_data(task, simulations, held, chosen_seed, failures, task.problem)
-        require_usable(folder, plan)
+        provenance = plan_data(task, simulations, held, chosen_seed, failures, task.problem)
+        require_usable(folder, provenance)
         _look_ahead(task, backend, path)
         if optimizer is not None:
             layout = Slots(task.problem).layout
-            rows = plan.simulations and plan.simulations - plan.set_aside
+            rows = provenance.simulations and provenance.simulations - provenance.set_aside
             sized = (backend or default_backend(layout, rows)).sized(layout, rows)
             require_fitting_optimizer(optimizer, sized.build(layout).shapes())
         if folder is not None:
-            plan = dataclasses.replace(plan, store_seed=seed_of_store(task, plan, folder, job))
+            provenance = dataclasses.replace(
+                provenance, store_seed=seed_of_store(task, provenance, folder, job)
+            )
 
         def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import session
 
-            start, encoded = session.begin(task, backend, data, plan, limits, job)
+            start, encoded = session.begin(task, backend, data, provenance, limits, job)
             start = _with_optimizer(start, optimizer)
             seconds = DEFAULT_SECONDS if backend is None and simulations is None else CHOSEN_SECONDS
             return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
-        return _on_rows(task, backend, plan, simulations, held, options, folder, path, job, learn)
+        return _on_rows(
+            task, backend, provenance, simulations, held, options, folder, path, job, learn
+        )
 
     def learn_trials(trials: Trials, job: jobs.Job) -> Fitted:
         own = backend if isinstance(backend, TrialLikelihood) else TrialLikelihood()
         short, runs = runs_for(trials, simulations)
         few = holdout_for(trials, simulations, held)
-        plan = plan_data(short, runs, few, chosen_seed, failures, task.problem)
-        require_usable(kept := folder_for(short, folder), plan)
+        provenance = plan_data(short, runs, few, chosen_seed, failures, task.problem)
+        require_usable(kept := folder_for(short, folder), provenance)
         _look_ahead(task, own, path)
         if kept is not None:
-            plan = dataclasses.replace(plan, store_seed=seed_of_store(short, plan, kept, job))
+            provenance = dataclasses.replace(
+                provenance, store_seed=seed_of_store(short, provenance, kept, job)
+            )
 
         def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import trial_session
 
-            start = trial_session.begin(trials, short.problem, own, data, plan)
+            start = trial_session.begin(trials, short.problem, own, data, provenance)
             start = _with_optimizer(start, optimizer)
             return trial_session.carry_on(start, trials, data, limits, path, job, began)
 
-        return _on_rows(short, own, plan, runs, held, options, kept, path, job, learn)
+        return _on_rows(short, own, provenance, runs, held, options, kept, path, job, learn)
 
     fitted = await jobs.run(work, on_progress)
     if validator is None or fitted.outcome == FAILURE:
@@ -226,10 +232,10 @@ async def resume(
             how = dataclasses.replace(options, failures=failures or fitted.provenance.failures)
             request = FocusRequest.of(simulations, limits, how, folder, path, **unused)
             return request.resume(fitted, job)
-        plan = same_data(task, fitted, simulations, held, failures)
+        provenance = same_data(task, fitted, simulations, held, failures)
         if fitted.likelihood is not None:
-            return learn_trials(find_trials(task, job), plan, job)
-        require_usable(folder, plan)
+            return learn_trials(find_trials(task, job), provenance, job)
+        require_usable(folder, provenance)
         _look_ahead(task, fitted.backend, path)
         require_architecture(fitted)
         if optimizer is not None:
@@ -238,29 +244,31 @@ async def resume(
         def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import session
 
-            start = dataclasses.replace(fitted, provenance=plan, assessments=())
+            start = dataclasses.replace(fitted, provenance=provenance, assessments=())
             start = _with_optimizer(start, optimizer)
             encoded = session.encode_again(start, task, data, job)
             return session.carry_on(start, encoded, data, limits, CHOSEN_SECONDS, path, job, began)
 
         return _on_rows(
-            task, fitted.backend, plan, simulations, held, options, folder, path, job, learn
+            task, fitted.backend, provenance, simulations, held, options, folder, path, job, learn
         )
 
-    def learn_trials(trials: Trials, plan: Provenance, job: jobs.Job) -> Fitted:
+    def learn_trials(trials: Trials, provenance: Provenance, job: jobs.Job) -> Fitted:
         short = fitted.sample.require_task("Resuming")
-        require_usable(kept := folder_for(short, folder), plan)
+        require_usable(kept := folder_for(short, folder), provenance)
         _look_ahead(task, fitted.backend, path)
 
         def learn(data: Data, began: float) -> Fitted:
             from foerster_async.training import trial_session
 
-            start = dataclasses.replace(fitted, provenance=plan, assessments=())
+            start = dataclasses.replace(fitted, provenance=provenance, assessments=())
             start = _with_optimizer(start, optimizer)
             return trial_session.carry_on(start, trials, data, limits, path, job, began)
 
         backend = fitted.backend
-        return _on_rows(short, backend, plan, simulations, held, options, kept, path, job, learn)
+        return _on_rows(
+            short, backend, provenance, simulations, held, options, kept, path, job, learn
+        )
 
     return await jobs.run(work, on_progress)
 
@@ -286,7 +294,7 @@ async def validate(fitted: Fitted, validator: Validator) -> Fitted:
 def _on_rows(
     task: Task,
     backend: Backend | None,
-    plan: Provenance,
+    provenance: Provenance,
     simulations: int | Bank | None,
     holdout: Holdout,
     options: Options,
@@ -302,11 +310,11 @@ def _on_rows(
     seconds_before = job.seconds
 
     def gather_and_learn(kept: Store | None) -> Fitted:
-        data = gather(task, plan, simulations, holdout, options, store, kept, backend, job)
-        return learn(data, 0.0 if plan.simulations is None else job.seconds - seconds_before)
+        data = gather(task, provenance, simulations, holdout, options, store, kept, backend, job)
+        return learn(data, 0.0 if provenance.simulations is None else job.seconds - seconds_before)
 
     try:
-        return with_kept_rows(task, plan, None if store else checkpoint, gather_and_learn)
+        return with_kept_rows(task, provenance, None if store else checkpoint, gather_and_learn)
     finally:
         release_free_memory()
 

@@ -30,7 +30,7 @@ CODEC_ROWS, MOST_HELD_OUT = 512, 16 * BATCH
 
 
 def begin(
-    trials: Trials, simulated: Problem, backend: TrialLikelihood, data: Data, plan: Provenance
+    trials: Trials, simulated: Problem, backend: TrialLikelihood, data: Data, provenance: Provenance
 ) -> Fitted:
     """An untrained model for these rows, which have the lengths of `simulated`."""
     numbers = trials.numbers(data.training)
@@ -54,12 +54,12 @@ def begin(
         tuple(each.plain() for each in conditionals),
     )
     # The codec only lays out the variables of an observation, so a few rows are enough for it.
-    problem, rng = trials.task.problem, generator(plan.seed, Stream.NETWORK, feed.WEIGHTS)
+    problem, rng = trials.task.problem, generator(provenance.seed, Stream.NETWORK, feed.WEIGHTS)
     few = {name: column[:CODEC_ROWS] for name, column in data.training.items()}
     codec = Codec.fit(simulated, few, rng)
     detector = NoveltyDetector.fit(codec, codec.encode(few, len(next(iter(few.values())))))
     state = initial_state(likelihood.network(backend).initialize(rng), backend.dtype)
-    parts = codec.for_problem(problem), backend, state, detector, TIME_LIMIT, Receipt(), plan
+    parts = codec.for_problem(problem), backend, state, detector, TIME_LIMIT, Receipt(), provenance
     lengths = tuple(plate.most for plate in simulated.plates)
     return Fitted(*parts, task=trials.task, sample_lengths=lengths, likelihood=likelihood)
 
@@ -74,24 +74,24 @@ def carry_on(
     began: float,
 ) -> Fitted:
     """Train `start` further. However this ends, the checkpoint at `path` has the work so far."""
-    likelihood, plan = start.likelihood, start.provenance
+    likelihood, provenance = start.likelihood, start.provenance
     assert likelihood and isinstance(start.backend, TrialLikelihood)
     network, cases = likelihood.network(start.backend), None
-    batches = _Batches(_examples(network, trials, data.training), plan.seed)
+    batches = _Batches(_examples(network, trials, data.training), provenance.seed)
     if data.holdout is not None:
         held = _examples(network, trials, data.holdout)
-        count = min(len(held[0][0]), plan.cases or MOST_HELD_OUT)
+        count = min(len(held[0][0]), provenance.cases or MOST_HELD_OUT)
         rows = np.arange(count + -count % BATCH).reshape(-1, BATCH) % count
         cases = feed.Cases(_taken(held, rows), np.zeros(count, int), ("one trial",))
     # As for a stream, the rate anneals to the end: the penalties are what prevents overfitting.
     schedule = Schedule(
-        budget, network.hyperparameters(), None, start.receipt.selected_step, plan.every
+        budget, network.hyperparameters(), None, start.receipt.selected_step, provenance.every
     )
 
     def completed(fitted: Fitted) -> Fitted:
         learned = likelihood.with_weights(trials, averaged(fitted.state))
-        provenance = dataclasses.replace(plan, dropped=data.dropped)
-        return dataclasses.replace(fitted, likelihood=learned, provenance=provenance)
+        updated = dataclasses.replace(provenance, dropped=data.dropped)
+        return dataclasses.replace(fitted, likelihood=learned, provenance=updated)
 
     return session.run_training(
         start, network, batches, cases, schedule, completed, path, job, began

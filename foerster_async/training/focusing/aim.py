@@ -15,7 +15,7 @@ from foerster_async.estimators.success import Success
 from foerster_async.fitted.focus import QUANTILES, FocusedObservation, Round, Runs
 from foerster_async.model.supports import Array
 from foerster_async.samplers.mixture import Mixture
-from foerster_async.training.focusing.parameters import Parameters
+from foerster_async.training.focusing.parameters import SettableSites
 
 POWER = 0.5
 """Rounds are aimed at the prior times this power of the likelihood, which is wider than the
@@ -46,7 +46,7 @@ class Change(NamedTuple):
 
 class Aim:
     def __init__(
-        self, parameters: Parameters, tables: Tables, observed: Array, data: Array, latent: Array
+        self, parameters: SettableSites, tables: Tables, observed: Array, data: Array, latent: Array
     ) -> None:
         self.observed, self.data, self.latent = observed, data, latent
         self.rounds: list[Round] = []

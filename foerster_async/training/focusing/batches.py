@@ -21,7 +21,7 @@ from foerster_async.simulation.seeding import Seeding
 from foerster_async.simulation.simulate import Options, collect
 from foerster_async.simulation.store import Store
 from foerster_async.training.focusing.interception import REPLIES
-from foerster_async.training.focusing.parameters import Parameters
+from foerster_async.training.focusing.parameters import SettableSites
 
 KIND = "proposed parameters"
 
@@ -34,13 +34,13 @@ class Proposed:
     points: Array
 
 
-class Batches:
+class BatchRunner:
     """Run number i keeps the parameters that it was first given, however often it is begun."""
 
     def __init__(
         self,
         task: Task,
-        parameters: Parameters,
+        parameters: SettableSites,
         seeding: Seeding,
         options: Options,
         store: Store | None,
@@ -97,19 +97,19 @@ class Batches:
 @contextlib.contextmanager
 def open_batches(
     task: Task,
-    parameters: Parameters,
+    parameters: SettableSites,
     seeding: Seeding,
     any_seed: bool,
     options: Options,
     folder: Path | None,
     job: Job,
-) -> Iterator[Batches]:
+) -> Iterator[BatchRunner]:
     """With `any_seed`, a store that exists supplies its own."""
     assert seeding.stream == Stream.FOCUS
     if folder is None:
-        yield Batches(task, parameters, seeding, options, None, job)
+        yield BatchRunner(task, parameters, seeding, options, None, job)
         return
     store = Store(folder, task, None if any_seed else seeding.seed, options.failures, job)
     with contextlib.closing(store):
         seeding = dataclasses.replace(seeding, seed=store.header.seed)
-        yield Batches(task, parameters, seeding, options, store, job)
+        yield BatchRunner(task, parameters, seeding, options, store, job)

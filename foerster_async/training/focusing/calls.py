@@ -43,7 +43,7 @@ from foerster_async.training.focusing.interception import (
     flattened,
     unsealed_replies,
 )
-from foerster_async.training.focusing.parameters import Parameters
+from foerster_async.training.focusing.parameters import SettableSites
 
 MOST_RUNS, MOST_SCREENED = 2000, 12
 """The most runs that an emulator is fitted to, and the most inputs that it tries to leave out."""
@@ -51,14 +51,14 @@ MOST_RUNS, MOST_SCREENED = 2000, 12
 
 @dataclass(frozen=True, eq=False)
 class CallEmulator:
-    parameters: Parameters
+    parameters: SettableSites
     example: Any
     """One run's replies, whose form all others have."""
     job: Job
 
     @classmethod
     def of(
-        cls, parameters: Parameters, runs: Runs, known_deterministic: bool, job: Job
+        cls, parameters: SettableSites, runs: Runs, known_deterministic: bool, job: Job
     ) -> "CallEmulator | None":
         """None unless the calls are deterministic, and are all that the compiler cannot follow.
 

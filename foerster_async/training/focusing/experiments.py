@@ -27,7 +27,7 @@ from foerster_async.simulation.simulate import Options
 from foerster_async.training.focusing.aim import Aim
 from foerster_async.training.focusing.batches import open_batches
 from foerster_async.training.focusing.interception import recording
-from foerster_async.training.focusing.parameters import PROBES, Parameters, find_parameters
+from foerster_async.training.focusing.parameters import PROBES, SettableSites, find_parameters
 from foerster_async.training.focusing.rounds import Allowance, Rounds
 from foerster_async.training.focusing.window import Window
 
@@ -89,7 +89,7 @@ def require_focusable(questions: Sequence[Question], simulations: int) -> None:
             )
 
 
-def parameters_for(task: Task, inputs: Array, observed: Sequence[Array], job: Job) -> Parameters:
+def parameters_for(task: Task, inputs: Array, observed: Sequence[Array], job: Job) -> SettableSites:
     """At these known inputs, for observations that have the places in `observed`."""
     numbers = Numbers(task.problem)
     known = numbers.values(inputs[None], task.known_inputs)
@@ -135,7 +135,11 @@ def carry_on(setup: Setup, experiment: Experiment, allowance: Allowance) -> Outc
 
 
 def _play(
-    setup: Setup, parameters: Parameters, aims: list[Aim], before: Experiment, allowance: Allowance
+    setup: Setup,
+    parameters: SettableSites,
+    aims: list[Aim],
+    before: Experiment,
+    allowance: Allowance,
 ) -> Outcome:
     task, options, job = parameters.task, setup.options, setup.job
     observed = parameters.numbers.names(np.any([aim.observed for aim in aims], 0))
@@ -192,7 +196,11 @@ def _worth_keeping(runs: Runs, observations: Sequence[FocusedObservation]) -> Ru
 
 
 def _warnings(
-    parameters: Parameters, aim: Aim, result: FocusedObservation, rng: np.random.Generator, job: Job
+    parameters: SettableSites,
+    aim: Aim,
+    result: FocusedObservation,
+    rng: np.random.Generator,
+    job: Job,
 ) -> list[str]:
     fit, change, notes = result.estimate.fit(rng, job.check), aim.change(0.8), []
     if not fit.plausible:

@@ -62,7 +62,7 @@ class Independent:
 
 
 @dataclass(frozen=True, eq=False)
-class Parameters:
+class SettableSites:
     """Independent sites come first among the coordinates, and then the noise of the others."""
 
     task: Task
@@ -139,7 +139,7 @@ class Parameters:
 
 def find_parameters(
     task: Task, inputs: Mapping[Name, Array], observed: Collection[Name], job: Job
-) -> Parameters:
+) -> SettableSites:
     """The unknowns that the data depend on, and whose prior needs none of the costly work.
 
     Targets come first. Other unknowns join them while the coordinates are few. Sites whose names
@@ -179,12 +179,12 @@ def find_parameters(
         )
     independent = {name: prior for name, prior in priors.items() if prior is not None}
     dependent = tuple(site for site in task.ordered_sites if priors.get(site.name, 0) is None)
-    return Parameters(task, inputs, independent, dependent, PROBES if probed else 0)
+    return SettableSites(task, inputs, independent, dependent, PROBES if probed else 0)
 
 
 def _of_boundary(
     task: Task, inputs: Mapping[Name, Array], observed: Collection[Name]
-) -> Parameters:
+) -> SettableSites:
     assert task.boundary is not None
     priors = {
         name: Independent(prior, task.schema[name].shape)
@@ -203,7 +203,7 @@ def _of_boundary(
             "some out, or train for every observation, without observed=."
         )
     require_parameters(task, [*priors, *inputs])
-    return Parameters(task, inputs, priors, ())
+    return SettableSites(task, inputs, priors, ())
 
 
 def _size(task: Task, priors: Mapping[Name, Independent | None]) -> int:

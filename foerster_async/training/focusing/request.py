@@ -119,5 +119,5 @@ class FocusRequest:
                 write_atomically(self.checkpoint, freeze(fitted))
             return fitted
 
-        plan = Provenance(chosen, self.simulations, failures=self.options.failures)
-        return with_kept_rows(task, plan, None if self.store else self.checkpoint, with_store)
+        provenance = Provenance(chosen, self.simulations, failures=self.options.failures)
+        return with_kept_rows(task, provenance, None if self.store else self.checkpoint, with_store)

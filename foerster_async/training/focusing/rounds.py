@@ -18,10 +18,10 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job, Stopped
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.training.focusing.aim import FEWEST_RUNS, Aim
-from foerster_async.training.focusing.batches import Batches
+from foerster_async.training.focusing.batches import BatchRunner
 from foerster_async.training.focusing.calls import CallEmulator
 from foerster_async.training.focusing.interception import NotEmulable
-from foerster_async.training.focusing.parameters import Parameters
+from foerster_async.training.focusing.parameters import SettableSites
 
 T = TypeVar("T")
 
@@ -62,9 +62,9 @@ def batch_sizes(done: int, allowance: Allowance) -> Iterator[int]:
 class Rounds:
     def __init__(
         self,
-        parameters: Parameters,
+        parameters: SettableSites,
         aims: Sequence[Aim],
-        batches: Batches,
+        batches: BatchRunner,
         runs: Runs | None,
         done: int,
         may_emulate: bool,

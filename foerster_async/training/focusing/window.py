@@ -12,7 +12,7 @@ from foerster_async.estimators import sampling
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.samplers.mixture import Mixture
-from foerster_async.training.focusing.parameters import Parameters
+from foerster_async.training.focusing.parameters import SettableSites
 
 MOST_ADAPTATIONS = 4
 """How often the proposal may be refitted on its way from the prior to the window."""
@@ -22,7 +22,7 @@ MOST_ADAPTATIONS = 4
 class Window:
     """The weight is a function of the parameters' values alone, so it needs no prior density."""
 
-    parameters: Parameters
+    parameters: SettableSites
     places: Array
     """Those of the parameters that the draws had."""
     weight: Mixture
@@ -33,7 +33,7 @@ class Window:
     @classmethod
     def around(
         cls,
-        parameters: Parameters,
+        parameters: SettableSites,
         draws: Mapping[Name, Array],
         widening: float,
         rng: np.random.Generator,
