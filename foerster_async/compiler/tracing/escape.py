@@ -36,6 +36,13 @@ class MeetsJax(Escape):
         super().__init__("A sampled value meets a JAX array.")
 
 
+class UsesLabels(Escape):
+    def __init__(self) -> None:
+        super().__init__(
+            "Computing with an array of labels is not traced.", "Sample integers and look them up."
+        )
+
+
 class ChangedSites(Escape):
     def __init__(self) -> None:
         super().__init__(

@@ -11,7 +11,7 @@ from foerster_async.compiler.bytecode import UserCode
 from foerster_async.compiler.expressions import Expressions, Node, Operation
 from foerster_async.compiler.tracing import cells, indexing, numpy_rules
 from foerster_async.compiler.tracing.branches import MAX_PATHS, Decision, possible_values
-from foerster_async.compiler.tracing.escape import Escape, MeetsJax
+from foerster_async.compiler.tracing.escape import Escape, MeetsJax, UsesLabels
 from foerster_async.compiler.tracing.guards import Checks, Guards, apply
 from foerster_async.compiler.tracing.proxy import Proxy, is_builtin, typed
 from foerster_async.model.nests import leaves, map_leaves
@@ -85,6 +85,8 @@ class Recorder:
 
     def node(self, value: Any) -> Node:
         """The expression for a stand-in, a number, an array, or nested lists of those."""
+        if _holds_labels(value):
+            raise UsesLabels
         if type(value) is Proxy:
             if value.node is None:
                 return cells.gather(self.expressions, value.cells, value.dtype)
@@ -99,7 +101,7 @@ class Recorder:
 
     def cells(self, value: Any) -> tuple[Any, np.dtype[Any]]:
         """The cells and the type of anything that `node` takes."""
-        if type(value) is Proxy and value.node is None:
+        if type(value) is Proxy and value.node is None and not _holds_labels(value):
             return value.cells, value.dtype
         if isinstance(value, list | tuple) and any(map(self.owns, leaves(value))):
             parts, dtypes = zip(*map(self.cells, value), strict=True)
@@ -212,6 +214,8 @@ class Recorder:
         return self.wrap(self.expressions.add(operation, inputs, shadow), builtin)
 
     def operator(self, python: Callable[..., Any], ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
+        if any(map(_holds_labels, operands)):  # Python would take NotImplemented for "not equal"
+            raise UsesLabels
         if ufunc is np.matmul:
             return self.numpy(ufunc, operands, {})
         for operand in operands:
@@ -281,6 +285,11 @@ class Recorder:
 
     def write(self, proxy: Proxy, key: Any, value: Any) -> None:
         indexing.write(self, proxy, key, value)
+
+
+def _holds_labels(value: Any) -> bool:
+    """An array of labels has a stand-in only so that a simulator can draw it and leave it alone."""
+    return type(value) is Proxy and value.dtype.kind in "OU"
 
 
 def read_only(value: Any) -> Any:

@@ -19,7 +19,7 @@ from foerster_async.compiler.expressions import (
 from foerster_async.compiler.probe import Visit
 from foerster_async.compiler.reach import Reach
 from foerster_async.compiler.tracing.branches import MAX_PATHS
-from foerster_async.compiler.tracing.escape import ChangedSites, Escape, MeetsJax
+from foerster_async.compiler.tracing.escape import ChangedSites, Escape, MeetsJax, UsesLabels
 from foerster_async.compiler.tracing.handler import TraceContext, Tracer, law_of, site_shadow
 from foerster_async.compiler.tracing.proxy import is_builtin, typed
 from foerster_async.compiler.tracing.recorder import Recorder, read_only
@@ -75,10 +75,10 @@ class PathTracer(Tracer):
         values = _few_values(law, visit)
         if values is not None:
             recorder.domains[node] = values
-        if node.dtype.kind in "biuf":
+        if node.dtype.kind in "biuf" or node.shape:
             self.given_back.append(recorder.wrap(node, is_builtin(visit.value)))
-        elif node.shape or values is None:
-            raise Escape("An array of labels is not traced.", "Sample integers and look them up.")
+        elif values is None:
+            raise UsesLabels
         else:
             self.given_back.append(recorder.choose(node, values))
         return self.given_back[-1]
