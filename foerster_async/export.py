@@ -54,6 +54,7 @@ async def to_arviz(
         intervals = _intervals(posterior, export, data)
         data |= {name: _reported(data[name], *ends) for name, ends in intervals.items()}
         terms = _among(export.stacked(log_likelihood(posterior, job)), data)
+        terms = {name: term for name, term in terms.items() if _kept(data[name], term).any()}
         kept = {name: _kept(column, terms.get(name)) for name, column in data.items()}
         export.add("observed_data", data, kept)
         export.add("log_likelihood", terms, kept)
@@ -80,9 +81,10 @@ def _among(columns: Columns, data: Columns) -> dict[Name, Array]:
 
 
 def _kept(data: Array, term: Array | None) -> Array:
-    """The observed places. A vector that has one density is one place."""
-    seen = ~np.ma.getmaskarray(data)[0]
-    return seen if term is None else np.asarray(seen.reshape(*term.shape[1:], -1).any(-1))
+    """The observed places, which have a likelihood if the site has. A vector is then one place."""
+    if term is None:
+        return np.asarray(~np.ma.getmaskarray(data)[0])
+    return np.asarray(~np.isnan(np.ma.filled(term[:1], np.nan)[0]))
 
 
 def _intervals(posterior: Posterior, export: Export, data: Columns) -> dict[Name, list[Array]]:

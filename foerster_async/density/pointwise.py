@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows, Site
+from foerster_async.data.tables import Table
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.runs import Runner
 from foerster_async.density.terms import Form, Inputs, value_and_term
-from foerster_async.model.distributions import Distribution
+from foerster_async.model.distributions import Distribution, MultivariateNormal
 from foerster_async.model.distributions.namespaces import arrays
+from foerster_async.model.distributions.scores import LOG_ROOT_2PI
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 
@@ -28,12 +30,12 @@ def site_terms(
     runner: Runner,
     sites: Collection[Site],
     columns: Mapping[Name, Array],
-    bounds: Mapping[Name, tuple[Array, Array]] | None = None,
+    observation: Table | None = None,
 ) -> dict[Name, Array]:
     """(rows, *events) log densities of `scorable` sites. What is impossible has -inf.
 
-    An element with an interval in `bounds`, which are those of a table of one row, gets the log of
-    that interval's mass, if its distribution has a CDF.
+    Given an `observation` of one row, a term of the data is of what was seen alone: the mass of an
+    interval, or the marginal density of a vector with gaps. It is NaN where that has no formula.
     """
     wanted = {site.index for site in sites}
     given = {site.index for name in columns if (site := runner.task.sites[name]).random} - wanted
@@ -43,7 +45,7 @@ def site_terms(
         axes = len(runner.terms.examples[site.index].event_shape)
         found[site.name] = np.full((rows, *site.shape[: len(site.shape) - axes]), -np.inf)
     runner.run(
-        lambda part: _Terms(part, columns, bounds or {}, found), np.zeros(rows), wanted, given
+        lambda part: _Terms(part, columns, observation, found), np.zeros(rows), wanted, given
     )
     return found
 
@@ -53,11 +55,11 @@ class _Terms(Interpreter):
         self,
         rows: Rows,
         given: Mapping[Name, Array],
-        bounds: Mapping[Name, tuple[Array, Array]],
+        observation: Table | None,
         found: dict[Name, Array],
     ) -> None:
         super().__init__(rows, given)
-        self._bounds = bounds
+        self._observation = observation
         self._found = found
 
     def deterministic(self, site: Site, value: Array) -> Array:
@@ -67,9 +69,35 @@ class _Terms(Interpreter):
         axes, value = len(distribution.event_shape), self.select(self.given[site.name])
         form = Form(None, True, True, axes)
         _, term, possible = value_and_term(arrays, form, distribution, Inputs(known=value))
-        if site.name in self._bounds and not axes:
-            low, high = (bound[0][self.part] for bound in self._bounds[site.name])
-            if (mass := distribution.log_mass(arrays, low, high)) is not None:
-                term = np.where(np.isfinite(low) | np.isfinite(high), mass, term)
-        self._found[site.name][self.index] = np.where(possible & ~np.isnan(term), term, -np.inf)
+        term = np.where(np.isnan(term), -np.inf, term)
+        if self._observation is not None and site.name in self._observation.present:
+            term = self._of_what_was_seen(self._observation, site.name, distribution, value, term)
+        self._found[site.name][self.index] = np.where(possible, term, -np.inf)
         return value
+
+    def _of_what_was_seen(
+        self, observation: Table, name: Name, distribution: Distribution, value: Array, term: Array
+    ) -> Array:
+        event = tuple(range(-len(distribution.event_shape), 0))
+        seen = observation.present[name][0][self.part]
+        if (in_part := seen.any(event) & ~seen.all(event)).any():
+            term = np.where(in_part, _log_marginal(distribution, value, seen), term)
+        if name in observation.bounds:
+            low, high = (bound[0][self.part] for bound in observation.bounds[name])
+            mass = None if event else distribution.log_mass(arrays, low, high)
+            censored = (np.isfinite(low) | np.isfinite(high)).any(event)
+            own = np.nan if mass is None else np.where(np.isnan(mass), -np.inf, mass)
+            term = np.where(censored, own, term)
+        return term
+
+
+def _log_marginal(distribution: Distribution, value: Array, seen: Array) -> Array | float:
+    """Of the elements of each vector that were `seen`."""
+    if not isinstance(distribution, MultivariateNormal):
+        return np.nan
+    # Each of the others becomes an independent standard normal at zero, whose density is known.
+    cov = np.where(seen[..., None] & seen[..., None, :], distribution.cov, np.eye(seen.shape[-1]))
+    filled = MultivariateNormal(np.where(seen, distribution.mean, 0.0), cov)
+    return (
+        filled.log_density(arrays, np.where(seen, value, 0.0))[0] + (~seen).sum(-1) * LOG_ROOT_2PI
+    )

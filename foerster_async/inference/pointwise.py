@@ -21,7 +21,7 @@ from foerster_async.simulation.seeding import Seeding
 
 
 def log_densities(posterior: Posterior, job: Job) -> dict[Name, Array]:
-    """A censored element has the log mass of its interval, and an absent member has NaN."""
+    """Data count as far as they were seen, as in `site_terms`. An absent member has NaN."""
     model, observation = posterior.model, posterior.observation
     task = model if isinstance(model, Task) else model.runnable
     if task is None or task.program is None:
@@ -31,7 +31,7 @@ def log_densities(posterior: Posterior, job: Job) -> dict[Name, Array]:
     if not (sites := scorable(terms, posterior.columns.keys())):
         return {}
     runner = Runner(task, terms, job, job.check, Seeding(0, Stream.CHECKS), False)
-    found = site_terms(runner, sites, posterior.columns, observation.bounds)
+    found = site_terms(runner, sites, posterior.columns, observation)
     members = {p.name: observation.members(task.problem, p)[0] for p in task.problem.plates}
     for name, term in found.items():
         exists = with_axes_to(existing_members(members, task.sites[name]), term.ndim - 1)

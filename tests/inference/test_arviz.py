@@ -129,3 +129,19 @@ async def test_predictions_and_worlds(gaussian_task):
     worlds = await fa.worlds(gaussian_task, posterior, {k: {"x": fa.do(k)} for k in (0.0, 5.0)})
     exported = worlds.to_arviz().posterior["y"]
     assert (exported.sel(world="5.0").values[0] == worlds[5.0]["y"]).all()
+
+
+async def test_the_likelihood_of_a_vector_leaves_out_what_was_not_seen():
+    cov = np.array([[1, 0.8], [0.8, 2]])
+
+    async def pairs():
+        mean = yield sample("mean", dist.Normal(0, 1), shape=2)
+        yield sample("x", dist.MultivariateNormal(mean, cov), shape=4)
+
+    rows = [[0.5, 1.0], [None, -1.0], [None, None], [0.2, fa.between(1, np.inf)]]
+    posterior = await fa.infer(await fa.compile(pairs), {"x": rows}, draws=50, seed=0)
+    data, mean = await fa.to_arviz(posterior, seed=0), posterior["mean"]
+    whole, in_part = data.log_likelihood["x"].values[0].T
+    assert whole == pytest.approx(stats.multivariate_normal(cov=cov).logpdf(rows[0] - mean))
+    assert in_part == pytest.approx(stats.norm.logpdf(-1, mean[:, 1], np.sqrt(2)))
+    assert data.observed_data["x"].shape == (2, 2)
