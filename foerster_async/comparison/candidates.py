@@ -51,6 +51,14 @@ class Candidate:
         """The numbers in one simulation."""
         return sum(math.prod(variable.shape) for variable in self.task.schema.values())
 
+    def count_of_masses(self, site: Name) -> int:
+        """How many of a site's observed values have a probability, and not a density."""
+        support, seen = self.task.schema[site].support, self.table.present.get(site, False)
+        if isinstance(support, supports.ZeroOr):
+            return int(np.count_nonzero(seen & (self.table.values[site] == 0)))
+        discrete = isinstance(support, supports.Finite) or support.dtype.kind in "biu"
+        return int(np.count_nonzero(seen)) if discrete else 0
+
 
 def read_candidates(
     models: Mapping[str, Fitted | Task],
@@ -63,6 +71,7 @@ def read_candidates(
     tasks = {name: _task_of(model) for name, model in models.items()}
     known = {site for task in tasks.values() for site in task.known_inputs}
     inputs = {site for site in known if all(_can_set(t, site, known) for t in tasks.values())}
+    _require_inputs_everywhere(tasks, inputs)
     candidates, refusals = [], dict[str, OutsideSupport]()
     for name, task in tasks.items():
         model, others = models[name], inputs - task.schema.keys()
@@ -104,6 +113,19 @@ def _can_set(task: Task, name: Name, known: set[Name]) -> bool:
         return False
     above = Factorization.of(task).ancestors({task.sites[name].index})
     return all(site.name in known for i in above if (site := task.ordered_sites[i]).random)
+
+
+def _require_inputs_everywhere(tasks: Mapping[str, Task], inputs: set[Name]) -> None:
+    """A `given` site has no density, so it cannot count as data beside a model that explains it."""
+    for name, task in tasks.items():
+        for site in task.problem.given:
+            if site not in inputs:
+                other = next(n for n, t in tasks.items() if not _can_set(t, site, inputs))
+                raise InvalidValueError(
+                    f"{label(site)} is given in the model {name!r} and is data in {other!r}, so "
+                    "their evidences are not of the same data. Take it with fa.given in both "
+                    "models, or sample it in both."
+                )
 
 
 def _require_same_data(one: Candidate, other: Candidate) -> None:

@@ -14,13 +14,13 @@ from foerster_async.comparison.evidence import Score, exact_posterior, exact_sco
 from foerster_async.comparison.likelihood_free import FEWEST_SIMULATIONS, bayes_factors
 from foerster_async.comparison.result import Comparison
 from foerster_async.comparison.simulating import Simulator
+from foerster_async.compiler.compile import designed
 from foerster_async.compiler.task import Task
 from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference.exact import IMPOSSIBLE
 from foerster_async.model.names import label
-from foerster_async.model.supports import Count, Finite
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
 from foerster_async.runtime.progress import OnProgress
@@ -89,6 +89,7 @@ async def compare(
         Options(failures or Failures(), concurrency, phase=None, executor=executor),
         resolve_seed(seed),
     )
+    models = {name: await designed(model, observed) for name, model in models.items()}
 
     def work(job: jobs.Job) -> Comparison:
         candidates, refusals = read_candidates(models, observed, nan, failures, job)
@@ -198,15 +199,13 @@ def _completed(
 
 def _masses_beside_densities(candidates: Sequence[Candidate]) -> list[str]:
     for site in candidates[0].data if candidates else ():
-        discrete = {
-            isinstance(each.task.schema[site].support, Count | Finite): each.name
-            for each in candidates
-        }
-        if len(discrete) > 1 and np.any(candidates[0].table.present.get(site, False)):
+        masses = {each.count_of_masses(site): each.name for each in candidates}
+        if len(masses) > 1:
             return [
-                f"{label(site)} is discrete in {discrete[True]!r} and continuous in "
-                f"{discrete[False]!r}, so a probability is compared with a density. That holds "
-                "only if the density changes little from one whole number to the next."
+                f"Some values of {label(site)} are discrete in {masses[max(masses)]!r} and "
+                f"continuous in {masses[min(masses)]!r}, so a probability is compared with a "
+                "density. That holds only if they were rounded to whole numbers, and the density "
+                "changes little from one to the next. Otherwise give them with fa.between."
             ]
     return []
 

@@ -52,8 +52,9 @@ async def compile(
         conditionings: "any", or a list of the only sets of names that will be observed.
         schema: Supports, by name, in place of those that the compiler finds.
         design: Examples of the `given` values, in the form of an observation or a list of several.
-            Outcomes in it are ignored. Without it, a simulator that has a `given` can only be
-            passed to calls that also take an observation, such as `fa.infer`.
+            Whatever the simulator does not read with `given` is ignored. Without a design, one
+            that has a `given` can only be passed to calls that also take an observation, such as
+            `fa.infer` and `fa.compare`.
         causal: Declares that each site is a mechanism with its own noise, for `fa.worlds`.
         version: Change it when an outside service changes. Stores and models open only for the
             same simulator.

@@ -285,11 +285,11 @@ async def test_refusals(options, message):
         await fa.compile(population, design=study(), **options)
 
 
-async def test_a_design_needs_its_columns_and_a_given():
+async def test_a_design_needs_the_columns_that_the_simulator_reads_and_no_others():
     async def plain():
         yield sample("x", dist.Normal(0, 1))
 
     with pytest.raises(ValueError, match=r"no values for .*'weight'"):
         await fa.compile(population, design=study().drop(columns="weight"))
-    with pytest.raises(ValueError, match="reads none"):
-        await fa.compile(plain, design=study())
+    task = await fa.compile(plain, design=study())
+    assert task.fingerprint == (await fa.compile(plain)).fingerprint and not task.known_inputs

@@ -12,6 +12,7 @@ from examples.benchmarks.model_choice import COUNTS, DISPERSIONS, by_quadrature,
 from foerster_async import dist, repeat, sample
 from foerster_async.comparison.simulating import recombined
 from foerster_async.comparison.summaries import Summaries
+from tests.inference.untrained import untrained
 
 
 @pytest.fixture(scope="module")
@@ -203,3 +204,72 @@ async def test_a_simulator_that_awaits_is_run_no_more_than_allowed_and_can_be_ca
 async def test_bad_arguments_are_named(models, change, words):
     with pytest.raises(fa.FoersterError, match=words):
         await fa.compare(**{"models": models, "observed": {"count": COUNTS}} | change)
+
+
+async def test_nested_models_take_one_table_as_their_design_or_none():
+    table = pd.DataFrame({"x": [0.0, 1, 2], "y": [0.1, 2.2, 3.9]})
+    cov = np.eye(3) + 900 + 900 * np.outer(table.x, table.x)
+    for design in table, None:
+        tasks = {str(k): await fa.compile(line, args=(k,), design=design) for k in (False, True)}
+        found = (await fa.compare(tasks, table, seed=0)).log_evidence["True"]
+        assert found == pytest.approx(stats.multivariate_normal(cov=cov).logpdf(table.y), abs=0.02)
+
+
+async def dosed(explained):
+    m = yield sample("m", dist.Normal(0, 1))
+    x = yield (sample("x", dist.Normal(m, 1)) if explained else fa.given("x"))
+    yield sample("y", dist.Normal(m + x, 1))
+
+
+async def test_a_covariate_cannot_be_data_in_only_one_model():
+    tasks = {str(k): await fa.compile(dosed, args=(k,), design={"x": 1.5}) for k in (False, True)}
+    with pytest.raises(ValueError, match="x is given in the model 'False' and is data in 'True'"):
+        await fa.compare(tasks, {"x": 1.5, "y": 2.0})
+
+
+async def test_a_label_that_a_design_lacks_is_no_evidence_against_its_model():
+    async def treated(effect):
+        arm = (yield fa.given("arm")) if effect else None
+        yield sample("y", dist.Normal(effect * (arm == "drug"), 1))
+
+    design = [{"arm": "drug"}, {"arm": "placebo"}]
+    tasks = {str(k): await fa.compile(treated, args=(k,), design=design) for k in (0, 1)}
+    with pytest.raises(ValueError, match="'arm'"):
+        await fa.compare(tasks, {"arm": "Drug", "y": 1.0})
+
+
+async def test_a_mass_at_zero_beside_a_density_is_pointed_out():
+    async def rain(law):
+        yield sample("y", law, shape=2)
+
+    laws = {"hurdle": dist.ZeroInflated(dist.HalfNormal(1), 0.5), "plain": dist.Normal(0, 1)}
+    tasks = {name: await fa.compile(rain, args=(law,)) for name, law in laws.items()}
+    (warning,) = (await fa.compare(tasks, {"y": [0.0, 0.7]}, seed=0)).warnings
+    assert "discrete in 'hurdle' and continuous in 'plain'" in warning
+    for no_exact_zero in 0.3, fa.between(0, 0.05):
+        assert not (await fa.compare(tasks, {"y": [no_exact_zero, 0.7]}, seed=0)).warnings
+
+
+async def test_an_array_of_text_labels_is_batched_and_saved_with_its_program():
+    async def poll():
+        shares = yield sample("shares", dist.Dirichlet([1, 1]))
+        yield sample("vote", dist.Categorical(shares, ["yes", "no"]), shape=4)
+
+    loaded = fa.thaw(fa.freeze(await untrained(poll, rows=64)))
+    compared = await fa.compare({"loaded": loaded}, {"vote": ["yes", "no", "yes", None]}, seed=0)
+    assert compared.log_evidence["loaded"] == pytest.approx(-np.log(12), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda v: np.sum(v == "yes"), lambda v: v[0] == "yes", lambda v: list(v).count("yes")],
+)
+async def test_what_is_computed_from_an_array_of_text_labels_depends_on_it(use):
+    async def poll():
+        votes = yield sample("vote", dist.Categorical([1, 1], ["yes", "no"]), shape=4)
+        yield sample("y", dist.Normal(use(votes), 1e-9))
+
+    task = await fa.compile(poll)
+    bank = await fa.simulate(task, 20, seed=0)
+    assert task.parents["y"] == {"vote"} and "array of labels" in str(task.compilation)
+    assert bank["y"] == pytest.approx([float(use(row)) for row in bank["vote"]], abs=1e-6)

@@ -90,8 +90,11 @@ class _Draft:
         return Real(shape)
 
 
-def find_design(prober: Prober, given: Any, declared: Mapping[Any, Support]) -> FoundDesign:
-    """`given` is what was passed as `design=`, and `declared` as `schema=`."""
+def find_design(prober: Prober, given: Any, declared: Mapping[Any, Support]) -> FoundDesign | None:
+    """`given` is what was passed as `design=`, and `declared` as `schema=`.
+
+    None if the simulator has no `given` site, so that one table serves a set of nested models.
+    """
     draft = _Draft(parsing.Design(given), declared)
 
     def runs_with(integers: Collection[Name]) -> bool:
@@ -105,12 +108,7 @@ def find_design(prober: Prober, given: Any, declared: Mapping[Any, Support]) -> 
             needed = needed - {name} if runs_with(needed - {name}) else needed
         runs_with(needed)
     prober.raise_if_all_failed()
-    if not draft.inputs:
-        raise InvalidValueError(
-            "design= holds examples of the values that a simulator reads with fa.given(name), and "
-            "this one reads none. Leave design= out. Data go to fa.infer."
-        )
-    return _built(draft.inputs)
+    return _built(draft.inputs) if draft.inputs else None
 
 
 class _Table:
