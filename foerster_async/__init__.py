@@ -47,6 +47,7 @@ from foerster_async.runtime.progress import Progress
 from foerster_async.simulation.simulate import simulate
 from foerster_async.source.estimate import estimate_source
 from foerster_async.source.result import Source
+from foerster_async.tracking.tracker import Tracker, track
 from foerster_async.training.budget import Budget, Holdout, Stage
 from foerster_async.training.optimizers import soap
 from foerster_async.training.train import train, validate
@@ -76,6 +77,7 @@ __all__ = [
     "StorageError",
     "Summary",
     "Task",
+    "Tracker",
     "UnsupportedError",
     "Worlds",
     "abduct",
@@ -115,6 +117,7 @@ __all__ = [
     "support",
     "thaw",
     "to_arviz",
+    "track",
     "train",
     "validate",
     "worlds",

@@ -26,6 +26,7 @@ class Stream(enum.IntEnum):
     SOURCE = 12
     COMPARE = 14
     FOCUS = 21
+    TRACK = 31
 
 
 def resolve_seed(seed: int | None) -> int:
