@@ -1,6 +1,7 @@
 """Follows a `scan` one reading at a time.
 
 `tracker` is the loop that users iterate, and `readings` turns each reading into a table. Where the
-step has densities, `particles` filters it, with the help of `step`, `proposals` and `kernel`.
-Otherwise `learned` asks the network.
+step has densities, `filter` moves weighted `particles` through the `step`, with the help of
+`proposals`, `tilts` and `kernel`, and keeps account of their `accuracy`. Otherwise `learned` asks
+the network.
 """

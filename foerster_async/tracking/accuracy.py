@@ -35,9 +35,10 @@ class Accuracy:
     """The range of means that every earlier set of particles could reach."""
     strayed: bool = False
 
-    def seen(self, points: Array) -> "Accuracy":
-        """After a look at equally weighted (parameters, particles)."""
-        mean, variances = points.mean(1), np.maximum(points.var(1), 1e-100)
+    def seen(self, points: Array, shares: Array) -> "Accuracy":
+        """After a look at (parameters, particles) with these shares of the posterior."""
+        mean = points @ shares
+        variances = np.maximum((points - mean[:, None]) ** 2 @ shares, 1e-100)
         return dataclasses.replace(
             self,
             variances=variances,
@@ -45,6 +46,10 @@ class Accuracy:
             highest=np.minimum(self.highest, mean + REACH * np.sqrt(variances)),
             strayed=bool(((mean < self.lowest) | (mean > self.highest)).any()),
         )
+
+    def anew(self) -> "Accuracy":
+        """After a restart, whose particles were held near its guess all along."""
+        return dataclasses.replace(self, lowest=-math.inf, highest=math.inf)
 
     def smoothed(self, ancestors: float) -> "Accuracy":
         """Smoothing hides the error of so few effective ancestors, and does not undo it."""

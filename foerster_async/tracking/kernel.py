@@ -21,16 +21,16 @@ RIDGE = 1e-3
 """In units of a variance. A relation that is tighter than this is no reason for a cut."""
 
 
-def bandwidth(count: float, dimensions: int) -> float:
+def _bandwidth(count: float, dimensions: int) -> float:
     """Silverman's rule for so many independent points, as a share of their spread."""
     return float(min((4 / (count * (dimensions + 2))) ** (1 / (dimensions + 4)), 1.0))
 
 
-def smoothed(points: Array, fixed: Array, width: float, rng: np.random.Generator) -> Array:
-    """New `points`, each of which has forgotten the share `width` squared of its variance.
+def smoothed(points: Array, fixed: Array, distinct: float, least: float, rng: np.random.Generator) -> Array:
+    """New `points`, for ones that are copies of about so many `distinct` ones.
 
     Both arrays are (coordinates, particles). The `fixed` coordinates are whole numbers, which
-    cannot move. The points keep their dependence on them.
+    cannot move. The points keep their dependence on them. `least` is the narrowest bandwidth.
     """
     both, moved = np.vstack([fixed, points]), np.empty_like(points)
     regions = [np.arange(points.shape[1])]
@@ -38,9 +38,11 @@ def smoothed(points: Array, fixed: Array, width: float, rng: np.random.Generator
         members = regions.pop()
         own = both.take(members, 1)
         large = len(members) * MOST_REGIONS >= points.shape[1]
-        if large and (lower := _best_cut(own[:MOST_AXES])) is not None:
+        count = distinct * len(members) / points.shape[1]
+        if large and (lower := _best_cut(own[:MOST_AXES], count)) is not None:
             regions += members[lower], members[~lower]
         else:
+            width = max(_bandwidth(count, len(points)), least)
             moved[:, members] = _shrunk_and_spread(own[len(fixed) :], own[: len(fixed)], width, rng)
     return moved
 
@@ -60,7 +62,7 @@ def _shrunk_and_spread(
     return points - pull * residuals + width * root @ rng.standard_normal(points.shape)
 
 
-def _best_cut(points: Array) -> Array | None:
+def _best_cut(points: Array, distinct: float) -> Array | None:
     """Which points lie on one side of a plane through the mean, if two normals fit better than one.
 
     The planes that are tried lie across each coordinate and across the main axis.
@@ -82,6 +84,7 @@ def _best_cut(points: Array) -> Array | None:
     fits = counts * (np.log(counts / count) - log_volumes)
     gains = fits[:-1].reshape(2, -1).sum(0) - fits[-1]
     gains[counts[:-1].reshape(2, -1).min(0) <= 2 * size] = -np.inf
-    if gains[best := gains.argmax()] <= 0:
+    estimated = size * (size + 3) / 2  # the numbers in a further normal, by Schwarz's criterion
+    if gains[best := gains.argmax()] / count * distinct <= estimated * math.log(distinct + 1) / 2:
         return None
     return np.asarray((normals[best] * scale[:, 0]) @ (points - mean) < 0)

@@ -1,0 +1,191 @@
+"""A particle filter of the parameters and the state together, at a fixed cost for each reading.
+
+Under vague priors the first readings leave a posterior that is far from normal, and smoothing it
+gives only a guess. So the filter keeps those readings, and goes through them again from the guess.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from foerster_async.compiler.problem import SIZES_KEPT
+from foerster_async.compiler.task import Task
+from foerster_async.data.tables import Table
+from foerster_async.data.values import typed
+from foerster_async.errors import InvalidValueError
+from foerster_async.model.names import Name
+from foerster_async.model.supports import Array
+from foerster_async.runtime.jobs import Job
+from foerster_async.samplers.weights import systematic
+from foerster_async.tracking.accuracy import CHECK_IT
+from foerster_async.tracking.particles import Particles, Update, taken
+from foerster_async.tracking.posterior import FILTER, Answer
+from foerster_async.tracking.proposals import Proposal
+from foerster_async.tracking.step import Columns, Stage, StepProgram, is_observed
+from foerster_async.tracking.tilts import Ellipse
+
+PARTICLES, FEWEST_PARTICLES = 2**16, 256
+USUAL_NUMBERS, MOST_NUMBERS = 2**22, 2**27
+"""Particles times the numbers in each: by default, and at most."""
+FIRST_RESTART, READINGS_KEPT = 4, 64
+VAGUE = 0.05
+"""Priors are vague if those readings narrow some direction to this share of its prior spread."""
+RESTART_GROWTH = 1.4
+"""The readings grow by this factor between two restarts, which bounds the cost of them all."""
+ROUGH_PARTS = 3
+"""A reading that is taken in so many parts leaves only a guess."""
+FADES = 4
+"""That is forgotten once there are so many times as many readings."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the filter keeps from one reading to the next."""
+
+    particles: Particles
+    readings: int
+    early: tuple[Table, ...]
+    """All the readings, until they are more than `READINGS_KEPT`."""
+    restarted_at: int
+    rough_at: int
+    """How many readings there were when they were last taken in `ROUGH_PARTS`, or else zero."""
+
+
+class ParticleFilter:
+    """Follows one scan of a task. It raises `NoDensity` if it cannot.
+
+    Args:
+        task: The simulator.
+        scan: The name of the scan.
+        first: The first reading. What it says outside the scan holds for all readings.
+        count: The number of particles, if the user chose one.
+    """
+
+    def __init__(self, task: Task, scan: Name, first: Table, count: int | None) -> None:
+        self._task, self._scan, self._first = task, scan, first
+        self._programs = functools.lru_cache(SIZES_KEPT)(self._program)
+        program = self._outer = self._programs(tuple(first.lengths.items()))
+        outcomes = [n for n in task.schema if task.sites[n].index in program.inside]
+        outcomes = [n for n in outcomes if n not in (*task.targets, *task.known_inputs)]
+        observed = [name for name in task.schema if is_observed(first, name)]
+        # A first reading that is a gap does not say what later ones will hold.
+        program.require_densities(observed + outcomes * set(observed).isdisjoint(outcomes))
+        needed = program.inside | program.guards | {task.sites[name].index for name in observed}
+        reached = program.reached(frozenset(needed), frozenset())
+        self._outside = frozenset(site.index for site in reached) - program.inside
+        """The sites outside the scan that bear on any data."""
+        self._parameters = [s for s in reached if s.index in self._outside and s.random]
+        self._parameters = [site for site in self._parameters if not site.given]
+        size = sum(math.prod(site.shape) for site in reached)
+        self._count = count or min(PARTICLES, max(USUAL_NUMBERS // size, FEWEST_PARTICLES))
+        if self._count * size > MOST_NUMBERS:
+            raise InvalidValueError(
+                f"particles must be at most {MOST_NUMBERS // size:,} for a model whose parameters "
+                f"and step have {size:,} numbers. Ask for fewer, or pass exact=False."
+            )
+        problem = task.problem
+        shown = [task.sites[n] for n in (*problem.schema, *problem.hidden, *problem.derived)]
+        self._shown = [site for site in shown if not site.raw]
+
+    def _program(self, lengths: tuple[tuple[Name, int], ...]) -> StepProgram:
+        return StepProgram(self._task.resized(dict(lengths)), self._scan)
+
+    def advance(
+        self,
+        before: Memory | None,
+        table: Table,
+        draws: int,
+        rng: np.random.Generator,
+        job: Job,
+        check: Callable[[], None],
+    ) -> tuple[Memory, Answer]:
+        """The filter after one more reading, and draws from it."""
+        prior = Stage(self._outer, self._first, self._outside, (), job)
+        update = Update(prior, [site.name for site in self._parameters], rng, check)
+        before = before or Memory(update.started(self._count), 0, (), 0, 0)
+        readings, restarted_at = before.readings + 1, before.restarted_at
+        early = (*before.early, table) if readings <= READINGS_KEPT else ()
+        particles, values = self._step(update, update.refreshed(before.particles), table, job)
+        rough_at = readings if update.parts >= ROUGH_PARTS else before.rough_at
+        if early and readings >= max(RESTART_GROWTH * restarted_at, FIRST_RESTART):
+            guess = Ellipse.of(*update.sample(particles))
+            if guess.narrowest < VAGUE:
+                particles, values = self._restarted(update, guess, early, job)
+                restarted_at, rough_at = readings, readings * (update.parts >= ROUGH_PARTS)
+
+        rows = rng.permutation(systematic(particles.shares, draws, rng))
+        columns = self._columns(table, particles.parameters | values, rows, rng, job)
+        accuracy = update.checked(particles)
+        ess = accuracy.effective_draws(update.effective_particles(particles))
+        warnings = accuracy.warnings(ess, self._count)
+        if readings < FADES * rough_at:
+            warnings += (
+                f"Reading {rough_at - 1} lay far from all that the filter expected, so these draws "
+                f"are rough until more readings have come. {CHECK_IT}",
+            )
+        found = {"ess": ess, "particles": self._count, "smoothings": accuracy.smoothings}
+        exact = not (accuracy.smoothings or warnings)
+        particles = dataclasses.replace(particles, accuracy=accuracy)
+        memory = Memory(particles, readings, early, restarted_at, rough_at)
+        return memory, Answer(columns, warnings, {"method": FILTER, **found}, exact)
+
+    def _step(
+        self, update: Update, particles: Particles, table: Table, job: Job
+    ) -> tuple[Particles, Columns]:
+        """The particles after a reading, and the values of their step's sites."""
+        program = self._programs(tuple(table.lengths.items()))
+        given = [site.index for site in self._parameters + program.states * bool(particles.state)]
+        stage = Stage(program, table, program.inside, given, job)
+        proposal = Proposal(stage, update.rng, update.check)
+        particles, values = update.weighed(
+            particles,
+            _antithetic(stage.width, self._count, update.rng),
+            lambda some, noise: proposal.draw(some.parameters | some.state, noise),
+            "this reading, after those before it",
+        )
+        pairs = zip(program.states, program.next_states, strict=True)
+        state = {own.name: values[following.name] for own, following in pairs}
+        return dataclasses.replace(particles, state=state), values
+
+    def _restarted(
+        self, update: Update, guess: Ellipse, tables: tuple[Table, ...], job: Job
+    ) -> tuple[Particles, Columns]:
+        """From the start again. The tilt towards the guess fades as the readings take its place."""
+        update.parts = 1
+        particles = update.started(self._count, guess)
+        for done, table in enumerate(tables, 1):
+            tilt = functools.partial(guess.student_over_prior, 1 - done / len(tables))
+            particles, values = self._step(update, update.refreshed(particles, tilt), table, job)
+        return dataclasses.replace(particles, accuracy=particles.accuracy.anew()), values
+
+    def _columns(
+        self,
+        table: Table,
+        values: Columns,
+        rows: Array,
+        rng: np.random.Generator,
+        job: Job,
+    ) -> Columns:
+        """The values of these particles, and of the sites on which no data bear."""
+        program = self._programs(tuple(table.lengths.items()))
+        known = [site for site in self._shown if site.name in values]
+        columns = taken({site.name: values[site.name] for site in known}, rows)
+        if rest := [site.index for site in self._shown if site.name not in values]:
+            stage = Stage(program, table, rest, [site.index for site in known], job)
+            columns |= stage.run(columns, rng.standard_normal((stage.width, len(rows))))[1]
+        for name, variable in program.task.schema.items():
+            if name in columns and columns[name].dtype != variable.support.dtype:
+                columns[name] = typed(columns[name], variable.support)
+        return {site.name: columns[site.name] for site in self._shown}
+
+
+def _antithetic(width: int, count: int, rng: np.random.Generator) -> Array:
+    """Neighbouring particles are near relatives, so opposite noise cancels much of their luck."""
+    noise = np.empty((width, count))
+    noise[:, ::2] = rng.standard_normal((width, (count + 1) // 2))
+    noise[:, 1::2] = -noise[:, : count - 1 : 2]
+    return noise

@@ -1,0 +1,72 @@
+"""Functions of the parameters by which a filter keeps more particles in some places than others.
+
+The particles follow the posterior times the tilt, and their weights divide it out again. A tilt
+takes (parameters, particles) in units of the prior's noise, and gives a log for each particle.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from foerster_async.model.supports import Array
+
+Tilt = Callable[[Array], Array]
+
+TAIL_POWER, THINNEST_TAIL = 0.6, 1e-4
+"""Where the posterior has the mass m further out, the tilt is (m + THINNEST_TAIL) ** -TAIL_POWER.
+That costs the share TAIL_POWER ** 2 of the effective particles, in any number of dimensions."""
+KNOTS = 16
+DEGREES, WIDER = 4, 1.5
+"""A restart draws from a Student t with these degrees of freedom, so much wider than its guess."""
+
+
+def level(points: Array) -> Array:
+    """No tilt."""
+    return np.zeros(points.shape[1])
+
+
+@dataclass(frozen=True)
+class Ellipse:
+    """The mean of weighted points, and a root of their covariance with its inverse."""
+
+    mean: Array
+    root: Array
+    inverse: Array
+
+    @classmethod
+    def of(cls, points: Array, shares: Array) -> Self:
+        mean = (points @ shares)[:, None]
+        variances, axes = np.linalg.eigh(((points - mean) * shares) @ (points - mean).T)
+        sds = np.sqrt(variances.clip(1e-24))
+        return cls(mean, axes * sds, (axes / sds).T)
+
+    @property
+    def narrowest(self) -> float:
+        """The least standard deviation in any direction."""
+        return float(np.linalg.norm(self.root, axis=0).min(initial=np.inf))
+
+    def squared_distances(self, points: Array) -> Array:
+        standard = self.inverse @ (points - self.mean)
+        return np.asarray(np.einsum("ij,ij->j", standard, standard))
+
+    def student_draws(self, count: int, rng: np.random.Generator) -> Array:
+        normal = self.root @ rng.standard_normal((len(self.root), count))
+        return self.mean + WIDER * normal * np.sqrt(DEGREES / rng.chisquare(DEGREES, count))
+
+    def student_over_prior(self, power: float, points: Array) -> Array:
+        """The tilt that `student_draws` have, raised to a power."""
+        spread = np.log1p(self.squared_distances(points) / (DEGREES * WIDER**2))
+        return np.asarray(power * ((points**2).sum(0) - (DEGREES + len(points)) * spread) / 2)
+
+
+def towards_tails(points: Array, shares: Array) -> Tilt:
+    """Keeps the tails of this posterior well filled, since later readings may move it there."""
+    ellipse = Ellipse.of(points, shares)
+    distances = ellipse.squared_distances(points)
+    order = np.argsort(-distances)
+    masses = np.geomspace(1, THINNEST_TAIL, KNOTS)
+    knots = np.interp(masses, np.cumsum(shares[order]), distances[order])
+    logs = -TAIL_POWER * np.log(masses + THINNEST_TAIL)
+    return lambda others: np.interp(ellipse.squared_distances(others), knots, logs)
