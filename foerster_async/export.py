@@ -10,7 +10,7 @@ from foerster_async.errors import UnsupportedError
 from foerster_async.inference import exports
 from foerster_async.inference.exports import Columns, Container, Dims, Export
 from foerster_async.inference.pointwise import log_likelihood, log_prior
-from foerster_async.inference.posterior import Posterior
+from foerster_async.inference.posterior import Posterior, require_whole_series
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
@@ -43,6 +43,7 @@ async def to_arviz(
         on_progress: Hears of each group that is done.
     """
     instance("posterior", posterior, Posterior, "fa.infer")
+    require_whole_series(posterior, "fa.to_arviz")
     chosen_seed = resolve_seed(seed)
 
     def work(job: jobs.Job) -> Container:

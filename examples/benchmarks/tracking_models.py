@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import foerster_async as fa
-from examples.benchmarks.real_plates_models import volatility
+from examples.volatility import volatility
 from foerster_async import deterministic, dist, result, sample
 
 STEPS = range(1, 2001)

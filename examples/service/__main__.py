@@ -19,5 +19,6 @@ uvicorn.run(
     host="127.0.0.1",
     port=options.port,
     access_log=False,
+    ws_max_size=2**20,
     timeout_graceful_shutdown=2,  # a client that follows a retraining would hold it up
 )

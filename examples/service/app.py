@@ -13,6 +13,8 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, Field
 
 import foerster_async as fa
+from examples.service import feeds
+from examples.service.model import make_series
 from examples.service.retraining import Retraining
 
 DRAWS, MOST_DRAWS = 1000, 10_000
@@ -57,11 +59,13 @@ def create_app(make_task, artifact: Path, updates: int | None = None) -> FastAPI
         await fa.prepare(app.state.served.fitted, draws=DRAWS)
         # Tracing holds the interpreter lock, so it is done now and not while requests wait.
         await fa.prepare(app.state.task)
+        app.state.series, app.state.feeds = await make_series(), set()
         async with anyio.create_task_group() as app.state.background:
             yield
             app.state.background.cancel_scope.cancel()
 
     app = FastAPI(title="Posteriors", lifespan=lifespan, max_body_size=2**20)
+    app.include_router(feeds.router)
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request, error):
@@ -80,6 +84,7 @@ def create_app(make_task, artifact: Path, updates: int | None = None) -> FastAPI
             "variables": variables,
             "targets": app.state.task.targets,
             "generation": served.generation,
+            "feeds": len(app.state.feeds),
             "warnings": served.fitted.warnings,
         }
 

@@ -1,6 +1,7 @@
-"""The model that is served. Put your own simulator here."""
+"""The models that are served. Put your own simulators here."""
 
 import foerster_async as fa
+from examples.volatility import volatility
 from foerster_async import dist, sample
 
 
@@ -12,3 +13,8 @@ async def gaussian():
 
 async def make_task():
     return await fa.compile(gaussian, targets=["z"])
+
+
+async def make_series():
+    """What `/track` follows. Its step has densities, so it needs no training."""
+    return await fa.compile(volatility)

@@ -15,7 +15,7 @@ from foerster_async.causal.known import known_columns, observed_sites
 from foerster_async.compiler.task import Task
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
-from foerster_async.inference.posterior import Posterior
+from foerster_async.inference.posterior import Posterior, require_whole_series
 from foerster_async.model.names import Name, Names, label
 from foerster_async.model.supports import Array
 from foerster_async.runtime import jobs
@@ -127,6 +127,7 @@ def causal_task(fitted: Fitted | Task, posterior: Posterior, action: str) -> Tas
     if not isinstance(fitted, Task):
         instance("fitted", fitted, Fitted, "fa.train or fa.load")
     instance("posterior", posterior, Posterior, "fa.infer")
+    require_whole_series(posterior, f"fa.{action}")
     # A task with no design= was compiled anew for the observation, and the posterior has that one.
     request = getattr(fitted, "request", None)
     if request and posterior.task and request.simulator is posterior.task.simulator:

@@ -12,7 +12,7 @@ from foerster_async.causal.lifting import Columns, lift
 from foerster_async.causal.replicating import replicate as replicate
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.drawing import derive
-from foerster_async.inference.posterior import Posterior
+from foerster_async.inference.posterior import Posterior, require_whole_series
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, whole_number
@@ -54,6 +54,8 @@ async def predictive(
         on_progress: A plain or async function that is given each `Progress`.
     """
     instance("posterior", posterior, Posterior, "fa.infer")
+    if future is None:
+        require_whole_series(posterior, "fa.predictive, without a simulator of the future,")
     if future is not None and not callable(future):
         raise InvalidTypeError(
             f"predictive takes a function of one draw, not {type(future).__name__}. Write "

@@ -12,7 +12,7 @@ from foerster_async.data.reader import read_observations
 from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference.answering import Request
-from foerster_async.inference.posterior import Posterior
+from foerster_async.inference.posterior import Posterior, require_whole_series
 from foerster_async.inference.posteriors import Posteriors
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, Names
@@ -148,6 +148,7 @@ async def refine(
         on_progress: Hears how many points have been evaluated.
     """
     instance("posterior", posterior, Posterior, "fa.infer")
+    require_whole_series(posterior, "fa.refine")
     count = posterior.draws if draws is None else draws
     options = count, posterior.targets, simulations is None or None, seconds, math.inf, seed
     request = Request.of(fitted, *options, priors=posterior.priors)

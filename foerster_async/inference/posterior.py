@@ -15,7 +15,7 @@ from foerster_async.data.frames import json_ready, to_pandas
 from foerster_async.data.members import Members
 from foerster_async.data.ordering import in_given_order
 from foerster_async.data.tables import Table
-from foerster_async.errors import UnknownNameError
+from foerster_async.errors import UnknownNameError, UnsupportedError
 from foerster_async.fitted.model import Fitted
 from foerster_async.inference import exports
 from foerster_async.inference.importing import read_draws
@@ -296,3 +296,12 @@ class Posterior(Displayed):
 
     def __repr__(self) -> str:
         return self._card().text()
+
+
+def require_whole_series(posterior: Posterior, action: str) -> None:
+    """A posterior from `track` holds one step, which must not pass for a series of one step."""
+    if "readings" in posterior.own_diagnostics:
+        raise UnsupportedError(
+            f"{action} needs the whole series, and a posterior from fa.track holds only its latest "
+            "step. Use the posterior that fa.infer gives for all the readings."
+        )

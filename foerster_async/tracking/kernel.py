@@ -26,7 +26,9 @@ def _bandwidth(count: float, dimensions: int) -> float:
     return float(min((4 / (count * (dimensions + 2))) ** (1 / (dimensions + 4)), 1.0))
 
 
-def smoothed(points: Array, fixed: Array, distinct: float, least: float, rng: np.random.Generator) -> Array:
+def smoothed(
+    points: Array, fixed: Array, distinct: float, least: float, rng: np.random.Generator
+) -> Array:
     """New `points`, for ones that are copies of about so many `distinct` ones.
 
     Both arrays are (coordinates, particles). The `fixed` coordinates are whole numbers, which

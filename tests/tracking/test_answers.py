@@ -1,0 +1,172 @@
+"""The filter against Kalman filters, the forward algorithm and conjugate formulas."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import foerster_async as fa
+from examples.benchmarks import tracking_models as models
+from examples.benchmarks import tracking_truths as truths
+from foerster_async import deterministic, dist, result, sample
+from foerster_async.tracking import kernel
+
+STEPS = range(1, 6)
+
+
+async def last(task, readings, particles=8192, **options):
+    tracker = fa.track(task, readings, particles=particles, draws=4000, seed=0, **options)
+    async for _ in tracker:
+        pass
+    return tracker.posterior
+
+
+def assert_near(draws, mean, sd):
+    assert draws.mean(0) == pytest.approx(mean, abs=0.15 * np.min(sd))
+    assert draws.std(0) == pytest.approx(sd, rel=0.12)
+
+
+@pytest.mark.parametrize("case", ["returns", "level", "regimes", "regression"])
+async def test_it_agrees_with_a_sum_over_a_grid(case):
+    model, make = models.CASES[case]
+    series, at = make(40, np.random.default_rng(1))[:40], [1, 40]
+    truth = getattr(truths, model.__name__)(series, at)
+    readings = models.as_readings(series)
+    tracker = fa.track(await models.task_of(model), readings, particles=2**15, seed=0)
+    async for posterior in tracker:
+        for error, ratio in models.errors(posterior, truth.get(tracker.readings, {})).values():
+            assert abs(error) < 0.25
+            assert ratio == pytest.approx(1, abs=0.2)
+    assert posterior.warnings == ()
+    if case == "regimes":
+        assert (posterior["high"] > posterior["low"]).mean() == pytest.approx(0.5, abs=0.15)
+
+
+async def move(state):
+    slope = yield sample("slope", dist.Normal(state["slope"], 0.3))
+    place = yield sample("place", dist.Normal(state["place"] + slope, 1))
+    yield sample("y", dist.Normal(place, 0.02))
+    yield result({"place": place, "slope": slope})
+
+
+async def trend():
+    yield fa.scan("t", move, {"place": 0.0, "slope": 0.0}, count=STEPS)
+
+
+async def test_sharp_readings_of_two_states_past_the_longest_count_are_exact():
+    ys, mean, covariance = [0.5, 2, 2.5, None, None, 7, 9, 9.5], np.zeros(2), np.zeros((2, 2))
+    moves, noise = np.array([[1, 1], [0, 1]]), np.array([[1.09, 0.09], [0.09, 0.09]])
+    for y in ys:
+        mean, covariance = moves @ mean, moves @ covariance @ moves.T + noise
+        if y is not None:
+            gain = covariance[0] / (covariance[0, 0] + 0.02**2)
+            mean, covariance = (
+                mean + gain * (y - mean[0]),
+                covariance - np.outer(gain, covariance[0]),
+            )
+    posterior = await last(await fa.compile(trend), [{"y": y} for y in ys])
+    for i, name in enumerate(["place", "slope"]):
+        assert_near(posterior["t", name][:, -1], mean[i], math.sqrt(covariance[i, i]))
+    assert posterior.exact
+    assert posterior.labels["t"] == [7]
+    assert "Exact" in str(posterior)
+
+
+async def measure(mean):
+    yield sample("y", dist.Normal(mean, 1))
+
+
+async def visit(state, mean):
+    yield fa.repeat("probe", measure, mean, count=range(1, 5))
+
+
+async def site():
+    mean = yield sample("mean", dist.Normal(0, 1))
+    yield deterministic("double", 2 * mean)
+    yield sample("pilot", dist.Normal(mean, 0.5))
+    yield sample("later", dist.Normal(mean, 1))
+    yield fa.scan("day", visit, None, mean, count=STEPS)
+
+
+async def test_data_outside_the_scan_count_once_and_a_step_may_hold_any_number_of_trials():
+    readings = [{"y": [1, 2]}, {}, {"y": [0.5, None, 1.5]}, {"y": [3]}]
+    posterior = await last(await fa.compile(site), readings, observed={"pilot": -1})
+    assert_near(posterior["mean"], 0.4, math.sqrt(0.1))
+    assert_near(posterior["later"], 0.4, math.sqrt(1.1))
+    assert posterior["double"] == pytest.approx(2 * posterior["mean"])
+
+
+async def draw(state, mean):
+    yield sample("y", dist.Normal(mean, 1))
+
+
+async def unit():
+    mean = yield sample("mean", dist.Normal(0, 1))
+    yield fa.scan("day", draw, None, mean, count=STEPS)
+
+
+async def units():
+    yield fa.repeat("unit", unit, count=range(1, 5))
+
+
+async def test_several_series_under_a_repeat_take_a_value_each():
+    task = await fa.compile(units)
+    posterior = await last(task, [{"y": [1, -2]}, None, {"y": [2, None]}])
+    assert_near(posterior["unit", "mean"], [1, -1], np.sqrt([1 / 3, 1 / 2]))
+    with pytest.raises(ValueError, match="3 members of 'unit', and the first had 2"):
+        await last(task, [{"y": [1, -2]}, {"y": [1, 2, 3]}])
+
+
+async def test_a_censored_reading_counts_by_its_probability():
+    posterior = await last(await fa.compile(unit), [{"y": fa.between(1, math.inf)}] * 2)
+    grid = np.linspace(-5, 6, 1000)
+    weights = stats.norm.pdf(grid) * stats.norm.sf(1 - grid) ** 2
+    mean = np.average(grid, weights=weights)
+    assert_near(posterior["mean"], mean, np.average((grid - mean) ** 2, weights=weights) ** 0.5)
+    assert posterior["day", "y"].min() >= 1
+
+
+async def counted(day, change, before, after):
+    yield sample("n", dist.Poisson(before if day < change else after))
+    yield result(day + 1)
+
+
+async def change_point():
+    change = yield sample("change", dist.Poisson(12))
+    before = yield sample("before", dist.Gamma(2, rate=1))
+    after = yield sample("after", dist.Gamma(2, rate=1))
+    yield fa.scan("day", counted, 0, change, before, after, count=STEPS)
+
+
+async def test_a_whole_number_among_the_parameters_survives_smoothing():
+    counts = np.random.default_rng(0).poisson([4] * 14 + [1] * 26)
+    changes = np.arange(41)
+    sums = np.r_[0, counts.cumsum()]
+    log_weights = stats.poisson.logpmf(changes, 12)
+    for total, days in (sums, changes), (sums[-1] - sums, 40 - changes):
+        log_weights += np.vectorize(math.lgamma)(2 + total) - (2 + total) * np.log(1 + days)
+    weights = np.exp(log_weights - log_weights.max())
+    mean = np.average(changes, weights=weights)
+    posterior = await last(await fa.compile(change_point), [{"n": n} for n in counts], 2**14)
+    assert_near(
+        posterior["change"], mean, np.average((changes - mean) ** 2, weights=weights) ** 0.5
+    )
+    assert posterior.diagnostics["smoothings"]
+    assert not posterior.exact
+
+
+async def test_it_warns_of_too_few_particles_and_of_a_series_that_changes():
+    level = models.as_readings(models.level_series(60, np.random.default_rng(0)))
+    assert "more particles=" in (await last(await fa.compile(models.level), level, 256)).warnings[0]
+    changing = [{"y": 0}] * 70 + [{"y": 3}] * 50
+    warnings = (await last(await fa.compile(unit), changing, 2048)).warnings
+    assert any("changed its behaviour" in warning for warning in warnings)
+
+
+def test_smoothing_keeps_modes_apart_and_parts_copies():
+    rng = np.random.default_rng(0)
+    points = (rng.normal(0, 0.01, (2, 500)) + rng.choice([-1, 1], 500)).repeat(8, 1)
+    moved = kernel.smoothed(points, np.zeros((0, 4000)), 500, 0, rng)
+    assert len(np.unique(moved[0])) == 4000
+    assert np.abs(moved).std(1) == pytest.approx(np.abs(points).std(1), rel=0.05)
