@@ -26,6 +26,8 @@ RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 1 / 2, 1 / 16, 1 / 50
 TEMPERED_WIDTH = 0.6
 """The kernel between two parts of a reading. It has to refill the tail that the next part needs."""
 MOST_PARTS = 60
+MOST_TILTED = 8
+"""The numbers of the state whose tails are kept filled."""
 SAMPLE = 2048
 """So many particles stand for all, where only the shape of the posterior is needed."""
 
@@ -126,14 +128,16 @@ class Update:
         if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
             return particles
         if self._real_rows and not tilt:
-            particles = self.tilted(particles, tilts.towards_tails(*self.sample(particles)))
+            rows = systematic(shares, SAMPLE, self.rng)
+            some = particles.taken(rows)
+            particles = self.tilted(particles, tilts.towards_tails(self._points(some), some.shares))
         ancestors = particles.effective_ancestors(particles.tilted_shares)
         if not self._real_rows or ancestors >= SMOOTH_BELOW * count:
             return particles.taken(systematic(particles.tilted_shares, count, self.rng))
         return self._smoothed(particles, np.zeros((0, count)), 0.0)[0]
 
     def tilted(self, particles: Particles, tilt: tilts.Tilt) -> Particles:
-        log_tilts = tilt(particles.noise[self._real_rows])
+        log_tilts = tilt(self._points(particles))
         log_weights = particles.log_weights + log_tilts - particles.log_tilts
         return dataclasses.replace(
             particles, log_weights=log_weights, tilt=tilt, log_tilts=log_tilts
@@ -181,6 +185,13 @@ class Update:
         """The particles' accuracy, which has now seen where their parameters lie."""
         return particles.accuracy.seen(*self.sample(particles))
 
+    def _points(self, particles: Particles) -> Array:
+        """What a tilt reads."""
+        count = len(particles.log_weights)
+        state = [column.reshape(count, -1).T[:MOST_TILTED] for column in particles.state.values()]
+        points = np.vstack([particles.noise[self._real_rows], *state])
+        return np.nan_to_num(points[: len(self._real_rows) + MOST_TILTED], False, 0, 0, 0)
+
     def _run_prior(self, particles: Particles) -> tuple[Array, Columns]:
         held = {
             name: column for name, column in particles.parameters.items() if name in self._whole
@@ -194,7 +205,7 @@ class Update:
             particles,
             parameters={name: values[name] for name in self._names},
             log_weights=np.where(np.isfinite(log_likelihood), 0.0, -np.inf),
-            log_tilts=particles.tilt(particles.noise[self._real_rows]),
+            log_tilts=particles.tilt(self._points(particles)),
         )
 
     def _smoothed(
@@ -202,6 +213,7 @@ class Update:
     ) -> tuple[Particles, Array]:
         """Resample, and move the parameters, the state and a stage's `noise` together."""
         count, real = noise.shape[1], len(self._real_rows)
+        particles = self.tilted(particles, particles.tilt)  # the state may have moved on
         accuracy = self.checked(particles).smoothed(particles.effective_ancestors(particles.shares))
         rows = systematic(particles.tilted_shares, count, self.rng)
         copies, noise = particles.taken(rows), noise[:, rows]

@@ -1,7 +1,8 @@
-"""Functions of the parameters by which a filter keeps more particles in some places than others.
+"""Functions by which a filter keeps more particles in some places than others.
 
 The particles follow the posterior times the tilt, and their weights divide it out again. A tilt
-takes (parameters, particles) in units of the prior's noise, and gives a log for each particle.
+takes (coordinates, particles), and gives a log for each particle. The coordinates are the noise
+behind the real parameters, and then the state.
 """
 
 from collections.abc import Callable
@@ -38,17 +39,19 @@ class Ellipse:
     @classmethod
     def of(cls, points: Array, shares: Array) -> Self:
         mean = (points @ shares)[:, None]
-        variances, axes = np.linalg.eigh(((points - mean) * shares) @ (points - mean).T)
-        sds = np.sqrt(variances.clip(1e-24))
-        return cls(mean, axes * sds, (axes / sds).T)
+        covariance = ((points - mean) * shares) @ (points - mean).T
+        sds = np.sqrt(np.diag(covariance))[:, None] + 1e-9 * np.abs(mean) + 1e-100
+        variances, axes = np.linalg.eigh(covariance / sds / sds.T)
+        lengths = np.sqrt(variances.clip(1e-9))
+        return cls(mean, sds * axes * lengths, (axes / lengths / sds).T)
 
     @property
     def narrowest(self) -> float:
         """The least standard deviation in any direction."""
-        return float(np.linalg.norm(self.root, axis=0).min(initial=np.inf))
+        return float(np.linalg.svd(self.root, compute_uv=False).min(initial=np.inf))
 
     def squared_distances(self, points: Array) -> Array:
-        standard = self.inverse @ (points - self.mean)
+        standard = self.inverse @ (points[: len(self.mean)] - self.mean)
         return np.asarray(np.einsum("ij,ij->j", standard, standard))
 
     def student_draws(self, count: int, rng: np.random.Generator) -> Array:
@@ -57,6 +60,7 @@ class Ellipse:
 
     def student_over_prior(self, power: float, points: Array) -> Array:
         """The tilt that `student_draws` have, raised to a power."""
+        points = points[: len(self.mean)]
         spread = np.log1p(self.squared_distances(points) / (DEGREES * WIDER**2))
         return np.asarray(power * ((points**2).sum(0) - (DEGREES + len(points)) * spread) / 2)
 
