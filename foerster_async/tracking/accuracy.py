@@ -47,10 +47,6 @@ class Accuracy:
             strayed=bool(((mean < self.lowest) | (mean > self.highest)).any()),
         )
 
-    def anew(self) -> "Accuracy":
-        """After a restart, whose particles were held near its guess all along."""
-        return dataclasses.replace(self, lowest=-math.inf, highest=math.inf)
-
     def smoothed(self, ancestors: float) -> "Accuracy":
         """Smoothing hides the error of so few effective ancestors, and does not undo it."""
         inherited = self.inherited_error + 1 / (ancestors * self.variances)

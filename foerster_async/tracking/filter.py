@@ -154,13 +154,12 @@ class ParticleFilter:
     def _restarted(
         self, update: Update, guess: Ellipse, tables: tuple[Table, ...], job: Job
     ) -> tuple[Particles, Columns]:
-        """From the start again. The tilt towards the guess fades as the readings take its place."""
+        """From the start again, with the guess in place of the prior until the end."""
         update.parts = 1
         particles = update.started(self._count, guess)
-        for done, table in enumerate(tables, 1):
-            tilt = functools.partial(guess.student_over_prior, 1 - done / len(tables))
-            particles, values = self._step(update, update.refreshed(particles, tilt), table, job)
-        return dataclasses.replace(particles, accuracy=particles.accuracy.anew()), values
+        for table in tables:
+            particles, values = self._step(update, update.resampled(particles), table, job)
+        return update.under_prior(particles, guess), values
 
     def _columns(
         self,

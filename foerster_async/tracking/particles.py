@@ -101,15 +101,13 @@ class Update:
         """The parameters that are counts or labels, and so never move."""
 
     def started(self, count: int, guess: tilts.Ellipse | None = None) -> Particles:
-        """From the prior, or tilted towards a `guess`; weighed by the data outside the scan."""
+        """From the prior, or from a `guess` in its place; weighed by the data outside the scan."""
         noise = self.rng.standard_normal((self._prior.width, count))
-        tilt: tilts.Tilt = tilts.level
         if guess:
             noise[self._real_rows] = guess.student_draws(count, self.rng)
-            tilt = functools.partial(guess.student_over_prior, 1)
         equal = np.zeros(count)
         particles = self._with_parameters(
-            Particles(noise, {}, {}, equal, tilt, equal, np.arange(count))
+            Particles(noise, {}, {}, equal, tilts.level, equal, np.arange(count))
         )
         return self.weighed(
             particles,
@@ -118,25 +116,37 @@ class Update:
             "what is in observed=",
         )[0]
 
-    def refreshed(self, particles: Particles, tilt: tilts.Tilt | None = None) -> Particles:
-        """Resampled if the weights are uneven, and smoothed if few ancestors are left.
-
-        They are tilted towards the posterior's tails, unless a `tilt` is given.
-        """
-        particles = self.tilted(particles, tilt) if tilt else particles
+    def refreshed(self, particles: Particles) -> Particles:
+        """Resampled if the weights are uneven, and smoothed if few ancestors are left."""
         shares, count = particles.tilted_shares, len(particles.log_weights)
         if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
             return particles
-        if self._real_rows and not tilt:
+        if self._real_rows:
             rows = systematic(shares, SAMPLE, self.rng)
             some = particles.taken(rows)
-            particles = self.tilted(particles, tilts.towards_tails(self._points(some), some.shares))
+            particles = self._tilted(
+                particles, tilts.towards_tails(self._points(some), some.shares)
+            )
         ancestors = particles.effective_ancestors(particles.tilted_shares)
         if not self._real_rows or ancestors >= SMOOTH_BELOW * count:
             return particles.taken(systematic(particles.tilted_shares, count, self.rng))
         return self._smoothed(particles, np.zeros((0, count)), 0.0)[0]
 
-    def tilted(self, particles: Particles, tilt: tilts.Tilt) -> Particles:
+    def resampled(self, particles: Particles) -> Particles:
+        """`refreshed` for a restart, which knows where it will end, and smooths only if it must."""
+        shares, count = particles.tilted_shares, len(particles.log_weights)
+        if particles.effective_ancestors(shares) < TEMPER_BELOW * count:
+            return self.refreshed(particles)
+        if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
+            return particles
+        return particles.taken(systematic(shares, count, self.rng))
+
+    def under_prior(self, particles: Particles, guess: tilts.Ellipse) -> Particles:
+        """Particles that were started from a guess, with the prior put back in its place."""
+        excess = guess.student_over_prior(particles.noise[self._real_rows])
+        return dataclasses.replace(particles, log_weights=particles.log_weights - excess)
+
+    def _tilted(self, particles: Particles, tilt: tilts.Tilt) -> Particles:
         log_tilts = tilt(self._points(particles))
         log_weights = particles.log_weights + log_tilts - particles.log_tilts
         return dataclasses.replace(
@@ -213,9 +223,10 @@ class Update:
     ) -> tuple[Particles, Array]:
         """Resample, and move the parameters, the state and a stage's `noise` together."""
         count, real = noise.shape[1], len(self._real_rows)
-        particles = self.tilted(particles, particles.tilt)  # the state may have moved on
+        particles = self._tilted(particles, particles.tilt)  # the state may have moved on
         accuracy = self.checked(particles).smoothed(particles.effective_ancestors(particles.shares))
         rows = systematic(particles.tilted_shares, count, self.rng)
+        mean = particles.noise[self._real_rows] @ particles.shares
         copies, noise = particles.taken(rows), noise[:, rows]
         flat = [column.reshape(count, -1).T for column in copies.state.values()]
         state = np.vstack([np.zeros((0, count)), *flat])
@@ -238,7 +249,15 @@ class Update:
         particles = dataclasses.replace(
             copies, noise=own, state=states, ancestors=np.arange(count), accuracy=accuracy
         )
-        return self._with_parameters(particles), noise
+        return self._centred(self._with_parameters(particles), mean), noise
+
+    def _centred(self, particles: Particles, mean: Array) -> Particles:
+        """Smoothing keeps the tilted mean. A slope in the log weights restores the true one."""
+        points = particles.noise[self._real_rows]
+        now = tilts.Ellipse.of(points, particles.shares)
+        slope = now.inverse.T @ now.inverse @ (mean - now.mean[:, 0])
+        log_weights = particles.log_weights + slope @ (points - now.mean)
+        return dataclasses.replace(particles, log_weights=log_weights)
 
 
 def taken(columns: Columns, rows: Array) -> Columns:

@@ -58,11 +58,10 @@ class Ellipse:
         normal = self.root @ rng.standard_normal((len(self.root), count))
         return self.mean + WIDER * normal * np.sqrt(DEGREES / rng.chisquare(DEGREES, count))
 
-    def student_over_prior(self, power: float, points: Array) -> Array:
-        """The tilt that `student_draws` have, raised to a power."""
-        points = points[: len(self.mean)]
+    def student_over_prior(self, points: Array) -> Array:
+        """The log density of `student_draws` over the standard normal one, up to a constant."""
         spread = np.log1p(self.squared_distances(points) / (DEGREES * WIDER**2))
-        return np.asarray(power * ((points**2).sum(0) - (DEGREES + len(points)) * spread) / 2)
+        return np.asarray(((points**2).sum(0) - (DEGREES + len(points)) * spread) / 2)
 
 
 def towards_tails(points: Array, shares: Array) -> Tilt:
