@@ -21,7 +21,7 @@ router = APIRouter()
 async def track(
     socket: WebSocket,
     seed: Annotated[int | None, Query(ge=0, lt=2**63)] = None,
-    particles: Annotated[int | None, Query(ge=256, le=2**16)] = None,
+    particles: Annotated[int | None, Query(ge=256, le=100_000)] = None,
 ):
     state = socket.app.state
     with contextlib.suppress(WebSocketDisconnect):

@@ -28,7 +28,7 @@ from foerster_async.tracking.proposals import Proposal
 from foerster_async.tracking.step import Columns, Stage, StepProgram, is_observed
 from foerster_async.tracking.tilts import Ellipse
 
-PARTICLES, FEWEST_PARTICLES = 2**16, 256
+PARTICLES, FEWEST_PARTICLES = 100_000, 256
 USUAL_NUMBERS, MOST_NUMBERS = 2**22, 2**27
 """Particles times the numbers in each: by default, and at most."""
 FIRST_RESTART, READINGS_KEPT = 4, 64
