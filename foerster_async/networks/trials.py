@@ -18,12 +18,12 @@ from foerster_async.runtime.arguments import whole_number
 Example = tuple[Array, Coded]
 """For one number of each trial: the (trials, features) that it depends on, and its values."""
 BATCH, RATE, FEWEST_UPDATES, MOST_UPDATES, PASSES = 512, 0.01, 500, 6000, 30
-PRIOR_PRECISION = 3.0
+PRIOR_PRECISION = 10.0
 """Of a normal prior on each weight. An error in one trial's likelihood adds up over all trials, so
 a smooth fit matters more than a close one."""
-SPARSITY = 0.1
-"""The penalty on the length of each feature's weights, times the root of the number of trials. It
-removes the inputs that a number does not depend on."""
+SPARSITY, NEGLIGIBLE = 5.0, 0.02
+"""Each feature costs this times the log of its squared weights, beyond a negligible size. That
+removes the inputs that a number does not depend on, and hardly shrinks the others."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ class TrialNetwork:
             xp = namespace(features)
             fields = conditional.parameters(xp, weights, features.T)
             squares = sum((weights[name] ** 2).sum(1) for name in ("first/w", "shortcut/w"))
-            total += SPARSITY / math.sqrt(self.trials) * xp.sqrt(squares + 1e-6).sum()
+            total += SPARSITY / self.trials * xp.log1p(squares / NEGLIGIBLE**2).sum()
             total -= conditional.log_density(xp, fields, coded)
         return total
 

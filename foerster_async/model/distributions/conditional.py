@@ -17,6 +17,8 @@ from foerster_async.model.distributions.scores import LOG_ROOT_2PI
 from foerster_async.model.supports import Array, Shape
 
 Weights = Mapping[str, Array]
+Fields = Any
+"""An array for each of the network's outputs: a sequence of them, or one stacked array."""
 ATOMS_ONLY, COUNT, REAL = "atoms", "count", "real"
 COMPONENTS = 4
 SHAPE_RATE = 0.3
@@ -139,7 +141,9 @@ class Conditional(NamedTuple):
             parts += _Mixture.fields(xp, outputs[self._classes :])
         return xp.concatenate(parts).reshape(-1, *features.shape[1:])
 
-    def parameters_for(self, xp: Any, weights: Weights, columns: Sequence[Array]) -> Array:
+    def parameters_for(
+        self, xp: Any, weights: Weights, columns: Sequence[Array], dtype: Any = float
+    ) -> Fields:
         """For columns with equally many axes, which broadcast.
 
         Where trials differ only in labels, the network runs once for each combination of those.
@@ -153,15 +157,20 @@ class Conditional(NamedTuple):
         labels = [i for i in labels if np.broadcast_shapes(shared, columns[i].shape) != shared]
         count = math.prod(self.inputs[i].width for i in labels)
         if count * math.prod(shared) >= math.prod(whole):
-            return self.parameters(xp, weights, self.features(xp, columns))
+            return xp.unstack(
+                self.parameters(xp, weights, self.features(xp, columns)).astype(dtype)
+            )
         grid = [column[None] for column in columns]
         combinations = itertools.product(*(self.inputs[i].levels for i in labels))
         for i, levels in zip(labels, zip(*combinations, strict=True), strict=True):
             grid[i] = np.reshape(levels, (-1, *[1] * len(whole)))
-        table = self.parameters(xp, weights, self.features(xp, grid))
+        table = self.parameters(xp, weights, self.features(xp, grid)).astype(dtype)
         chosen = itertools.product(*(self.inputs[i].features(xp, columns[i]) for i in labels))
-        shares = xp.stack([math.prod(each) for each in chosen])
-        return xp.einsum("pc...,c...->p...", table, shares, optimize=True)
+        shares = xp.stack([math.prod(each) for each in chosen]).astype(dtype)
+        # One product for all fields would need transposing, which takes longer than the rest.
+        return [
+            xp.einsum("c...,c...->...", row, shares, optimize=True) for row in xp.unstack(table)
+        ]
 
     def unbounded(self, xp: Any, value: Array, columns: Sequence[Array]) -> tuple[Array, Any]:
         """A real number on the whole line, and the log of that map's slope.
@@ -193,7 +202,7 @@ class Conditional(NamedTuple):
             low = xp.where(value <= bound.constant, -50.0, low)
         return Coded(low, high, 0 * value, atom)
 
-    def log_density(self, xp: Any, parameters: Array, coded: Coded) -> Array:
+    def log_density(self, xp: Any, parameters: Fields, coded: Coded) -> Array:
         rest: Any = 0.0
         if self.kind != ATOMS_ONLY:
             mixture = _Mixture.of(parameters[self._classes :])
@@ -204,7 +213,7 @@ class Conditional(NamedTuple):
         chance = sum(xp.where(coded.atom == i, parameters[i], 0.0) for i in range(self._classes))
         return xp.log(chance + UNSEEN) + xp.where(coded.atom == len(self.atoms), rest, 0.0)
 
-    def draw(self, parameters: Array, columns: Sequence[Array], noise: Array) -> Array:
+    def draw(self, parameters: Fields, columns: Sequence[Array], noise: Array) -> Array:
         """In NumPy, from three normal numbers along the first axis of `noise`."""
         uniform = arrays.ndtr(noise)
         value: Any = 0.0
@@ -255,7 +264,7 @@ class _Mixture(NamedTuple):
         return [outputs[:1], sharpness, tails, _softmax(xp, logits), means, sharpnesses]
 
     @classmethod
-    def of(cls, fields: Array) -> "_Mixture":
+    def of(cls, fields: Fields) -> "_Mixture":
         starts = range(4, len(fields), COMPONENTS)
         return cls(*(fields[i] for i in range(4)), *(fields[i : i + COMPONENTS] for i in starts))
 

@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from foerster_async.model.distributions.base import Differentiable, plain
-from foerster_async.model.distributions.conditional import Conditional, Weights
+from foerster_async.model.distributions.conditional import Coded, Conditional, Weights
 from foerster_async.model.distributions.namespaces import Namespace, arrays
 from foerster_async.model.supports import Array, Count, Finite, Real, Shape, Support
+
+MANY_TRIALS = 1000
+"""JAX scores more trials than this in single precision if they lie in groups, which is several
+times as quick. Such a model is sampled by its gradient, so it needs no finite differences."""
 
 
 class Learned(Differentiable):
@@ -73,11 +77,17 @@ class Learned(Differentiable):
     def log_density(self, xp: Namespace, value: Array) -> tuple[Array, Array]:
         numbers = list(_numbers(xp, value, self.shape))
         columns = _with_equal_axes([*self._columns(xp), *numbers])
+        *trials, _ = np.broadcast_shapes((1,), *(column.shape for column in columns))
+        single = xp is not arrays and len(trials) > 1 and math.prod(trials) > MANY_TRIALS
+        dtype = np.float32 if single else np.float64
         total: Any = 0.0
         for conditional, weights in zip(self.conditionals, self.weights, strict=True):
             read, own = columns[: len(conditional.inputs)], columns[len(conditional.inputs)]
-            parameters = conditional.parameters_for(xp, weights, read)
-            total += conditional.log_density(xp, parameters, conditional.coded(xp, own, read))
+            parameters = conditional.parameters_for(xp, weights, read, dtype)
+            coded = Coded(*(xp.asarray(part, dtype) for part in conditional.coded(xp, own, read)))
+            # The usual namespace of JAX works in double precision.
+            scorer = coded.low.__array_namespace__() if single else xp
+            total += conditional.log_density(scorer, parameters, coded).astype(float)
         return total, np.array(True)
 
     @np.errstate(all="ignore")
