@@ -152,7 +152,9 @@ def trial_plate(task: Task) -> Plate:
     for site in task.ordered_sites:
         replaced = site in lacking or site.name in hidden or site.index >= len(rules)
         if replaced and (not axes or site.plates != axes):
-            raise NotLearnable(f"{site.name!r} is hidden or has no density, and is not in a trial")
+            raise NotLearnable(
+                f"{site.name!r} is outside the trials, and is hidden or has no traced density"
+            )
         if len(site.plates) > len(axes) and site.plates[: len(axes)] == axes:
             raise NotLearnable(f"the trials hold the plate of {site.name!r}")
     plate = task.problem.plates_of[lacking[0].name][-1]

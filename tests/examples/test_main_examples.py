@@ -59,8 +59,9 @@ async def test_text_reports():
     assert cold < 16 < mild < 24 < hot
 
 
-async def test_reaction_times(capsys):
-    await reaction_times.main(2, 12, 20, 200)
+async def test_reaction_times(capsys, monkeypatch):
+    monkeypatch.setattr("foerster_async.training.trials.TRIALS", 6000)
+    await reaction_times.main(2, 12, 200, 200)
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     (spread,) = [float(line[2]) for line in lines if line[:1] == ["delay"]]
     assert spread < 0.2  # which is the prior's

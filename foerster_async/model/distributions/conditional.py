@@ -172,7 +172,7 @@ class Conditional(NamedTuple):
             xp.einsum("c...,c...->...", row, shares, optimize=True) for row in xp.unstack(table)
         ]
 
-    def unbounded(self, xp: Any, value: Array, columns: Sequence[Array]) -> tuple[Array, Any]:
+    def unbounded(self, xp: Any, value: Array, columns: Sequence[Array]) -> tuple[Any, Any]:
         """A real number on the whole line, and the log of that map's slope.
 
         Past a bound the slope stands for a steep wall, down which a sampler finds its way back.
