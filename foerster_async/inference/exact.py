@@ -29,7 +29,14 @@ from foerster_async.runtime.jobs import QUICK_SECONDS, Job
 from foerster_async.runtime.seeds import Stream
 from foerster_async.runtime.turns import taking_turns
 from foerster_async.samplers.evidence import estimates
-from foerster_async.samplers.ladder import better, samples
+from foerster_async.samplers.ladder import (
+    DIED_OUT,
+    IMPOSSIBLE,
+    TOO_LARGE,
+    better,
+    samples,
+    why_no_sample,
+)
 from foerster_async.samplers.smc import DISAGREE
 from foerster_async.samplers.target import Evidence, Sample
 from foerster_async.simulation.seeding import Seeding
@@ -37,7 +44,6 @@ from foerster_async.simulation.seeding import Seeding
 MOST_VALUES = 2**26
 """Draws times unknowns. The samplers hold a few times as many numbers."""
 PREFIX = "The correction failed: "
-IMPOSSIBLE = "it found almost no values that could give this observation"
 TIME = "its time ran out"
 QUICK_BATCHES = 10
 """An easy observation needs fewer batches of the density than this."""
@@ -45,6 +51,8 @@ ENOUGH_SURVIVE, MOST_RUNS_A_DRAW = 0.9, 100
 REPAIRS = {
     TIME: "Allow more with seconds=.",
     IMPOSSIBLE: "Check the observation against the simulator and its priors.",
+    TOO_LARGE: "Use continuous unknowns with built-in distributions, or a trained model's answer.",
+    DIED_OUT: "Narrow the priors to the values that can give it, or add noise to what is observed.",
     DISAGREE: "Narrow the priors. If they treat a mixture's components alike, put those in order.",
 }
 OTHER_REPAIR = "Give heavy-tailed or very vague priors tighter ones, or observe more."
@@ -277,7 +285,7 @@ def _best_sample(
 ) -> tuple[Sample | None, str | None]:
     """The first sample beyond doubt, or else the best; and why it is not exact."""
     best: Sample | None = None
-    doubt: str | None = IMPOSSIBLE
+    doubt: str | None = None
     try:
         with clock.limited():
             joint.require_sound(rng)
@@ -285,6 +293,8 @@ def _best_sample(
                 best, doubt = better(best, sample), sample.doubt
                 if doubt is None:
                     break
+            if best is None:
+                doubt = why_no_sample(joint, rng)
     except _OutOfTime:
         doubt = TIME
     return best, doubt

@@ -8,6 +8,7 @@ from foerster_async.model.supports import Array
 from foerster_async.samplers.importance import importance_sampling
 from foerster_async.samplers.modes import LARGEST_FOR_DIFFERENCES, find_modes
 from foerster_async.samplers.smc import tempered_smc
+from foerster_async.samplers.starts import candidates
 from foerster_async.samplers.target import Evidence, Sample, Target
 
 LARGEST_FOR_MODES = 32
@@ -16,15 +17,11 @@ LARGEST_FOR_TEMPERING = 8
 """Up to this size, tempering is quicker than compiling a gradient."""
 LARGEST_WITHOUT_GRADIENT = 1024
 """Beyond this size tempering is not tried, so only HMC is left."""
-
-
-def best_sample(target: Target, draws: int, rng: np.random.Generator) -> Sample | None:
-    """The first sample that the diagnostics accept, or else the best. None if there is none."""
-    best = None
-    for sample in samples(target, draws, rng):
-        if (best := better(best, sample)).doubt is None:
-            break
-    return best
+PROBED_POINTS = 64
+"""How many dispersed points are tried, at first, to see whether a target is possible anywhere."""
+IMPOSSIBLE = "it found almost no values that could give this observation"
+TOO_LARGE = f"it has no usable gradient, which more than {LARGEST_WITHOUT_GRADIENT:,} unknowns need"
+DIED_OUT = "some values can give this observation, but the samplers could not explore them"
 
 
 def better(earlier: Sample | None, later: Sample) -> Sample:
@@ -35,7 +32,7 @@ def better(earlier: Sample | None, later: Sample) -> Sample:
 def samples(target: Target, draws: int, rng: np.random.Generator) -> Iterator[Sample]:
     """Samples of `draws` points, as each method finds them.
 
-    There are none if the data are impossible, or if no method suits a target of this size.
+    There may be none, and `why_no_sample` then gives the cause.
     """
     if not target.size:
         yield from _without_unknowns(target, draws)
@@ -62,6 +59,14 @@ def samples(target: Target, draws: int, rng: np.random.Generator) -> Iterator[Sa
         yield from tempered_smc(target, modes.proposal if modes else None, draws, rng)
     if hmc_untried and one_mode:
         yield from _by_gradient(target, None, draws, rng)
+
+
+def why_no_sample(target: Target, rng: np.random.Generator) -> str:
+    """The cause, where `samples` gave none. One possible point shows that it is not the data."""
+    if not target.size or not len(candidates(target, PROBED_POINTS, PROBED_POINTS, rng).points):
+        return IMPOSSIBLE
+    too_large = target.size > LARGEST_WITHOUT_GRADIENT
+    return TOO_LARGE if too_large and not (target.has_gradient and target.traced()) else DIED_OUT
 
 
 def _without_unknowns(target: Target, draws: int) -> Iterator[Sample]:

@@ -159,15 +159,21 @@ def _squared_distances(places: Array, centre: Array, factor: Array) -> Array:
 
 
 def _starts(target: Target, count: int, guess: bool, rng: np.random.Generator) -> Climbs | None:
-    """`count` random points of positive density, and the likeliest of the other candidates."""
-    points, log_densities = candidates(target, 2 * count, GUESSES if guess else 0, rng)
+    """Up to `count` random points of positive density, and the likeliest of the other candidates.
+
+    Only dispersed points count as random starts, since guesses and central points may all lie at
+    one mode. The others count too only where hardly any dispersed point is possible.
+    """
+    fewest = max(count // 2, 1)
+    guessed = GUESSES if guess else 0
+    points, log_densities, dispersed = candidates(target, 2 * count, guessed, rng, fewest)
     if not len(log_densities):
         return None
     best = count + np.argsort(-log_densities[count:])[:CHOSEN_STARTS]
     rows = np.concatenate([np.arange(min(count, len(log_densities))), best])
-    return Climbs.at(
-        points[rows], log_densities[rows], np.minimum(spread_of(points), WIDEST_START), count
-    )
+    scales = np.minimum(spread_of(points), WIDEST_START)
+    random_starts = min(dispersed, count) if dispersed >= fewest else count
+    return Climbs.at(points[rows], log_densities[rows], scales, random_starts)
 
 
 def _climb(target: Target, climbs: Climbs, visited: list[Climbs]) -> Climbs:
@@ -227,6 +233,7 @@ def _newton_step(target: Target, climbs: Climbs, rows: Array, visited: list[Clim
     trials = places[:, None] + STEP_LENGTHS[:, None] * (gradients @ factors.mT)
     if arrived.all():
         climbs.places[rows] = trials[:, STEP_LENGTHS == 1][:, 0]
+        climbs.log_densities[rows] += (gradients**2).sum((1, 2)) / 2  # by the quadratic model
         return ~arrived
     reached = target.log_density(trials.reshape(-1, size)).reshape(count, -1)
     best = np.arange(count), reached.argmax(1)

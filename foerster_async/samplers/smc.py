@@ -143,9 +143,10 @@ def _agree(one: _Particles, other: _Particles, rng: np.random.Generator) -> bool
 
 
 def _pooled(runs: list[_Particles], count: int, rng: np.random.Generator) -> Array:
-    """Points from all runs. Each particle is weighted by the evidence that its run found."""
+    """Points from all runs. Each run's share follows the evidence that it found, not its size."""
     top = max(run.log_evidence for run in runs)
-    weights = np.concatenate([np.full(len(r.points), math.exp(r.log_evidence - top)) for r in runs])
+    sizes = np.array([len(run.points) for run in runs])
+    weights = np.repeat(np.exp([run.log_evidence - top for run in runs]) / sizes, sizes)
     points = np.concatenate([run.points for run in runs])
     return points[rng.permutation(systematic(weights, count, rng))]
 

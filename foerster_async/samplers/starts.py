@@ -22,6 +22,8 @@ class Candidates(NamedTuple):
 
     points: Array
     values: Array
+    dispersed: int
+    """How many of them are dispersed."""
 
 
 def central(target: Target, count: int, rng: np.random.Generator) -> Array:
@@ -39,8 +41,13 @@ def plausible(dispersed: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def candidates(target: Target, count: int, guessed: int, rng: np.random.Generator) -> Candidates:
-    """From `count` dispersed points, `guessed` guesses and some central points."""
+def candidates(
+    target: Target, count: int, guessed: int, rng: np.random.Generator, fewest_dispersed: int = 0
+) -> Candidates:
+    """From `count` dispersed points, `guessed` guesses and some central points.
+
+    Many more are tried if few are possible, or fewer than `fewest_dispersed` dispersed ones.
+    """
     guesses = target.guesses(guessed, rng)
     for tried in count, RETRY_FACTOR * count:
         near = central(target, int(CENTRAL_SHARE * tried), rng)
@@ -53,9 +60,11 @@ def candidates(target: Target, count: int, guessed: int, rng: np.random.Generato
         points = np.concatenate([dispersed, near, guesses])
         values = target.log_density(points)
         possible = values > -np.inf
-        if possible.sum() >= CENTRAL_SHARE * count or points.size * RETRY_FACTOR > 2**24:
+        kept = int(possible[: len(dispersed)].sum())
+        enough = possible.sum() >= CENTRAL_SHARE * count and kept >= fewest_dispersed
+        if enough or points.size * RETRY_FACTOR > 2**24:
             break
-    return Candidates(points[possible], values[possible])
+    return Candidates(points[possible], values[possible], kept)
 
 
 def spread_of(points: Array) -> Array:

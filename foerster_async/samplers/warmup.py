@@ -53,7 +53,7 @@ def tuned_chains(target: Target, draws: Array, rng: np.random.Generator) -> Chai
 
 def _dispersed_starts(target: Target, rng: np.random.Generator) -> Array | None:
     """Half are the likeliest of many points. The others are as drawn, and may find other modes."""
-    points, values = candidates(target, CANDIDATES, CHAINS, rng)
+    points, values, _ = candidates(target, CANDIDATES, CHAINS, rng)
     if not len(values):
         return None
     best = np.argsort(-values)[: CHAINS // 2]

@@ -2,8 +2,7 @@ import numpy as np
 from scipy import special
 
 from foerster_async.samplers.evidence import estimates
-from foerster_async.samplers.ladder import best_sample
-from tests.samplers.test_ladder import Plain
+from tests.samplers.test_ladder import Plain, accepted
 
 
 def test_the_stated_errors_are_the_real_ones():
@@ -11,7 +10,7 @@ def test_the_stated_errors_are_the_real_ones():
     truth, scores = special.gammaln([2, 5]).sum(), []
     for seed in range(40):
         rng = np.random.default_rng(seed)
-        sample = best_sample(skewed, 1000, rng)
+        sample = accepted(skewed, rng, 1000)
         *_, precise = estimates(sample, 0.003, rng)
         assert precise.error <= 0.003
         scores.append([(each.log - truth) / each.error for each in (sample.evidence, precise)])

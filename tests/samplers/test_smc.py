@@ -36,3 +36,11 @@ def test_chains_go_on_until_narrow_regions_have_their_share():
     assert last.doubt is None
     assert last.ess > 900
     assert (last.points[:, :PAIRS] > 0).mean() == pytest.approx(special.expit(on - off), abs=0.03)
+
+
+def test_runs_are_pooled_by_their_evidence_whatever_their_sizes():
+    runs = [
+        smc._Particles(Selection(), None, np.full((size, 2 * PAIRS), place), 1.0, np.log(mass))
+        for place, size, mass in [(0.0, 1000, 3), (1.0, 4000, 1)]
+    ]
+    assert smc._pooled(runs, 1000, np.random.default_rng(0)).mean() == pytest.approx(0.25, abs=0.01)
