@@ -18,7 +18,7 @@ from foerster_async.fitted.state import State
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.training.feed import Cases
-from foerster_async.training.holdout import HoldoutLoss, Snapshot, with_widening
+from foerster_async.training.holdout import HoldoutLoss, Snapshot, widening_of, with_widening
 from foerster_async.training.optimizers import Optimizer
 from foerster_async.training.schedule import Schedule, Stall
 from foerster_async.training.timing import Timer
@@ -107,7 +107,7 @@ def fit(
     holdout = HoldoutLoss(updater, cases, seed + 1, job, timer.deadline)
     state, warm = updater.unpack(start.state)
     first = Snapshot(with_widening(state, 0), schedule.start)
-    widen = widen and holdout.can_widen(state)
+    widen, earlier_widening = widen and holdout.can_widen(state), widening_of(state)
 
     def seconds() -> float:
         return start.receipt.seconds + job.seconds - began
@@ -134,6 +134,11 @@ def fit(
         usable = run.improving and run.outcome != FAILURE and not run.loss_rose(RISE_TO_DISCARD)
         return run.last if usable and updater.is_finite(run.last.state) else run.best
 
+    def without_refit(run: Run) -> Snapshot:
+        """The start's widening stays with the start's weights, and until a new one is fitted."""
+        chosen = selected(run)
+        return chosen.widened_to(earlier_widening if widen or chosen.step == first.step else 0)
+
     def result(run: Run, chosen: Snapshot) -> Trained:
         updates, by_mask = start.receipt.updates + run.updates, holdout.by_mask(chosen)
         receipt = Receipt(updates, seconds(), chosen.step, run.history, by_mask)
@@ -152,9 +157,10 @@ def fit(
         if run.outcome is None and (run.last.step == due or out_of_time):
             run = checked(run)
         run = _with_outcome(run, schedule, out_of_time)
-        on_chunk(run, lambda run=run: result(run, selected(run)))  # type: ignore[misc]
-    chosen = selected(run)
-    return result(run, holdout.widened(chosen) if widen and run.outcome != FAILURE else chosen)
+        on_chunk(run, lambda run=run: result(run, without_refit(run)))  # type: ignore[misc]
+    if widen and run.outcome != FAILURE:
+        return result(run, holdout.widened(selected(run), earlier_widening))
+    return result(run, without_refit(run))
 
 
 def _after_updates(run: Run, last: Snapshot, losses: Array) -> Run:

@@ -31,12 +31,22 @@ class Snapshot:
     def loss(self) -> float:
         return math.inf if self.losses is None else float(self.losses.mean(dtype=float))
 
+    def widened_to(self, amount: float) -> "Snapshot":
+        """With at least this widening. The losses stay those that were measured."""
+        state = with_widening(self.state, max(amount, widening_of(self.state)))
+        return Snapshot(state, self.step, self.losses)
+
     def clearly_beats(self, other: "Snapshot") -> bool:
         """Whether its holdout loss is lower by more than two standard errors."""
         if self.losses is None or other.losses is None:
             return self.losses is not None
         gains = other.losses - self.losses
         return bool(gains.mean() > 2 * gains.std() / math.sqrt(len(gains)))
+
+
+def widening_of(state: TrainState) -> float:
+    """The log factor on the spread of the state's draws, which is zero if the network has none."""
+    return float(np.max(state.fixed.get(WIDENING, 0.0)))
 
 
 def with_widening(state: TrainState, amount: float) -> TrainState:
@@ -82,10 +92,15 @@ class HoldoutLoss:
     def can_widen(self, state: TrainState) -> bool:
         return self._cases is not None and WIDENING in state.fixed
 
-    def widened(self, snapshot: Snapshot) -> Snapshot:
-        """A network is overconfident on rows that it was not trained on, and this corrects that."""
-        for amount in WIDENINGS if snapshot.losses is not None else ():
+    def widened(self, snapshot: Snapshot, earlier: float) -> Snapshot:
+        """A network is overconfident on rows that it was not trained on, and this corrects that.
+
+        If time runs out first, it keeps at least the `earlier` widening.
+        """
+        for amount in WIDENINGS:
             wider = self.scored(Snapshot(with_widening(snapshot.state, amount), snapshot.step))
+            if wider.losses is None or snapshot.losses is None:
+                return snapshot.widened_to(earlier)
             if not wider.loss < snapshot.loss:
                 break
             snapshot = wider

@@ -8,7 +8,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
-from foerster_async.networks.contract import Hyperparameters
+from foerster_async.networks.contract import WIDENING, Hyperparameters
 from foerster_async.runtime.jobs import Job
 from foerster_async.training import feed
 from foerster_async.training.schedule import Schedule, Stall
@@ -272,7 +272,7 @@ async def test_a_bank_of_another_task_is_refused(gaussian_task):
             await fa.train(gaussian_task, simulations=await fa.simulate(task, 10))
 
 
-async def test_a_model_that_is_surer_than_its_holdout_allows_is_widened(gaussian_task):
+async def test_a_model_that_is_surer_than_its_holdout_allows_is_widened(gaussian_task, tmp_path):
     def bank(noise):
         """z is half of x, give or take the noise, and y says nothing."""
         x, y, unit = np.random.default_rng(int(10 * noise)).standard_normal((3, 3000))
@@ -287,6 +287,19 @@ async def test_a_model_that_is_surer_than_its_holdout_allows_is_widened(gaussian
         )
     assert sds[0] == pytest.approx(0.5, abs=0.04)
     assert 0.58 < sds[1] < 0.8
+
+    def interrupt(progress):
+        if progress.phase == "train":
+            raise ZeroDivisionError
+
+    path = tmp_path / "checkpoint"
+    with pytest.raises(ZeroDivisionError):
+        await fa.resume(
+            fitted, budget=fa.Budget(updates=200), checkpoint=path, on_progress=interrupt, **rows
+        )
+    out_of_time = await fa.resume(fitted, budget=fa.Budget(seconds=1e-3), **rows)
+    for unfinished in await fa.load(path), out_of_time:
+        assert unfinished.parameters[WIDENING].max() >= fitted.parameters[WIDENING].max() > 0
 
 
 @pytest.mark.parametrize(("best", "stop"), [(100, 180), (400, 560), (800, None)])
