@@ -15,7 +15,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import call, deterministic, dist, observe, repeat, sample, support
-from foerster_async.inference.query import read_observations
+from foerster_async.data.reader import read_observations
 from tests.inference.untrained import untrained
 
 

@@ -200,14 +200,20 @@ class Problem:
                 fits.append(self.schema[name].shape[: len(plates)] == tuple(p.most for p in plates))
         return all(fits)
 
-    def within_bounds(self, columns: Mapping[Name, Array]) -> Array | bool:
-        """For each row, whether every bound that one variable sets for another holds."""
+    def within_bounds(self, columns: Mapping[Name, Array], gaps: bool = False) -> Array | bool:
+        """For each row, whether every bound that one variable sets for another holds.
+
+        With `gaps`, NaN stands for an unknown element, which breaks no bound.
+        """
         inside: Any = True
         for name, variable in self.schema.items():
             for formula, holds in (variable.low, np.greater_equal), (variable.high, np.less_equal):
                 if formula is not None:
                     with np.errstate(all="ignore"):
-                        held = holds(_rows_last(columns[name]), evaluate_formula(formula, columns))
+                        value, bound = _rows_last(columns[name]), evaluate_formula(formula, columns)
+                        held = holds(value, bound)
+                    if gaps:
+                        held |= np.isnan(value) | np.isnan(bound)
                     inside = inside & held.reshape(-1, held.shape[-1]).all(0)
         return inside
 

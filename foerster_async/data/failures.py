@@ -52,6 +52,10 @@ class Dropped:
     attempted: int = 0
     examples: tuple[FailedRow, ...] = ()
 
+    def __add__(self, later: "Dropped") -> "Dropped":
+        examples = (self.examples + later.examples)[:KEPT_EXAMPLES]
+        return Dropped(self.count + later.count, self.attempted + later.attempted, examples)
+
     @property
     def warnings(self) -> tuple[str, ...]:
         """What dropping means for the results; empty if no row was dropped."""

@@ -85,6 +85,11 @@ class Layout:
         return len(self.variable)
 
     @functools.cached_property
+    def columns(self) -> int:
+        """The width of a row in which labels are one-hot."""
+        return int(columns_per_slot(self.classes).sum())
+
+    @functools.cached_property
     def drawable(self) -> Array:
         return self.role <= FREE
 
@@ -151,6 +156,11 @@ class Layout:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.digest == other.digest
+
+
+def columns_per_slot(classes: Array) -> Array:
+    """How many one-hot columns each slot takes: one if it is continuous, or else one a label."""
+    return np.maximum(classes, 1)
 
 
 def fractions_of(values: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.problem import Problem, evaluate_formula
+from foerster_async.compiler.problem import Problem
 from foerster_async.data.reader import read_observations
 from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
@@ -217,14 +217,7 @@ def _breaks_bounds(problem: Problem, values: Table, observation: Table) -> Array
         for table in values, observation:
             if name in table.values and table.values[name].dtype.kind in "biuf":
                 known[name] = np.where(table.present[name], table.values[name], known[name])
-    broken = np.zeros(values.rows, bool)
-    for name, variable in problem.schema.items():
-        for formula, breaks in (variable.low, np.less), (variable.high, np.greater):
-            if formula is not None:
-                with np.errstate(all="ignore"):
-                    each = breaks(np.moveaxis(known[name], 0, -1), evaluate_formula(formula, known))
-                broken |= each.reshape(-1, values.rows).any(0)
-    return broken
+    return ~np.broadcast_to(problem.within_bounds(known, gaps=True), values.rows)
 
 
 def _require_unobserved(name: Name, values: Table, observation: Table) -> None:

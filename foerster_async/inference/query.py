@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.problem import Problem
-from foerster_async.data import reader
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import FAILURE, Fitted
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.runtime.arguments import instance
-from foerster_async.runtime.jobs import Job
 
 
 def usable(fitted: Any) -> Fitted:
@@ -24,13 +22,6 @@ def usable(fitted: Any) -> Fitted:
             "fa.resume(fitted, budget=fa.Budget(stages=[fa.Stage(updates, rate)]))."
         )
     return fitted
-
-
-def read_observations(
-    problem: Problem, given: Any, nan: str, job: Job, many: bool, **options: Any
-) -> Table:
-    """`data.reader.read_observations`, padded to the most members that the problem allows."""
-    return reader.read_observations(problem, given, nan, job, many, **options).padded(problem)
 
 
 def unobserved(problem: Problem, table: Table) -> dict[Name, Array]:

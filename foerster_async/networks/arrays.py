@@ -106,6 +106,14 @@ def sum_members(x: Tensor) -> Tensor:
     return ones @ x.reshape(ensemble, features * members, blocks)
 
 
+def silu(x: Tensor) -> Tensor:
+    half = 0.5 * x
+    y = namespace(x).tanh(half)
+    y += 1
+    y *= half
+    return y
+
+
 def relu(x: Tensor) -> Tensor:
     if not isinstance(x, np.ndarray):
         return namespace(x).where(x > 0, x, 0)

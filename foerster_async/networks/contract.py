@@ -18,6 +18,8 @@ from foerster_async.model.supports import Array, Shape
 if TYPE_CHECKING:
     import jax
 
+Shapes = dict[str, tuple[int, ...]]
+"""The shape of each of a network's parameters, by name."""
 Parameters = dict[str, Any]
 """Arrays by name, in NumPy or JAX."""
 Lengths = tuple[int, ...]

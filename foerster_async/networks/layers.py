@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import MATRIX, Parameters
-
-Shapes = dict[str, tuple[int, ...]]
+from foerster_async.networks.contract import MATRIX, Parameters, Shapes
 
 
 def dense_shapes(name: str, inputs: int, outputs: int) -> Shapes:
@@ -24,11 +22,6 @@ def dense(parameters: Parameters, name: str, x: Any) -> Any:
     matrix = parameters[name + MATRIX]
     flat = x.reshape(-1, x.shape[-1]) @ matrix + parameters[f"{name}/b"]
     return flat.reshape(*x.shape[:-1], matrix.shape[-1])
-
-
-def silu(x: Any) -> Any:
-    half = 0.5 * x
-    return half + half * x.__array_namespace__().tanh(half)
 
 
 def normalize(x: Any) -> Any:

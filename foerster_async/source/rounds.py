@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from foerster_async.data.codec import Columns, Slots
-from foerster_async.data.failures import KEPT_EXAMPLES, Dropped
+from foerster_async.data.failures import Dropped
 from foerster_async.data.tables import Table
 from foerster_async.fitted.model import Fitted
 from foerster_async.model.supports import Finite
@@ -104,7 +104,7 @@ class Rounds:
             posterior=step.posterior,
             reusable_rows=self._reusable_rows(rows, step, rng),
             pieces=(),
-            dropped=_total(state.dropped, dropped),
+            dropped=state.dropped + dropped,
             history=(*state.history, entry),
         )
         self._store.pieces.clear()
@@ -197,8 +197,3 @@ class Rounds:
         state = self._state
         self._checkpoint.write(lambda: storage.freeze(state), state is not self._written)
         self._written = state
-
-
-def _total(before: Dropped, now: Dropped) -> Dropped:
-    examples = (before.examples + now.examples)[:KEPT_EXAMPLES]
-    return Dropped(before.count + now.count, before.attempted + now.attempted, examples)

@@ -1,7 +1,6 @@
 """One run of training, from rows to a `Fitted`, with its checkpoints. This imports JAX."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.codec import Codec, Columns
-from foerster_async.data.failures import KEPT_EXAMPLES, Dropped
+from foerster_async.data.failures import Dropped
 from foerster_async.errors import InvalidValueError, StorageError
 from foerster_async.fitted.files import freeze
 from foerster_async.fitted.model import (
@@ -225,13 +224,10 @@ def _notes(start: Fitted, trained: Trained, schedule: Schedule) -> tuple[str, ..
 
 
 def _with_dropped(provenance: Provenance, pools: list[Dropped]) -> Provenance:
-    count = sum(pool.count for pool in pools)
-    if count <= provenance.dropped.count:  # a resumed run makes some of the same rows again
+    dropped = sum(pools, Dropped())
+    if dropped.count <= provenance.dropped.count:  # a resumed run makes some of the same rows again
         return provenance
-    examples = itertools.chain.from_iterable(pool.examples for pool in pools)
-    first = tuple(itertools.islice(examples, KEPT_EXAMPLES))
-    attempted = sum(pool.attempted for pool in pools)
-    return dataclasses.replace(provenance, dropped=Dropped(count, attempted, first))
+    return dataclasses.replace(provenance, dropped=dropped)
 
 
 def _bank_rows(provenance: Provenance, training: Columns) -> int | None:

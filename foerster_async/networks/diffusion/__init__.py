@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from foerster_async.data.layout import CONTEXT, FREE, TARGET, Layout
+from foerster_async.data.layout import CONTEXT, FREE, TARGET, Layout, columns_per_slot
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.networks.contract import KEPT_NETWORKS, SHORTEN_ROWS, Backend, Network
 from foerster_async.runtime.arguments import positive_number, whole_number
@@ -85,7 +85,7 @@ class GSDM(Backend):
 
 def channels_of(layout: Layout) -> int:
     """The numbers that diffuse: one for each continuous slot, and one for each label."""
-    return int(np.maximum(layout.classes, 1)[layout.role != CONTEXT].sum())
+    return int(columns_per_slot(layout.classes)[layout.role != CONTEXT].sum())
 
 
 @functools.lru_cache(maxsize=KEPT_NETWORKS)

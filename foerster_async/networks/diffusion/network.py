@@ -19,7 +19,14 @@ import numpy as np
 
 from foerster_async.data.layout import Layout
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import FIXED, Hyperparameters, MaskedRows, Network, Parameters
+from foerster_async.networks.contract import (
+    FIXED,
+    Hyperparameters,
+    MaskedRows,
+    Network,
+    Parameters,
+    Shapes,
+)
 from foerster_async.networks.devices import jitted, on_cpu, placed
 from foerster_async.networks.diffusion import GSDM
 from foerster_async.networks.diffusion.gaussian import STORED, Gaussian
@@ -27,7 +34,7 @@ from foerster_async.networks.diffusion.regression import Regressions
 from foerster_async.networks.diffusion.sampler import PURE_NOISE, integrate, integrate_in_steps
 from foerster_async.networks.diffusion.tokens import Tokens
 from foerster_async.networks.diffusion.transformer import Transformer
-from foerster_async.networks.layers import Shapes, pad_rows
+from foerster_async.networks.layers import pad_rows
 
 _INPUTS, _OUTPUTS = 7, 8
 """The transformer's features and outputs for each channel. `_predict` makes and reads them."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.data.layout import CONTEXT, Layout
+from foerster_async.data.layout import CONTEXT, Layout, columns_per_slot
 from foerster_async.model.supports import Array
 
 _LARGEST_TOKEN = 8
@@ -61,7 +61,7 @@ class Tokens:
             for numbers in contexts.values()
         ]
 
-        widths = np.where(layout.role == CONTEXT, 0, np.maximum(layout.classes, 1))
+        widths = np.where(layout.role == CONTEXT, 0, columns_per_slot(layout.classes))
         self.first_channel = np.concatenate([[0], np.cumsum(widths)])
         self.slot = np.repeat(np.arange(layout.slots), widths)
         self.label = np.arange(len(self.slot)) - self.first_channel[self.slot]

@@ -11,17 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import MATRIX, Parameters
+from foerster_async.networks.arrays import silu
+from foerster_async.networks.contract import MATRIX, Parameters, Shapes
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.tokens import Tokens
-from foerster_async.networks.layers import (
-    Shapes,
-    dense,
-    dense_shapes,
-    initial,
-    normalize,
-    silu,
-)
+from foerster_async.networks.layers import dense, dense_shapes, initial, normalize
 
 _TIME_FEATURES = 6
 _MOST_MATRICES = 16

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from foerster_async.model.supports import Shape
-from foerster_async.networks.arrays import Tensor, namespace, product, relu, split
+from foerster_async.networks.arrays import Tensor, namespace, product, relu, silu, split
 from foerster_async.networks.contract import MATRIX, Parameters
 
 _LARGEST_INPUT = 7.0
@@ -88,14 +88,6 @@ class Residual:
         for gated, out in self._blocks:
             hidden = hidden + out(parameters, gated(parameters, limited(hidden)))
         return normalized(hidden)
-
-
-def silu(x: Tensor) -> Tensor:
-    half = 0.5 * x
-    y = namespace(x).tanh(half)
-    y += 1
-    y *= half
-    return y
 
 
 def gate(x: Tensor) -> Tensor:

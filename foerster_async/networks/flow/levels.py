@@ -11,7 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.data.layout import CONTEXT, FARTHEST, FREE, TARGET, Layout, PlateSlots
+from foerster_async.data.layout import (
+    CONTEXT,
+    FARTHEST,
+    FREE,
+    TARGET,
+    Layout,
+    PlateSlots,
+    columns_per_slot,
+)
 from foerster_async.data.plates import LAG, all_plates
 from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.arrays import Tensor, namespace
@@ -24,7 +32,7 @@ class OneHot:
     """From slots to *columns*: one for a continuous slot, and one a label for a finite one."""
 
     def __init__(self, classes: Array) -> None:
-        widths = np.maximum(classes, 1)
+        widths = columns_per_slot(classes)
         self.first = np.concatenate([[0], np.cumsum(widths)])
         self.slot = np.repeat(np.arange(len(classes)), widths)
         self.size = len(self.slot)

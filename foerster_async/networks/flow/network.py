@@ -172,7 +172,7 @@ class FlowNetwork(Network):
         self, parameters: Parameters, values: Array, observed: Array, wanted: Array, draws: int
     ) -> Iterator[tuple[slice, Array, Sampler]]:
         """For some rows at a time: what they want, and their encoding."""
-        most = _MOST_COLUMNS // (int(np.maximum(self.layout.classes, 1).sum()) * self._ensemble)
+        most = _MOST_COLUMNS // (self.layout.columns * self._ensemble)
         size = max(min(IN_CACHE // max(draws, 4 * self._ensemble), most), 1)
         nothing = np.array(np.nan, self.backend.dtype)
         for first in range(0, len(values), size):

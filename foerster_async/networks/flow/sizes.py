@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foerster_async.data.layout import Layout
+from foerster_async.data.layout import Layout, columns_per_slot
 from foerster_async.networks.contract import Hyperparameters, Lengths
 from foerster_async.networks.flow.levels import Level, levels_of
 
@@ -74,7 +74,7 @@ def default_hyperparameters(
     batch = int(np.clip(_power_of_two(768 / layout.slots**0.3), 128, 512))
     fitting = batch
     if not any(plate.fewest for plate in layout.repeated):
-        values = np.maximum(layout.classes, 1).sum() + sum(
+        values = layout.columns + sum(
             math.prod(level.plate.slots.shape[:-1]) * pooled_width(level, width) / 2
             for level in levels[1:]
             if level.plate.one_mechanism
@@ -133,7 +133,7 @@ def pooled_width(level: Level, width: int) -> int:
     """
     if level.children:
         return width
-    columns = int(np.maximum(level.classes[level.targets :], 1).sum())
+    columns = int(columns_per_slot(level.classes[level.targets :]).sum())
     cheap = level.plate.length <= width or not level.plate.one_mechanism
     return min(max(width // 4 * columns, width // 2 * cheap, 8), max(width, 8))
 

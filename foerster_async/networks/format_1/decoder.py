@@ -6,10 +6,10 @@ import numpy as np
 
 from foerster_async.data.layout import EDGE
 from foerster_async.networks.arrays import Tensor, namespace
-from foerster_async.networks.contract import WIDENING, Parameters
+from foerster_async.networks.contract import WIDENING, Parameters, Shapes
 from foerster_async.networks.flow.layers import gate
 from foerster_async.networks.format_1.encoder import Encoded
-from foerster_async.networks.format_1.layers import Shapes, gated, gated_shapes, product
+from foerster_async.networks.format_1.layers import gated, gated_shapes, product
 from foerster_async.networks.format_1.structure import Structure
 from foerster_async.networks.mixture import Bounds, MixtureHead
 

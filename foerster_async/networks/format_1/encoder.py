@@ -11,10 +11,9 @@ import numpy as np
 
 from foerster_async.data.layout import TARGET
 from foerster_async.networks.arrays import Tensor, namespace
-from foerster_async.networks.contract import Parameters
+from foerster_async.networks.contract import Parameters, Shapes
 from foerster_async.networks.flow.layers import gate, limited, normalized
 from foerster_async.networks.format_1.layers import (
-    Shapes,
     affine,
     affine_shapes,
     gated,

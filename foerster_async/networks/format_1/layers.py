@@ -2,12 +2,8 @@
 
 import math
 
-from foerster_async.model.supports import Shape
-from foerster_async.networks.arrays import Tensor, relu
-from foerster_async.networks.contract import Parameters
-from foerster_async.networks.flow.layers import silu
-
-Shapes = dict[str, Shape]
+from foerster_async.networks.arrays import Tensor, relu, silu
+from foerster_async.networks.contract import Parameters, Shapes
 
 
 def product(matrix: Tensor, x: Tensor) -> Tensor:

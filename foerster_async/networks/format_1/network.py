@@ -9,7 +9,14 @@ import numpy as np
 from foerster_async.data.layout import FARTHEST, FREE, TARGET, Layout
 from foerster_async.model.supports import Array
 from foerster_async.networks.arrays import Tensor, log_sum_exp, namespace
-from foerster_async.networks.contract import FIXED, Hyperparameters, MaskedRows, Network, Parameters
+from foerster_async.networks.contract import (
+    FIXED,
+    Hyperparameters,
+    MaskedRows,
+    Network,
+    Parameters,
+    Shapes,
+)
 from foerster_async.networks.flow.levels import levels_of
 from foerster_async.networks.flow.network import wanted_in_training
 from foerster_async.networks.flow.sampler import noise_of
@@ -17,7 +24,6 @@ from foerster_async.networks.flow.sizes import default_hyperparameters
 from foerster_async.networks.format_1 import FormatOneFlow
 from foerster_async.networks.format_1.decoder import Decoded, Decoder
 from foerster_async.networks.format_1.encoder import Encoder
-from foerster_async.networks.format_1.layers import Shapes
 from foerster_async.networks.format_1.structure import Structure
 
 if TYPE_CHECKING:

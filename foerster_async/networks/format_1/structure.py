@@ -10,7 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foerster_async.data.layout import CONTEXT, FARTHEST, FREE, KNOWN, TARGET, Layout
+from foerster_async.data.layout import (
+    CONTEXT,
+    FARTHEST,
+    FREE,
+    KNOWN,
+    TARGET,
+    Layout,
+    columns_per_slot,
+)
 from foerster_async.model.supports import Array
 from foerster_async.networks.arrays import Tensor, namespace
 from foerster_async.networks.format_1.grids import grids_of, neighbourhoods, patches_of, stretches
@@ -59,7 +67,7 @@ class Structure:
         self.uniform = np.isin(self.slot, layout.uniform)
         place_of = np.argsort(self.slot)
 
-        widths = np.maximum(self.classes, 1)
+        widths = columns_per_slot(self.classes)
         self.first_column = np.concatenate([[0], np.cumsum(widths)])
         self.column_place = np.repeat(np.arange(layout.slots), widths)
         label = np.arange(widths.sum()) - self.first_column[self.column_place]

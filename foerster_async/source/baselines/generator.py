@@ -5,8 +5,7 @@ from typing import ClassVar
 
 import jax
 
-from foerster_async.networks.contract import FIXED, Batch, Parameters
-from foerster_async.networks.layers import Shapes
+from foerster_async.networks.contract import FIXED, Batch, Parameters, Shapes
 from foerster_async.source.baselines.objective import (
     Objective,
     Values,

@@ -11,6 +11,7 @@ import numpy as np
 from foerster_async.backends import Flow
 from foerster_async.data.layout import TARGET, Layout
 from foerster_async.model.supports import Array
+from foerster_async.networks.arrays import silu
 from foerster_async.networks.contract import (
     FIXED,
     Backend,
@@ -18,8 +19,9 @@ from foerster_async.networks.contract import (
     Hyperparameters,
     MaskedRows,
     Parameters,
+    Shapes,
 )
-from foerster_async.networks.layers import Shapes, dense, dense_shapes, initial, silu
+from foerster_async.networks.layers import dense, dense_shapes, initial
 
 Values = Array | jax.Array
 WIDTH = 64

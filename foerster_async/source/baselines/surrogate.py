@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from foerster_async.networks.contract import Batch, Parameters
-from foerster_async.networks.layers import Shapes
+from foerster_async.networks.contract import Batch, Parameters, Shapes
 from foerster_async.source.baselines.objective import (
     Objective,
     Values,
