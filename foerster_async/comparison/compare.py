@@ -19,12 +19,12 @@ from foerster_async.compiler.task import Task
 from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.fitted.model import Fitted
-from foerster_async.inference.exact import IMPOSSIBLE
 from foerster_async.model.names import label
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, positive_number, whole_number
 from foerster_async.runtime.progress import OnProgress
 from foerster_async.runtime.seeds import Stream, generator, resolve_seed
+from foerster_async.samplers.ladder import IMPOSSIBLE
 from foerster_async.simulation.executors import ExecutorLike
 from foerster_async.simulation.simulate import Options
 

@@ -121,6 +121,19 @@ async def test_a_list_shares_the_runs_between_its_observations():
     assert second["x"][:, 1].std() == pytest.approx(0.5 * 2**0.5, rel=0.2)
 
 
+async def test_groups_whose_stored_runs_have_different_seeds_are_resumed(tmp_path):
+    async def simulator():
+        dose = yield sample("dose", dist.Uniform(0, 2))
+        theta = yield sample("theta", dist.Normal(0, 1))
+        yield sample("x", implicit_normal(dose * theta, 0.5))
+
+    task = await fa.compile(simulator, targets=["theta"], known_inputs=["dose"])
+    observations = [{"dose": 1.0, "x": 0.5}, {"dose": 1.5, "x": 0.5}]
+    await fa.train(task, observed=observations[0], simulations=40, store=tmp_path, seed=77)
+    fitted = await fa.train(task, observed=observations, simulations=80, store=tmp_path, seed=None)
+    assert (await fa.resume(fitted, simulations=20, store=tmp_path)).focus.simulations == 100
+
+
 def test_a_killed_run_repeats_no_finished_simulation(tmp_path):
     first, second, store = (str(tmp_path / name) for name in ("first", "second", "store"))
     module = train_logged.__module__
@@ -167,7 +180,7 @@ def test_cancellation_leaves_nothing_running(backend):
             yield sample("x", implicit_normal(theta, 1))
 
         task = await fa.compile(simulator, targets=["theta"])
-        with pytest.raises(fa.errors.UnsupportedError, match="simulations=1000"):
+        with pytest.raises(fa.errors.InvalidValueError, match="simulations=1000"):
             await fa.train(task, observed={"x": 0.0})
         before = set(threading.enumerate())
         with anyio.CancelScope() as scope:

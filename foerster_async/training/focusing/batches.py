@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from foerster_async.compiler.task import Task
-from foerster_async.data.failures import KEPT_EXAMPLES, Dropped, FailedRow
+from foerster_async.data.failures import Dropped, FailedRow
 from foerster_async.errors import SimulationError
 from foerster_async.fitted.focus import Runs
 from foerster_async.model.supports import Array
@@ -80,17 +80,17 @@ class BatchRunner:
         collection = collect(self._task, rows, seeding, self._options, self._job, self._store)
         kept = collection.kept_indices() - start
         numbers, replies = parameters.numbers.of(own, len(rows)), np.full(len(rows), None)
-        succeeded, examples = np.isin(np.arange(len(rows)), kept), self.dropped.examples
+        succeeded = np.isin(np.arange(len(rows)), kept)
+        examples: tuple[FailedRow, ...]
         try:
             bank = collection.bank()
         except SimulationError as error:  # every run failed, and a later round may do better
-            examples += (FailedRow(start, str(error)),)
+            examples = (FailedRow(start, str(error)),)
         else:
             numbers[kept] = parameters.numbers.of(bank.columns, len(kept))
             replies[kept] = bank.columns.get(REPLIES)
-            examples += bank.dropped.examples
-        failed = self.dropped.count + len(rows) - len(kept)
-        self.dropped = Dropped(failed, self.dropped.attempted + len(rows), examples[:KEPT_EXAMPLES])
+            examples = bank.dropped.examples
+        self.dropped += Dropped(len(rows) - len(kept), len(rows), examples)
         return Runs(points, numbers, succeeded, replies)
 
 

@@ -46,7 +46,7 @@ class Setup:
     task: Task
     seed: int
     any_seed: bool
-    """The user gave no seed, so a store's own will do."""
+    """A store's own seed will do, as on resuming or if the user gave none."""
     options: Options
     store: Path | None
     job: Job

@@ -8,13 +8,12 @@ import numpy as np
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.codec import Codec
-from foerster_async.data.failures import KEPT_EXAMPLES, Dropped
 from foerster_async.data.numbers import Numbers
 from foerster_async.data.ordering import in_canonical_order
 from foerster_async.data.reader import read_observations
 from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
-from foerster_async.errors import InvalidValueError, UnsupportedError
+from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.focus import Focus, Focused, Question
 from foerster_async.fitted.model import EXHAUSTED, PLATEAU, TIME_LIMIT, Fitted, Provenance, Receipt
 from foerster_async.fitted.novelty.detector import NoveltyDetector
@@ -91,7 +90,7 @@ def _allowances(task: Task, simulations: int | None, sizes: Sequence[int]) -> li
     """For groups of so many observations, each in proportion."""
     if simulations is None:
         if task.compilation.awaits:
-            raise UnsupportedError(
+            raise InvalidValueError(
                 "This simulator awaits something, so each run may cost time or money. Say how many "
                 "runs to spend, as in simulations=1000."
             )
@@ -114,17 +113,13 @@ def _blank(setup: Setup) -> Fitted:
 
 def _with_outcomes(fitted: Fitted, outcomes: Sequence[Outcome], setup: Setup) -> Fitted:
     result = Focus(tuple(outcome.experiment for outcome in outcomes))
-    failed = [fitted.provenance.dropped, *(outcome.dropped for outcome in outcomes)]
-    examples = tuple(example for each in failed for example in each.examples)
-    dropped = Dropped(
-        sum(each.count for each in failed), result.simulations, examples[:KEPT_EXAMPLES]
-    )
+    dropped = sum((outcome.dropped for outcome in outcomes), fitted.provenance.dropped)
     provenance = dataclasses.replace(
         fitted.provenance,
         seed=outcomes[0].seed,
         simulations=result.simulations,
         failures=setup.options.failures,
-        dropped=dropped,
+        dropped=dataclasses.replace(dropped, attempted=result.simulations),
     )
     settled, seconds = all(outcome.settled for outcome in outcomes), setup.job.seconds
     return dataclasses.replace(

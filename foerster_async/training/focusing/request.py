@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -101,7 +101,12 @@ class FocusRequest:
 
     def resume(self, fitted: Fitted, job: Job) -> Fitted:
         task, seed = fitted.require_task("Resuming"), fitted.provenance.seed
-        return self._run(task, seed, job, lambda m: model.add_rounds(m, fitted, self.simulations))
+
+        def add_rounds(setup: Setup) -> Fitted:
+            # Each group's folder in a store has its own seed, and the model records only the first.
+            return model.add_rounds(replace(setup, any_seed=True), fitted, self.simulations)
+
+        return self._run(task, seed, job, add_rounds)
 
     def _run(
         self, task: Task, seed: int | None, job: Job, play: Callable[[Setup], Fitted]
