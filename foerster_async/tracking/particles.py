@@ -21,7 +21,7 @@ from foerster_async.tracking.accuracy import Accuracy
 from foerster_async.tracking.proposals import effective_count
 from foerster_async.tracking.step import Columns, Stage
 
-RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 1 / 2, 1 / 50, 1 / 50
+RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 1 / 2, 1 / 16, 1 / 50
 """Shares of the particles: of effective ones, of effective ancestors, and after one reading."""
 TEMPERED_WIDTH = 0.6
 """The kernel between two parts of a reading. It has to refill the tail that the next part needs."""
@@ -135,7 +135,7 @@ class Update:
     def resampled(self, particles: Particles) -> Particles:
         """`refreshed` for a restart, which knows where it will end, and smooths only if it must."""
         shares, count = particles.tilted_shares, len(particles.log_weights)
-        if particles.effective_ancestors(shares) < SMOOTH_BELOW * count:
+        if particles.effective_ancestors(shares) < TEMPER_BELOW * count:
             return self.refreshed(particles)
         if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
             return particles

@@ -139,8 +139,7 @@ async def change_point():
     yield fa.scan("day", counted, 0, change, before, after, count=STEPS)
 
 
-async def test_a_whole_number_among_the_parameters_survives_smoothing(monkeypatch):
-    monkeypatch.setattr("foerster_async.tracking.particles.SMOOTH_BELOW", 1 / 16)
+async def test_a_whole_number_among_the_parameters_survives_smoothing():
     counts = np.random.default_rng(0).poisson([4] * 14 + [1] * 26)
     changes = np.arange(41)
     sums = np.r_[0, counts.cumsum()]
