@@ -23,7 +23,7 @@ from foerster_async.networks.arrays import Tensor, join, namespace, product, sta
 from foerster_async.networks.contract import WIDENING, Parameters
 from foerster_async.networks.flow.coupling import Coupling
 from foerster_async.networks.flow.encoder import Encoded
-from foerster_async.networks.flow.layers import Gated, Linear, Scope, Weight, gate
+from foerster_async.networks.flow.layers import Gated, Linear, Scope, Weight, gate, normalized
 from foerster_async.networks.flow.levels import Level, OneHot
 from foerster_async.networks.mixture import Bounds, MixtureHead
 
@@ -158,7 +158,8 @@ class Decoder:
             ]
         )
         features = join([*(x for x, _ in earlier), residuals, spread])
-        return self._earlier(parameters, features), residuals
+        # Bounded, or one outlier would feed the next, all along a run of gaps.
+        return self._earlier(parameters, normalized(features, 2, 2)), residuals
 
     def residual(self, value: Tensor, location: Tensor, log_scale: Tensor) -> Tensor:
         """For all of a member's slots, along axis 1. It is zero for labels."""

@@ -14,7 +14,7 @@ from foerster_async.model.supports import Shape
 from foerster_async.networks.arrays import Tensor, join, namespace, present, split, take
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, Batch
-from foerster_async.networks.flow.layers import Linear, Residual, Scope, Weight, limited
+from foerster_async.networks.flow.layers import Linear, Residual, Scope, Weight
 from foerster_async.networks.flow.levels import Level, OneHot, root_inputs
 from foerster_async.networks.flow.pooling import (
     Pooled,
@@ -57,7 +57,12 @@ class Summary:
         targets = int(drawn.first[level.targets])
         means = sum(child.columns for child in children)
         self.base = GaussianBase(scope.prefix, targets, drawn.size - targets, inputs.size + means)
-        features = self.base.features + 1 + others + sum(3 * c.columns + c.width for c in children)
+        features = (
+            self.base.features
+            + 1
+            + others
+            + sum(c.columns + c.statistics + c.width for c in children)
+        )
         if level.sequential:
             features += level.drawable * len(level.lags) + 2 * drawn.size
         if level.plate.ordered:
@@ -135,7 +140,7 @@ class Encoder:
             if level.parent is not None:
                 classes = np.tile(level.classes[level.targets :], 1 + len(level.window))
                 others = self.summaries[level.parent].width
-                others += self.poolings[number].width * _reads_its_block(level)
+                others += self.poolings[number].block_features * _reads_its_block(level)
             inner = [self.poolings[child] for child in level.children]
             own = scope / f"level{number}"
             self.summaries[number] = Summary(own, level, OneHot(classes), inner, others, size)
@@ -175,7 +180,7 @@ class Encoder:
                 outer = encoded[level.parent].summary
                 others.append(xp.tile(outer, len(asked.member) // outer.shape[-1]))
                 if _reads_its_block(level):
-                    others.append(limited(take(pooled[number].blocks, asked.block)))
+                    others.append(take(pooled[number].blocks, asked.block))
             elif self._embedding:
                 x, seen = present(batch.embeddings[None])
                 others += [self._embedding(parameters, x), 1 - seen[:, self._embedding_starts]]

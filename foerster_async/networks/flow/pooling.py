@@ -19,7 +19,7 @@ from foerster_async.networks.arrays import (
     take,
 )
 from foerster_async.networks.contract import FIXED, Parameters
-from foerster_async.networks.flow.batches import Blocks, block_offsets
+from foerster_async.networks.flow.batches import NEIGHBOUR_DISTANCES, Blocks, block_offsets
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, limited
 from foerster_async.networks.flow.levels import Level, OneHot
 from foerster_async.networks.flow.sizes import pooled_width
@@ -36,7 +36,7 @@ class Pooled(NamedTuple):
     log_sd: Tensor
     """Both are (1, columns, parents), and NaN where too little was observed."""
     counts: Tensor
-    """Features of how many values each column has."""
+    """Features of how many values each column has, and for a series of its autocorrelations."""
     learned: Tensor
     blocks: Tensor
     """(ensemble, width, blocks): what is known of each block."""
@@ -52,7 +52,12 @@ class Pooling:
         self.floor = f"{FIXED}{scope.prefix}/least variance"
         self.width = width = pooled_width(level, width)
         inputs = (3 + plate.ordered) * self.columns
-        inputs += sum(2 * child.columns + child.width for child in children)
+        inputs += sum(child.statistics + child.width for child in children)
+
+        self._local = 2 * self._one_hot.size * level.differenced
+        """Of a series: each block's mean deviation, and mean log size of deviations."""
+        self.statistics: int = 2 * self.columns + (1 + len(NEIGHBOUR_DISTANCES)) * self._local
+        self.block_features = width + (1 + 2 * len(NEIGHBOUR_DISTANCES)) * self._local
 
         self._members: list[Gated] = []
         if plate.one_mechanism:
@@ -128,8 +133,29 @@ class Pooling:
         ]
         observed = seen.max(1, keepdims=True, initial=0)
         hidden, weight = self._of_blocks(parameters, join(features), observed, blocks)
-        pooled = limited(total(hidden * weight) / xp.maximum(total(weight), 1))
-        return Pooled(*statistics, pooled, hidden)
+        members = xp.maximum(total(weight), 1)
+        pooled = limited(total(hidden * weight) / members)
+        if not self._local:
+            return Pooled(*statistics, pooled, limited(hidden))
+        # Dependence over many steps is faint in any one block, and would take long to learn.
+        local = join([part[:, : self._one_hot.size].sum(2) for part in features[2:4]])
+        local = (local - weight * each(total(local) / members)[:, :, 0]) / level.block[0]
+        near = self._neighbours(local, blocks)
+        products = total(join([local * other for other in (local, *near[::2])]))
+        counts = join([statistics[2], xp.arcsinh(8 * products * level.block[0] / members)])
+        return Pooled(
+            *statistics[:2], counts, pooled, join([limited(hidden), 2 * join([local, *near])])
+        )
+
+    def _neighbours(self, x: Tensor, blocks: Blocks) -> list[Tensor]:
+        """`x` of each block's neighbours, and zero where there is none."""
+        level, xp = self._level, namespace(x)
+        width = -(-(level.plate.image_width or 0) // level.block[-1])
+        shifts = block_offsets(level) @ ([width, 1] if width else [1])
+        assert blocks.linked is not None
+        return [
+            xp.roll(x, -shift, -1) * blocks.linked[n] for n, shift in enumerate(shifts.tolist())
+        ]
 
     def _data(self, values: Tensor, children: list[Pooled]) -> Tensor:
         """(1, columns, members of a block, blocks), with NaN in the gaps."""
@@ -162,15 +188,9 @@ class Pooling:
         )
         # A block of gaps says nothing, just like one past the end of the series.
         speaks = xp.minimum(weight, 1)
-        width = -(-(level.plate.image_width or 0) // level.block[-1])
-        shifts = block_offsets(level) @ ([width, 1] if width else [1])
         for offer, mix in self._mixing:
             near = limited(hidden)
-            offered = offer(parameters, near) * speaks
-            heard = [
-                xp.roll(offered, -shift, -1) * blocks.linked[number]
-                for number, shift in enumerate(shifts.tolist())
-            ]
+            heard = self._neighbours(offer(parameters, near) * speaks, blocks)
             hidden = hidden + mix(parameters, join([near, *heard]))
         return hidden, weight
 

@@ -1,0 +1,97 @@
+"""The network's own draws, through the public calls, against closed forms."""
+
+import numpy as np
+import pytest
+
+import foerster_async as fa
+from examples.benchmarks import learned
+from foerster_async import dist, repeat, sample
+from foerster_async.networks.flow.network import FlowNetwork
+
+
+async def trained(name, updates):
+    task, observations = await learned.cases(name)
+    fitted = await fa.train(task, budget=fa.Budget(updates=updates))
+    return await fa.infer(fitted, observations[name], draws=4000, exact=False, seed=0)
+
+
+def assert_moments(draws, mean, sd, shift=0.1, ratio=0.1):
+    np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=shift)
+    np.testing.assert_allclose(draws.std(0) / sd, 1, atol=ratio)
+
+
+async def test_many_unknowns_keep_the_sum_that_was_observed():
+    posterior = await trained("sum", 1200)
+    assert_moments(posterior["sum"], 10 * 128 / 129, (128 / 129) ** 0.5)
+
+
+async def test_equal_readings_are_like_any_others():
+    assert_moments((await trained("equal", 1000))["t"], 7.75, 1)
+
+
+@pytest.mark.parametrize("name", ["group", "hidden"])
+async def test_many_missing_members_have_the_right_joint_spread(name):
+    missing = (await trained(name, 1500))["trial", "y"][:, 2:]
+    assert_moments(missing.mean(1), 1.4 / 3, (1 / 3 + 1 / 500) ** 0.5, 0.15, 0.15)
+    assert missing.std(1).mean() == pytest.approx(1, abs=0.05)
+
+
+async def reading(level):
+    yield sample("y", dist.Normal(level, 1))
+
+
+async def subject(mean):
+    level = yield sample("level", dist.Normal(mean, 1))
+    yield repeat("reading", reading, level, count=range(1, 9))
+
+
+async def study():
+    mean = yield sample("mean", dist.Normal(0, 1))
+    yield repeat("subject", subject, mean, count=range(2, 31))
+
+
+def exact(groups):
+    """The means and sds of the shared mean and of each level."""
+    precision = np.diag([1.0 + len(groups), *(1 + len(group) for group in groups)])
+    precision[0, 1:] = precision[1:, 0] = -1
+    covariance = np.linalg.inv(precision)
+    return covariance @ [0, *map(sum, groups)], np.sqrt(np.diag(covariance))
+
+
+async def test_one_model_serves_any_numbers_of_groups_and_readings():
+    task = await fa.compile(study, targets=["mean", ("subject", "level")])
+    fitted = fa.thaw(fa.freeze(await fa.train(task, budget=fa.Budget(updates=700))))
+    rng = np.random.default_rng(0)
+    for count in 2, 9, 30:
+        groups = [rng.normal(rng.normal(0.5), 1, rng.integers(1, 9)) for _ in range(count)]
+        labels = np.repeat(np.arange(count), list(map(len, groups)))
+        table = {"subject": labels, "y": np.concatenate(groups)}
+        posterior = await fa.infer(fitted, table, draws=4000, exact=False, seed=0)
+        draws = np.column_stack([posterior["mean"], posterior["subject", "level"]])
+        assert_moments(draws, *exact(groups), 0.3, 0.25)
+        assert np.corrcoef(draws[:, 0], draws[:, 1:].mean(1))[0, 1] > 0.2
+
+
+async def test_a_bank_of_ragged_groups_trains_without_its_padding(monkeypatch):
+    task = await fa.compile(study, targets=["mean", ("subject", "level")])
+    rng, tables = np.random.default_rng(1), []
+    for mean in rng.normal(size=40):
+        levels = rng.normal(mean, 1, rng.integers(2, 5))
+        labels = np.repeat(np.arange(len(levels)), rng.integers(1, 4, len(levels)))
+        own = {"subject": labels, "level": levels[labels], "y": rng.normal(levels[labels])}
+        tables.append(own | {"mean": np.full(len(labels), mean)})
+    bank = fa.Bank.from_columns(task, tables)
+    shown = []
+
+    class Stop(Exception):
+        pass
+
+    def batches(self, mix, rng):
+        shown.extend(rows.exists.sum(2).max() for rows in mix)
+        raise Stop
+
+    monkeypatch.setattr(FlowNetwork, "batches", batches)
+    with pytest.raises(Stop):
+        await fa.train(task, simulations=bank)
+    largest = max(1 + len(set(table["subject"])) + len(table["y"]) for table in tables)
+    assert 4 < max(shown) <= largest
