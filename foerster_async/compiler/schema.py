@@ -113,7 +113,8 @@ class SchemaReader:
             return None
         # Formulas broadcast whole columns, whose axes line up only with those of the same plates.
         nodes = ancestry([law.parameters[key]], LARGEST_FORMULA) or ()
-        if site.plates and (site.shape or any(n.plates not in ((), site.plates) for n in nodes)):
+        plates = self._sites[site.index].plates  # a trial run's own are shortened
+        if plates and (site.shape or any(node.plates not in ((), plates) for node in nodes)):
             return None
         self._formula_budget = LARGEST_FORMULA
         return self._formula(law.parameters[key])

@@ -13,6 +13,7 @@ import foerster_async as fa
 from foerster_async import dist, sample
 from foerster_async.data.layout import CONTEXT, FREE, KNOWN
 from foerster_async.errors import InvalidValueError
+from foerster_async.networks.contract import MaskedRows
 from foerster_async.networks.devices import placed
 
 BACKENDS = [fa.backends.Flow(), fa.backends.GSDM(layers=2)]
@@ -186,9 +187,12 @@ def test_parameters_and_losses_have_the_declared_shapes_and_precision(fitted, dt
     parameters = network.initialize(np.random.default_rng(0), values)
     assert {name: array.shape for name, array in parameters.items()} == network.shapes()
     assert {array.dtype.name for array in parameters.values()} == {dtype}
+    rows = MaskedRows(
+        network.layout, values.astype(dtype)[None], observed[None], observed[None] | True
+    )
+    batch = jax.tree.map(lambda stack: stack[0], network.batches([rows], np.random.default_rng(0)))
     with placed(backend):
-        arguments = parameters, values.astype(dtype), observed, jax.random.key(0)
-        losses = jax.eval_shape(network.loss, *arguments)
+        losses = jax.eval_shape(network.loss, parameters, batch, jax.random.key(0))
     assert (losses.shape, losses.dtype.name) == ((64,), dtype)
     drawn = draw(network, parameters, values[:1], observed[:1], wanted[:1], [0])
     assert np.isfinite(drawn).all()

@@ -1,4 +1,4 @@
-"""Files that format 2 wrote under Python 3.11, for a simulator that runs row by row."""
+"""Files that formats 2 and 3 wrote under Python 3.11, for a simulator that runs row by row."""
 
 import shutil
 
@@ -10,9 +10,9 @@ from tests.identity.samples import make
 MOMENT = fa.Budget(updates=1)
 
 
-@pytest.fixture
-def kept(tmp_path):
-    return shutil.copytree(make.FOLDER / "v2", tmp_path / "kept")
+@pytest.fixture(params=["v2", "v3"])
+def kept(tmp_path, request):
+    return shutil.copytree(make.FOLDER / request.param, tmp_path / "kept")
 
 
 async def test_a_store_opens_whole_and_its_model_resumes(kept):
