@@ -46,7 +46,7 @@ class QuietServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(app):
-    server = QuietServer(uvicorn.Config(app, log_level="warning", lifespan="off"))
+    server = QuietServer(uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         async with anyio.create_task_group() as group:
             group.start_soon(server.serve, [listener])

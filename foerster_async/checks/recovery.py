@@ -8,7 +8,7 @@ import numpy as np
 from foerster_async.checks.points import Points
 from foerster_async.data.frames import element_label, json_ready
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array
+from foerster_async.model.supports import Array, Finite
 
 MOST_ELEMENTS, MOST_ROWS = 8, 200
 KEYS, QUANTILES = ("truth", "estimate", "low", "high"), (0.5, 0.1, 0.9)
@@ -49,6 +49,7 @@ def _first_elements(points: Points) -> list[tuple[Name, tuple[int, ...]]]:
         [(name, tuple(element)) for element in np.argwhere(drawn.any(0))[:MOST_ELEMENTS].tolist()]
         for name, drawn in points.parameters().items()
         if points.draws[name].dtype.kind in "iuf"
+        and not isinstance(points.tested.problem.schema[name].support, Finite)
     ]
     in_turn = itertools.chain(*itertools.zip_longest(*by_name))
     return list(itertools.islice(filter(None, in_turn), MOST_ELEMENTS))

@@ -24,17 +24,13 @@ from foerster_async.compiler.expressions import (
     laws,
     outline,
 )
-from foerster_async.compiler.interpreter import Enough, Interpreter, Site, laid_out
+from foerster_async.compiler.interpreter import Interpreter, Site, laid_out
 from foerster_async.compiler.problem import Plate
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.report import Compilation
 from foerster_async.compiler.task import Task, running_simulator
-from foerster_async.compiler.tracing.branches import MAX_PATHS
-from foerster_async.compiler.tracing.escape import Escape
-from foerster_async.compiler.tracing.handler import TraceContext
-from foerster_async.compiler.tracing.replay import PathTracer, is_refusal
 from foerster_async.errors import UnsupportedError
-from foerster_async.model import effects, supports
+from foerster_async.model import supports
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.distributions.conditional import Conditional, Weights
 from foerster_async.model.distributions.learned import Learned, input_name
@@ -165,6 +161,8 @@ def trial_plate(task: Task) -> Plate:
 
 def find_trials(task: Task, job: Job) -> Trials:
     """Traces the simulator again, to see what it passes to a trial. Raises `NotLearnable`."""
+    from foerster_async.density.trial_inputs import passed_to
+
     plate = trial_plate(task)
     assert task.program is not None
     if task.program.origin is None:
@@ -172,7 +170,9 @@ def find_trials(task: Task, job: Job) -> Trials:
     origin = dataclasses.replace(task.program.origin)
     with running_simulator(job):
         traced = origin.trace(job).program
-        passed = _passed_to(plate.name, origin.context)
+        passed = passed_to(plate.name, origin.context)
+    if isinstance(passed, str):
+        raise NotLearnable(passed)
     count = len(task.program.rules)
     if traced.expressions is not origin.context.expressions or len(traced.rules) < count:
         raise NotLearnable("the simulator cannot be traced up to its trials")
@@ -258,39 +258,3 @@ def _as_number(expressions: Expressions, node: Node, task: Task) -> Node:
         equal = expressions.add(Operation("equal", np.equal, True), operands, False)
         position = expressions.where(equal, expressions.constant(float(place)), position)
     return position
-
-
-class _UpToTrial(PathTracer):
-    """Ends where a trial would start, and notes the expressions that it can reach."""
-
-    def __init__(self, context: TraceContext, forced: Sequence[bool], plate: Name) -> None:
-        super().__init__(context, forced, len(context.visits))
-        self.passed: list[Node] = []
-        self._plate = plate
-
-    def call(self, effect: effects.Call) -> Any:
-        if isinstance(effect, effects.Repeat) and self.plates[-1].name == self._plate:
-            self.passed = self._captured([effect.function, effect.args, effect.kwargs])
-            raise Enough
-        return super().call(effect)
-
-
-def _passed_to(plate: Name, context: TraceContext) -> list[Node]:
-    """A trial's arguments and what its closure holds, on every path, and what chooses the path."""
-    found: set[Node] = set()
-    waiting: list[list[bool]] = [[]]
-    for _ in range(MAX_PATHS):
-        run = _UpToTrial(context, forced := waiting.pop(), plate)
-        try:
-            run.execute()
-        except (Escape, Exception) as error:
-            if not (forced and is_refusal(error, context.user_code)):
-                raise NotLearnable("the simulator cannot be traced up to its trials") from None
-        finally:
-            run.recorder.closed = True
-        answers = [decision.answer for decision in run.recorder.decisions]
-        waiting += [[*answers[:i], not answers[i]] for i in range(len(forced), len(answers))]
-        found.update(run.passed, (decision.condition for decision in run.recorder.decisions))
-        if not waiting:
-            return sorted(found, key=lambda node: node.index)
-    raise NotLearnable("the simulator has too many branches before its trials")

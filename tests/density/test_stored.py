@@ -61,7 +61,9 @@ async def test_idioms_are_stored(first):
     task = await fa.compile(
         program_of(f"{c}\nyield deterministic('m{k}', m)" for k, c in enumerate(chosen))
     )
-    data = records.unseal(records.seal(KIND, 2, stored(task)), KIND, 2, "")
+    data = records.unseal(
+        records.seal(KIND, records.VERSION, stored(task)), KIND, records.VERSION, ""
+    )
     alone = restored(records.read(data, type(stored(task)), ""), task.problem)
     observed, names = {f"y{k}": 0.3 for k in range(len(chosen))}, list(task.problem.derived)
     points, found = np.random.default_rng(first).normal(0, 2.5, (30, 3)), []
@@ -145,7 +147,9 @@ def mutated(value, rng):
 
 async def fate(model, program):
     try:
-        loaded = fa.thaw(records.seal(KIND, 2, dataclasses.replace(model, program=program)))
+        loaded = fa.thaw(
+            records.seal(KIND, records.VERSION, dataclasses.replace(model, program=program))
+        )
     except fa.StorageError:
         return "refused"
     try:
@@ -160,7 +164,6 @@ async def fate(model, program):
 async def test_mutated_programs_are_refused_or_harmless(fitted, monkeypatch):
     # The network is not under test, and to check or compile it each time would be most of the work.
     monkeypatch.setattr("foerster_async.fitted.files.require_architecture", lambda _: None)
-    monkeypatch.setattr(type(fitted), "network", fitted.network)
     model, fates = Model.of(fitted), Counter()
     for seed in range(MUTANTS):
         fates[await fate(model, mutated(model.program, np.random.default_rng(seed)))] += 1

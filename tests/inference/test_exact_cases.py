@@ -178,7 +178,8 @@ async def test_a_peak_beside_a_plateau(exact, noise):
         yield sample("y", dist.Normal(dose / (np.exp(k) + dose), noise))
 
     y = dose / (3 + dose) + [0.1, -0.1, 0.05, 0.1, -0.1]
-    posterior = await exact(simulator, {"y": y}, 8000, targets=["k"])
+    # Under 1% of the draws lie on the plateau, and they make most of the sd.
+    posterior = await exact(simulator, {"y": y}, 60_000, targets=["k"])
     k = np.linspace(-150, 150, 30_001)
     fit = stats.norm.logpdf(y, dose / (np.exp(k[:, None]) + dose), noise).sum(1)
     assert_moments(posterior["k"], *moments(k, fit + stats.norm.logpdf(k, 0, 30)))

@@ -1,12 +1,14 @@
 import asyncio
 import enum
 import math
+import multiprocessing
 import random
 import resource
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import anyio
@@ -300,7 +302,8 @@ async def test_nor_does_one_that_a_lone_worker_makes_on_import(tmp_path):
     simulators.MODULE_GENERATOR.normal()  # so that the worker's copy is unlike this one
     task = fa.boundary(simulators.module_noise, id="module", schema=SCHEMA)
     for count in 5, 10:
-        bank = await fa.simulate(task, count, store=tmp_path, executor="processes", concurrency=1)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as lone:
+            bank = await fa.simulate(task, count, store=tmp_path, executor=lone)
     assert len(set(bank["x"])) == 10
 
 

@@ -61,7 +61,9 @@ async def test_kept_artifacts_open_and_draw_as_they_did(name):
         new, old = payload_of(fa.freeze(fitted)), payload_of(kept(name))
         for part in "scaling", "outcome", "receipt", "provenance", "notes":
             assert holds_all_of(new[part], old[part])
-        assert new["detector"] == old["familiar"] | {"type": "NoveltyDetector"}
+        assert new["detector"] == (
+            old.get("detector") or old["familiar"] | {"type": "NoveltyDetector"}
+        )
         assert holds_all_of(new["problem"]["schema"], old["problem"]["schema"])
         parameters = [pair for pair in old["state"]["pairs"] if "/" in pair[0]]
         assert new["state"]["pairs"] == parameters
