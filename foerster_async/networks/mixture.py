@@ -81,11 +81,18 @@ def _ones_above(members: int, count: int) -> Array:
 
 def _pick(chosen: Array, *tables: Tensor) -> list[Array]:
     """`take_along_axis` on axis 1 of each table, several times faster."""
-    members, count, *shape = tables[0].shape
-    size = math.prod(shape)
-    first = (count * size * np.arange(members)[:, None] + np.arange(size)).reshape(-1, *shape)
-    at = first + chosen.astype(np.intp) * size
-    return [np.take(table, at) for table in tables]
+    at = np.multiply(chosen, math.prod(tables[0].shape[2:]), dtype=np.intp)
+    at += _first_positions(tables[0].shape)
+    return [table.take(at) for table in tables]
+
+
+@functools.lru_cache(maxsize=8)
+def _first_positions(shape: tuple[int, ...]) -> Array:
+    """The flat positions of an array's entries at index 0 of axis 1."""
+    size = math.prod(shape[2:])
+    return (shape[1] * size * np.arange(shape[0])[:, None] + np.arange(size)).reshape(
+        -1, *shape[2:]
+    )
 
 
 def _truncated(normal: Array, uniform: Array, low: Tensor, high: Tensor) -> Array:

@@ -112,6 +112,10 @@ class Decoder:
         outputs += bias
         return MixtureHead(outputs, self._components)
 
+    def has_history(self, parameters: Parameters) -> bool:
+        """Training on a bank zeroes its weights where slots depend on each other only linearly."""
+        return bool(parameters[self._terms].any())
+
     def history(
         self,
         parameters: Parameters,

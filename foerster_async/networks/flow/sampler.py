@@ -157,7 +157,7 @@ class _Level:
             return x.reshape(*x.shape[:-1], length, x.shape[-1] // length, 1)
 
         self._entry, self._lagged = (by_parent(part)[..., 0] for part in entries[:2])
-        self._unwanted = unwanted
+        self._unwanted, self._has_history = unwanted, decoder.has_history(parameters)
         self._slots = np.flatnonzero((entries[0] < unwanted).any(1))
         prompt = decoder.prompt(parameters, encoded, self._slots)
         self._inputs, self._slopes, self._bias = map(by_parent, prompt[:3])
@@ -268,8 +268,9 @@ class _Level:
                 context[:, decoder.outside_residuals + slot] = residual[:, 0]
             if slot < decoder.coupling.slots:
                 deviations[:, slot] = (residual[:, 0] * scale).reshape(len(found), -1)
-            columns = slice(*decoder.one_hot.first[slot : slot + 2].tolist())
-            term = decoder.history(parameters, columns, [flag, x, residual])
-            term += history
-            history = term
+            if self._has_history:
+                columns = slice(*decoder.one_hot.first[slot : slot + 2].tolist())
+                term = decoder.history(parameters, columns, [flag, x, residual])
+                term += history
+                history = term
         return history, context[:, decoder.outside_residuals :]
