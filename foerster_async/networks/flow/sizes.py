@@ -74,6 +74,9 @@ def default_hyperparameters(
     batch = int(np.clip(_power_of_two(768 / layout.slots**0.3), 128, 512))
     fitting = batch
     if not any(plate.fewest for plate in layout.repeated):
+        # Each member with targets is an example of its own, so fewer rows do.
+        examples = max(level.plate.length if level.targets else 1 for level in levels)
+        batch = min(batch, max(_power_of_two(768 / examples), 64))
         values = layout.columns + sum(
             math.prod(level.plate.slots.shape[:-1]) * pooled_width(level, width) / 2
             for level in levels[1:]
