@@ -96,7 +96,7 @@ class _Processes(Workers):
             pool = self._idle.pop()
             with contextlib.suppress(BrokenExecutor):  # it was killed between two chunks
                 return self._start(pool, chunk)
-            pool.shutdown(kill_workers=True)
+            _shut_down(pool)
         pool = self._loky.ProcessPoolExecutor(
             1, initializer=worker.start_own_worker, initargs=(os.getpid(),), env=self._environment
         )
@@ -113,7 +113,7 @@ class _Processes(Workers):
     def release(self, future: ReplyFuture, broken: bool) -> None:
         pool = self._busy.pop(future)
         if broken:
-            pool.shutdown(kill_workers=True)
+            _shut_down(pool)
         else:
             self._idle.append(pool)
 
@@ -122,7 +122,15 @@ class _Processes(Workers):
 
     def close(self) -> None:
         for pool in [*self._idle, *self._busy.values()]:
-            pool.shutdown(kill_workers=True)
+            _shut_down(pool)
+
+
+def _shut_down(pool: Any) -> None:
+    """loky returns while the thread that feeds its queue is still ending, so that is joined too."""
+    feeder = getattr(getattr(pool, "_call_queue", None), "_thread", None)
+    pool.shutdown(kill_workers=True)
+    if feeder is not None:
+        feeder.join(timeout=0.2)
 
 
 class _Dask(Workers):

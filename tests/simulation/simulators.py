@@ -15,7 +15,7 @@ import foerster_async as fa
 from foerster_async import deterministic, dist, rng, sample
 
 SCHEMA = {"z": fa.support.Real(), "x": fa.support.Real()}
-MODULE_GENERATOR = np.random.default_rng(0)
+MODULE_GENERATOR = np.random.default_rng(80_431)  # no other module has a generator in this state
 
 
 async def sleepy_gaussian():
