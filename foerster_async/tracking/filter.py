@@ -28,7 +28,7 @@ from foerster_async.tracking.proposals import Proposal
 from foerster_async.tracking.step import Columns, Stage, StepProgram, is_observed
 from foerster_async.tracking.tilts import Ellipse
 
-PARTICLES, FEWEST_PARTICLES = 100_000, 256
+PARTICLES, FEWEST_PARTICLES = 2**16, 256
 USUAL_NUMBERS, MOST_NUMBERS = 2**22, 2**27
 """Particles times the numbers in each: by default, and at most."""
 FIRST_RESTART, READINGS_KEPT = 4, 64
@@ -80,6 +80,7 @@ class ParticleFilter:
         """The sites outside the scan that bear on any data."""
         self._parameters = [s for s in reached if s.index in self._outside and s.random]
         self._parameters = [site for site in self._parameters if not site.given]
+        self._followers = program.followers(self._outside)
         size = sum(math.prod(site.shape) for site in reached)
         self._count = count or min(PARTICLES, max(USUAL_NUMBERS // size, FEWEST_PARTICLES))
         if self._count * size > MOST_NUMBERS:
@@ -105,7 +106,7 @@ class ParticleFilter:
     ) -> tuple[Memory, Answer]:
         """The filter after one more reading, and draws from it."""
         prior = Stage(self._outer, self._first, self._outside, (), job)
-        update = Update(prior, [site.name for site in self._parameters], rng, check)
+        update = Update(prior, [s.name for s in self._parameters], self._followers, rng, check)
         before = before or Memory(update.started(self._count), 0, (), 0, 0)
         readings, restarted_at = before.readings + 1, before.restarted_at
         early = (*before.early, table) if readings <= READINGS_KEPT else ()
@@ -143,7 +144,7 @@ class ParticleFilter:
         proposal = Proposal(stage, update.rng, update.check)
         particles, values = update.weighed(
             particles,
-            _antithetic(stage.width, self._count, update.rng),
+            update.noise(particles, stage.width),
             lambda some, noise: proposal.draw(some.parameters | some.state, noise),
             "this reading, after those before it",
         )
@@ -180,11 +181,3 @@ class ParticleFilter:
             if name in columns and columns[name].dtype != variable.support.dtype:
                 columns[name] = typed(columns[name], variable.support)
         return {site.name: columns[site.name] for site in self._shown}
-
-
-def _antithetic(width: int, count: int, rng: np.random.Generator) -> Array:
-    """Neighbouring particles are near relatives, so opposite noise cancels much of their luck."""
-    noise = np.empty((width, count))
-    noise[:, ::2] = rng.standard_normal((width, (count + 1) // 2))
-    noise[:, 1::2] = -noise[:, : count - 1 : 2]
-    return noise

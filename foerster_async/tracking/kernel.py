@@ -10,42 +10,37 @@ import math
 import numpy as np
 
 from foerster_async.model.supports import Array
+from foerster_async.tracking.regions import regions
 
-SAMPLE = 1024
-"""So many points decide on a cut."""
-MOST_REGIONS = 16
-"""A region with less than one part in so many of the points is not cut again."""
-MOST_AXES = 12
-"""Regions are told apart by so many of the first coordinates."""
-RIDGE = 1e-3
-"""In units of a variance. A relation that is tighter than this is no reason for a cut."""
+UNDERSMOOTHING = 0.7
+"""Silverman's rule suits one smoothing. The biases of many add up, while their noises cancel."""
 
 
 def _bandwidth(count: float, dimensions: int) -> float:
-    """Silverman's rule for so many independent points, as a share of their spread."""
-    return float(min((4 / (count * (dimensions + 2))) ** (1 / (dimensions + 4)), 1.0))
+    """For so many independent points, as a share of their spread."""
+    silverman = (4 / (count * (dimensions + 2))) ** (1 / (dimensions + 4))
+    return float(UNDERSMOOTHING * min(silverman, 1.0))
 
 
 def smoothed(
-    points: Array, fixed: Array, distinct: float, least: float, rng: np.random.Generator
+    points: Array,
+    fixed: Array,
+    distinct: float,
+    least: float,
+    rng: np.random.Generator,
+    followers: int = 0,
 ) -> Array:
     """New `points`, for ones that are copies of about so many `distinct` ones.
 
     Both arrays are (coordinates, particles). The `fixed` coordinates are whole numbers, which
-    cannot move. The points keep their dependence on them. `least` is the narrowest bandwidth.
+    cannot move. The points keep their dependence on them. `least` is the narrowest bandwidth. The
+    last `followers` coordinates are functions of the others, so they say nothing of the shape.
     """
-    both, moved = np.vstack([fixed, points]), np.empty_like(points)
-    regions = [np.arange(points.shape[1])]
-    while regions:
-        members = regions.pop()
-        own = both.take(members, 1)
-        large = len(members) * MOST_REGIONS >= points.shape[1]
-        count = distinct * len(members) / points.shape[1]
-        if large and (lower := _best_cut(own[:MOST_AXES], count)) is not None:
-            regions += members[lower], members[~lower]
-        else:
-            width = max(_bandwidth(count, len(points)), least)
-            moved[:, members] = _shrunk_and_spread(own[len(fixed) :], own[: len(fixed)], width, rng)
+    moved, free = np.empty_like(points), len(points) - followers
+    for members in regions(np.vstack([fixed, points[:free]]), distinct, rng):
+        width = max(_bandwidth(distinct * len(members) / points.shape[1], free), least)
+        own = points.take(members, 1), fixed.take(members, 1)
+        moved[:, members] = _shrunk_and_spread(*own, width, rng)
     return moved
 
 
@@ -62,31 +57,3 @@ def _shrunk_and_spread(
     root = sds[:, None] * axes * np.sqrt(variances.clip(0))
     pull = 1 - math.sqrt(1 - width**2)
     return points - pull * residuals + width * root @ rng.standard_normal(points.shape)
-
-
-def _best_cut(points: Array, distinct: float) -> Array | None:
-    """Which points lie on one side of a plane through the mean, if two normals fit better than one.
-
-    The planes that are tried lie across each coordinate and across the main axis.
-    """
-    sample = points[:, :: max(points.shape[1] // SAMPLE, 1)]
-    mean, sds = sample.mean(1, keepdims=True), sample.std(1, keepdims=True)
-    varies = sds > 1e-12 * np.abs(mean)
-    scale = varies / np.where(varies, sds, 1)
-    sample = (sample - mean) * scale
-    size, count = sample.shape
-    normals = np.vstack([np.eye(size), np.linalg.eigh(sample @ sample.T)[1][:, -1]])
-    lower = normals @ sample < 0
-    sides = np.vstack([lower, ~lower, np.ones((1, count), bool)]).astype(float)
-    counts = np.maximum(sides.sum(1), 1)
-    means = sides @ sample.T / counts[:, None]
-    products = sides @ (sample[:, None] * sample).reshape(-1, count).T / counts[:, None]
-    covariances = products.reshape(-1, size, size) - means[:, None] * means[..., None]
-    log_volumes = np.linalg.slogdet(covariances + RIDGE * np.eye(size))[1] / 2
-    fits = counts * (np.log(counts / count) - log_volumes)
-    gains = fits[:-1].reshape(2, -1).sum(0) - fits[-1]
-    gains[counts[:-1].reshape(2, -1).min(0) <= 2 * size] = -np.inf
-    estimated = size * (size + 3) / 2  # the numbers in a further normal, by Schwarz's criterion
-    if gains[best := gains.argmax()] / count * distinct <= estimated * math.log(distinct + 1) / 2:
-        return None
-    return np.asarray((normals[best] * scale[:, 0]) @ (points - mean) < 0)

@@ -16,12 +16,12 @@ from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
 from foerster_async.samplers.weights import systematic
-from foerster_async.tracking import kernel, tilts
+from foerster_async.tracking import kernel, neighbours, tilts
 from foerster_async.tracking.accuracy import Accuracy
 from foerster_async.tracking.proposals import effective_count
 from foerster_async.tracking.step import Columns, Stage
 
-RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 1 / 2, 1 / 16, 1 / 50
+RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 0.7, 1 / 16, 1 / 50
 """Shares of the particles: of effective ones, of effective ancestors, and after one reading."""
 TEMPERED_WIDTH = 0.6
 """The kernel between two parts of a reading. It has to refill the tail that the next part needs."""
@@ -88,10 +88,13 @@ class Update:
         self,
         prior: Stage,
         parameters: list[Name],
+        followers: frozenset[Name],
         rng: np.random.Generator,
         check: Callable[[], None],
     ) -> None:
         self._prior, self._names, self.rng, self.check = prior, parameters, rng, check
+        self._followers = followers
+        """The parts of the state that are functions of the parameters."""
         self.parts = 1
         """The most parts in which any data were taken."""
         unknown = [site for site in prior.sites if site.name in prior.rows]
@@ -129,8 +132,25 @@ class Update:
             )
         ancestors = particles.effective_ancestors(particles.tilted_shares)
         if not self._real_rows or ancestors >= SMOOTH_BELOW * count:
-            return particles.taken(systematic(particles.tilted_shares, count, self.rng))
+            return particles.taken(self._survivors(particles))
         return self._smoothed(particles, np.zeros((0, count)), 0.0)[0]
+
+    def noise(self, particles: Particles, width: int) -> Array:
+        """For a step. It is balanced among like particles."""
+        noise = np.empty((width, len(particles.log_weights)))
+        if width:
+            rows, balanced = self._order(particles), neighbours.noise(*noise.shape, self.rng)
+            for own, numbers in zip(noise, balanced, strict=True):
+                own[rows] = numbers
+        return noise
+
+    def _order(self, particles: Particles) -> Array:
+        return neighbours.order(self._points(particles)[::-1])  # the state matters most
+
+    def _survivors(self, particles: Particles) -> Array:
+        """The rows that resampling takes, with like ones together."""
+        rows = self._order(particles)
+        return rows[systematic(particles.tilted_shares[rows], len(rows), self.rng)]
 
     def resampled(self, particles: Particles) -> Particles:
         """`refreshed` for a restart, which knows where it will end, and smooths only if it must."""
@@ -139,7 +159,7 @@ class Update:
             return self.refreshed(particles)
         if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
             return particles
-        return particles.taken(systematic(shares, count, self.rng))
+        return particles.taken(self._survivors(particles))
 
     def under_prior(self, particles: Particles, guess: tilts.Ellipse) -> Particles:
         """Particles that were started from a guess, with the prior put back in its place."""
@@ -196,11 +216,13 @@ class Update:
         return particles.accuracy.seen(*self.sample(particles))
 
     def _points(self, particles: Particles) -> Array:
-        """What a tilt reads."""
+        """What a tilt reads, and what the order goes by."""
         count = len(particles.log_weights)
-        state = [column.reshape(count, -1).T[:MOST_TILTED] for column in particles.state.values()]
+        free = [column for name, column in particles.state.items() if name not in self._followers]
+        state = [column.reshape(count, -1).T[:MOST_TILTED] for column in free]
         points = np.vstack([particles.noise[self._real_rows], *state])
-        return np.nan_to_num(points[: len(self._real_rows) + MOST_TILTED], False, 0, 0, 0)
+        points[~np.isfinite(points)] = 0
+        return points[: len(self._real_rows) + MOST_TILTED]
 
     def _run_prior(self, particles: Particles) -> tuple[Array, Columns]:
         held = {
@@ -225,22 +247,26 @@ class Update:
         count, real = noise.shape[1], len(self._real_rows)
         particles = self._tilted(particles, particles.tilt)  # the state may have moved on
         accuracy = self.checked(particles).smoothed(particles.effective_ancestors(particles.shares))
-        rows = systematic(particles.tilted_shares, count, self.rng)
+        rows = self._survivors(particles)
         mean = particles.noise[self._real_rows] @ particles.shares
         copies, noise = particles.taken(rows), noise[:, rows]
         flat = [column.reshape(count, -1).T for column in copies.state.values()]
         state = np.vstack([np.zeros((0, count)), *flat])
         finite = np.isfinite(state).all(1)
         moves = finite & (state != np.round(state)).any(1)
+        follows = np.repeat([n in self._followers for n in copies.state], list(map(len, flat)))
+        free, following = moves & (follows == 0), moves & (follows == 1)
         codes = [_codes(copies.parameters[name]) for name in self._whole]
-        points = np.vstack([copies.noise[self._real_rows], state[moves], noise])
-        if len(points):
+        points = np.vstack([copies.noise[self._real_rows], state[free], noise, state[following]])
+        if len(points) > (followers := int(following.sum())):
             fixed = np.vstack([*codes, state[finite & ~moves]])
             distinct = particles.effective_ancestors(particles.tilted_shares)
-            points = kernel.smoothed(points, fixed, distinct, least_width, self.rng)
+            points = kernel.smoothed(points, fixed, distinct, least_width, self.rng, followers)
         own = copies.noise.copy()
-        own[self._real_rows], moved, noise = np.split(points, [real, real + moves.sum()])
-        state[moves] = _within_likely_bounds(moved, state[moves])
+        ends = np.cumsum([real, free.sum(), len(noise)])
+        own[self._real_rows], moved, noise, followed = np.split(points, ends)
+        for which, values in (free, moved), (following, followed):
+            state[which] = _within_likely_bounds(values, state[which])
         pieces = np.split(state, np.cumsum([len(each) for each in flat], dtype=int))
         states = {
             name: piece.T.reshape(column.shape).astype(column.dtype)

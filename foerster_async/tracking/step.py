@@ -69,6 +69,17 @@ class StepProgram:
             found.update(each for each in getattr(step, "body", [step]) if isinstance(each, int))
         return [self.sites[index] for index in sorted(found - given)]
 
+    def followers(self, outside: frozenset[int]) -> frozenset[Name]:
+        """The parts of the state that each step computes afresh from the sites `outside` it."""
+        return frozenset(
+            own.name
+            for own, following in zip(self.states, self.next_states, strict=True)
+            if not any(
+                (site.random and not site.given) or site in self.states
+                for site in self.reached(frozenset([following.index]), outside)
+            )
+        )
+
     def is_continuous(self, site: Site) -> bool:
         supports = self.terms.supports(site.index)
         return not self.terms.labels(site.index) and supports[0].dtype.kind == "f"

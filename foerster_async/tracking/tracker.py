@@ -72,7 +72,7 @@ def track(
         exact: By default a particle filter weighs the readings by their densities wherever the step
             runs in batches, and otherwise the network answers. True refuses a simulator that cannot
             be filtered. False gives the network's own draws.
-        particles: The size of the filter, by default 100,000, or fewer for a large model. Time
+        particles: The size of the filter, by default 65,536, or fewer for a large model. Time
             grows in proportion, and the error falls with the square root.
         nan: `"missing"` makes NaN a gap. Otherwise it is an error.
         seed: Fixes the draws.

@@ -10,7 +10,7 @@ import foerster_async as fa
 from examples.benchmarks import tracking_models as models
 from examples.benchmarks import tracking_truths as truths
 from foerster_async import deterministic, dist, result, sample
-from foerster_async.tracking import kernel
+from foerster_async.tracking import kernel, neighbours
 
 STEPS = range(1, 6)
 
@@ -170,3 +170,25 @@ def test_smoothing_keeps_modes_apart_and_parts_copies():
     moved = kernel.smoothed(points, np.zeros((0, 4000)), 500, 0, rng)
     assert len(np.unique(moved[0])) == 4000
     assert np.abs(moved).std(1) == pytest.approx(np.abs(points).std(1), rel=0.05)
+
+
+def test_repeated_smoothing_keeps_the_tails_of_a_funnel():
+    rng = np.random.default_rng(0)
+    scale, spread = rng.standard_normal((2, 2**15))
+    points = start = np.vstack([scale, np.exp(scale / 2) * spread])
+    for _ in range(8):
+        points = kernel.smoothed(points, np.zeros((0, 2**15)), 2000, 0, rng)
+    for before, after in zip(start, points, strict=True):
+        shares = [0.01, 0.1, 0.3, 0.7, 0.9, 0.99]
+        assert np.quantile(after, shares) == pytest.approx(np.quantile(before, shares), rel=0.06)
+
+
+def test_noise_is_normal_and_cancels_among_neighbours():
+    rng = np.random.default_rng(0)
+    points, noise = rng.standard_normal((2, 9999)), neighbours.noise(2, 9999, rng)
+    assert min(stats.kstest(row, "norm").pvalue for row in noise) > 0.01
+    assert abs(np.corrcoef(np.abs(noise))[0, 1]) < 0.05
+    rows = neighbours.order(np.vstack([points, np.ones(9999)]))
+    assert sorted(rows) == list(range(9999))
+    # Independent noise would give sums of about 100.
+    assert np.abs(points[:, rows] @ noise.T).max() < 30
