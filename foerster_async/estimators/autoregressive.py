@@ -5,7 +5,7 @@ repeated trials and series teach the network once for every element, and not onc
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ rows it matters most: it prunes the positions and lags that make no difference."
 CHECK_EVERY, PATIENCE = 50, 5
 AT_ONCE = 2048
 """Elements evaluated together, few enough to stay in the processor's cache."""
+GATHERED = 8192
 LEAST_SD = 0.003
 
 
@@ -60,7 +61,7 @@ class Autoregressive:
     ) -> "Autoregressive":
         """Adam for at most `steps` updates. The `held_out` rows pick the average to keep."""
         columns, least_sd = rows.values.shape[1], np.maximum(least_sd, LEAST_SD).astype(np.float32)
-        inputs, values = rows.inputs.astype(np.float32), rows.values.astype(np.float32)
+        inputs, values = (np.ascontiguousarray(part, np.float32) for part in rows[:2])
         history, positions = _history(values), _positions(columns)
         start = _initial(inputs.shape[1] + history.shape[2] + positions.shape[1], rng)
         flat = np.concatenate([array.ravel() for array in start])
@@ -73,13 +74,10 @@ class Autoregressive:
         )
         network, averaged = (cls(_views(each, start), least_sd) for each in (flat, average))
         kept, best_step, best_scores = flat.copy(), 0, np.zeros(len(held_out.inputs))
-        cumulative = np.cumsum(rows.weights) / rows.weights.sum()
+        batches = _batches(Rows(inputs, values, rows.weights), history, least_sd, batch, rng)
         every = max(CHECK_EVERY, steps // 40)
         for step in range(1, steps + 1):
-            row = np.searchsorted(cumulative[:-1], rng.random(batch))
-            column = rng.integers(columns, size=batch)
-            features = np.hstack([inputs[row], history[row, column], positions[column]]).T
-            gradient = network._gradient(features, values[row, column], least_sd[column])
+            gradient = network._gradient(*next(batches))
             gradient /= max(1.0, float(np.linalg.norm(gradient)) / 2)
             first += 0.1 * (gradient - first)
             second += max(0.01, 1 / step) * (gradient**2 - second)
@@ -179,6 +177,23 @@ class _Mixture(NamedTuple):
         chances = self.terms / self.terms.sum(0)
         of_sds = chances * (1 - self.scores**2) * self.free_variances / self.sds**2
         return np.vstack([self.shares - chances, -chances * self.scores / self.sds, of_sds])
+
+
+def _batches(
+    rows: Rows, history: Array, least_sd: Array, size: int, rng: np.random.Generator
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Features, values and least sds, without end. Many batches are gathered at once, for speed."""
+    columns, count = rows.values.shape[1], GATHERED // size
+    edges, positions = np.cumsum(rows.weights)[:-1] / rows.weights.sum(), _positions(columns)
+    history = history.reshape(-1, history.shape[2])
+    while True:
+        # Sorted marks are found faster, and each batch then has rows of every round.
+        row = np.searchsorted(edges, (np.arange(size) + rng.random((count, size))) / size)
+        column = rng.integers(columns, size=row.shape)
+        element = row * columns + column
+        parts = rows.inputs.take(row, 0), history.take(element, 0), positions.take(column, 0)
+        features = np.concatenate(parts, 2).mT
+        yield from zip(features, rows.values.take(element), least_sd.take(column), strict=True)
 
 
 def _silu(values: Array) -> tuple[Array, Array]:

@@ -80,9 +80,13 @@ class Emulator:
                 break
             precisions = weights * np.exp(-shared)  # quiet rows say more about the mean
             precisions *= weights.sum() / precisions.sum()
-        errors /= cls(mean, log_variance, least_sd, None)._noise_sd(inputs)
-        emulator = cls(mean, log_variance, least_sd, _fit_correlation(errors, weights))
-        return emulator, emulator._decorrelated(errors)
+        sds = cls(mean, log_variance, least_sd, None)._noise_sd(inputs)
+        root = _fit_correlation(errors / sds, weights)
+        usual = np.sqrt(precisions**2 @ sds**2 / precisions.sum())  # the noise of a coefficient
+        mean = mean.pooled(usual if root is None else usual[:, None] * root)
+        errors, variances = mean.left_out(inputs, values, precisions)
+        emulator = cls(mean, log_variance, least_sd, root)
+        return emulator, emulator._decorrelated(errors / np.sqrt(1 + variances) / sds)
 
     def residuals(self, inputs: Array, values: Array) -> tuple[Array, Array]:
         """Residuals that are standard normal if it is right, and their log Jacobian by row."""

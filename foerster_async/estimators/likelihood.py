@@ -6,6 +6,7 @@ own parameters among those of other rows. The exponents sum to at most one, so e
 too sure of themselves are tempered.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ FEWEST_HELD_OUT, MOST_HELD_OUT, HELD_OUT_VALUES = 150, 600, 2**15
 FEWEST_FOR_NETWORKS = 40
 NEGLIGIBLE = 0.08
 """An estimator with a smaller share of the exponents is not worth evaluating."""
+LEAST_GAIN, MANY_ROWS = 0.01, 2000
+"""In log density for each number of the data. Networks that gain less still average out some of
+the emulator's error, but with many rows that is not worth their time."""
 AT_ONCE = 2**17
 
 
@@ -75,6 +79,10 @@ class Member:
             )
         )
         return cls(emulator, first, second)
+
+    @property
+    def tried(self) -> Array:
+        return np.array([True, bool(self.of_residuals), bool(self.of_data)])
 
     def terms(self, inputs: Array, values: Array, check: Callable[[], None]) -> Array:
         """(rows, estimators) log densities. `values` has a row for each input, or one for all."""
@@ -152,7 +160,11 @@ class Likelihood:
             members.append(Member.fit(training, held_out, least_sd, effort, rng, check))
             count = int(np.clip(len(central) // FOLDS, 1, CONTRASTS))
             judged.append(members[-1].contrasts(held_out, count, rng, check))
-        tried = np.all([[True, bool(m.of_residuals), bool(m.of_data)] for m in members], 0)
+            decides = not fold and weights.sum() >= MANY_ROWS
+            if decides and _emulator_suffices(judged[0][:, 0], members[0].tried, data.shape[1]):
+                members[0] = Member(members[0].emulator, None, None)
+                effort = dataclasses.replace(effort, networks=(False, False))
+        tried = np.all([member.tried for member in members], 0)
         terms = np.concatenate(judged)
         exponents = _chosen_exponents(terms, tried)
         low, middle = np.quantile(terms[:, 0] @ exponents, [0.02, 0.5]).tolist()
@@ -163,6 +175,13 @@ class Likelihood:
         """For each row of `parameters`, given the one vector of `data`."""
         inputs, values = self.whitening(parameters), self.transform(data[None])
         return np.mean([m.terms(inputs, values, check) @ self.exponents for m in self.members], 0)
+
+
+def _emulator_suffices(own: Array, tried: Array, columns: int) -> bool:
+    """Whether the held-out rows' log densities show that no network fits the data better."""
+    gains = (own - own[:, :1])[:, tried]
+    hopes = gains.mean(0) + gains.std(0) / math.sqrt(len(gains))
+    return bool(hopes.max() < LEAST_GAIN * columns)
 
 
 def _chosen_exponents(terms: Array, tried: Array) -> Array:

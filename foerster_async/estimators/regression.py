@@ -81,8 +81,9 @@ class Regression:
     def _solve(cls, inputs: Array, outputs: Array, weights: Array, length: float) -> Solution:
         root, centres = np.sqrt(weights)[:, None], choose_centres(inputs, weights)
         linear, outputs = with_intercept(inputs) * root, outputs * root
-        sizes, axes = np.linalg.eigh(linear.T @ linear)
-        to_trend = axes / np.sqrt(np.maximum(sizes, 0) + TREND_PENALTY)
+        # Triangular, so that the first feature is the intercept and the others are slopes.
+        ridge = math.sqrt(TREND_PENALTY) * np.eye(linear.shape[1])
+        to_trend = np.linalg.inv(np.linalg.qr(np.vstack([linear, ridge]), "r"))
         trend, to_curved = linear @ to_trend, kernel_basis(centres, length)
         curved = kernel(inputs, centres, length) * root @ to_curved
         overlap, slopes = trend.T @ curved, trend.T @ outputs
@@ -113,6 +114,30 @@ class Regression:
         variances = np.vstack([np.ones(slopes.shape), variances[used]])
         regression = cls(centres, length, basis, coefficients, variances)
         return Solution(regression, float(evidence.max(0).sum()))
+
+    def pooled(self, noise_root: Array) -> "Regression":
+        """With the outputs' slopes shrunk together, as by Efron and Morris (1972).
+
+        Each output's slope has an error of its own, even along a direction that moves no output.
+        Over hundreds of outputs those errors add up to a false dependence. `noise_root` is the
+        Cholesky factor of the noise's covariance, or the sds of independent noise.
+        """
+        inputs, outputs = self.centres.shape[1], self.coefficients.shape[1]
+        if not 0 < inputs < outputs - 2:
+            return self
+        own, independent = slice(1, 1 + inputs), noise_root.ndim == 1
+        slopes = self.coefficients[own]
+        white = slopes / noise_root if independent else np.linalg.solve(noise_root, slopes.T).T
+        shared = white.mean(1, keepdims=True)
+        axes, sizes, _ = np.linalg.svd(white - shared, full_matrices=False)
+        kept = np.maximum(1 - (outputs - inputs - 2) / (sizes**2 + 1e-300), 0)[:, None]
+        shared = axes.T @ shared * (noise_root if independent else noise_root.sum(1))
+        basis, coefficients = self.basis.copy(), self.coefficients.copy()
+        variances = self.variances.copy()
+        basis[:, own] = basis[:, own] @ axes
+        coefficients[own] = kept * (axes.T @ slopes) + (1 - kept) * shared
+        variances[own] = kept + (1 - kept) / outputs
+        return Regression(self.centres, self.length, basis, coefficients, variances)
 
     def predict(self, inputs: Array) -> tuple[Array, Array]:
         """The mean of each output, and that mean's variance in units of the noise's."""

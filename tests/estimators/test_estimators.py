@@ -58,6 +58,31 @@ def test_the_emulator_learns_the_scale_and_correlation_of_noise(rng):
     np.testing.assert_allclose(np.cov(drawn.T), np.e * root @ root.T, rtol=0.15)
 
 
+def test_many_columns_do_not_add_up_to_a_false_dependence(rng):
+    inputs, slopes = rng.normal(size=(1000, 2)), rng.normal(0, 0.2, 200)
+    values = inputs[:, :1] * slopes + rng.normal(size=(1000, 200))
+    emulator, _ = Emulator.fit(inputs, values, np.ones(1000), np.zeros(200))
+    means = emulator.predict(np.array([[0.0, 0], [1, 0], [0, 1]]))[0]
+    assert (means[1] - means[0]) @ slopes / (slopes @ slopes) == pytest.approx(1, abs=0.06)
+    assert ((means[2] - means[0]) ** 2).sum() < 0.03  # separate regressions would give 0.2
+
+
+def test_a_faint_slope_between_correlated_columns_is_kept(rng):
+    inputs, slopes = rng.normal(size=(1000, 1)), rng.normal(0, 0.01, 20)
+    noise = rng.normal(size=(1000, 1)) + 0.01 * rng.normal(size=(1000, 20))
+    emulator, _ = Emulator.fit(inputs, inputs * slopes + noise, np.ones(1000), np.zeros(20))
+    found = np.diff(emulator.predict(np.array([[0.0], [1]]))[0], axis=0)[0]
+    assert (found - slopes).std() < 0.001
+
+
+@pytest.mark.parametrize(("freedom", "suffices"), [(1000, True), (2, False)])
+def test_with_many_rows_networks_are_kept_only_where_they_gain(freedom, suffices, rng):
+    theta = rng.normal(size=(2500, 1))
+    data = theta + rng.standard_t(freedom, (2500, 2))
+    fit = Likelihood.fit(theta, data, np.ones(2500), np.zeros(2), Effort(300, 2), rng, lambda: None)
+    assert all(member.tried[1:].any() != suffices for member in fit.members)
+
+
 def test_the_gradient_is_that_of_the_log_density(rng):
     weights = [w + 0.1 * rng.normal(size=w.shape) for w in _initial(3, rng)]
     features, values, least_sd = rng.normal(size=(3, 9)), rng.normal(size=9), np.full(9, 0.3)

@@ -21,7 +21,7 @@ POWER = 0.5
 """Rounds are aimed at the prior times this power of the likelihood, which is wider than the
 posterior and evens out its modes."""
 LEAST_WEIGHT, FEWEST_RUNS = 0.02, 8
-MOST_VALUES, MOST_FINAL_VALUES = 2**20, 2**23
+MOST_VALUES, MOST_FINAL_VALUES = 2**20, 2**24
 USUAL_REACH = 4.5
 """No run is further out in the prior, in sds, unless the posterior is."""
 REGION_ROUNDS, REGION_WIDER = 3, 3.0
