@@ -2,16 +2,19 @@
 
     python -m examples.benchmarks.focus boxes --simulations 1000 --results runs.jsonl
     python -m examples.benchmarks.focus solvers --simulations 200
+    python -m examples.benchmarks.focus sbi --observations 3 --draws 2000
     python -m examples.benchmarks.focus implicit --simulations 50000 --posteriordb FOLDER
     python -m examples.benchmarks.focus coverage --simulations 500 --observations 200
     python -m examples.benchmarks.focus local --observations 100
     python -m examples.benchmarks.focus busy --simulations 1000
 
-`boxes` and `solvers` give the C2ST of boosted trees and of sbi's random forest, where 0.5 is
-perfect. Seconds are of the processor, and include the simulator's.
+`boxes`, `solvers` and `sbi` give the C2ST of boosted trees and of sbi's random forest, where 0.5
+is perfect. `sbi` runs its truncated NPE and sequential NLE on the black boxes. Seconds are of the
+processor, and ours include the simulator's.
 """
 
 import argparse
+import itertools
 import time
 from pathlib import Path
 
@@ -19,59 +22,79 @@ import anyio
 import numpy as np
 
 import foerster_async as fa
-from examples.benchmarks import focus_tasks, references
+from examples.benchmarks import focus_peers, focus_tasks, references
 from examples.benchmarks.runs import Runs
 from foerster_async import dist, sample
 
 
 def forest_c2st(draws, reference):
-    """sbi's judge: a random forest with its defaults, in five folds."""
+    """sbi's judge: a random forest with its defaults. It is slow, so on the first of five folds."""
     from sklearn.ensemble import RandomForestClassifier
-    from sklearn.model_selection import KFold, cross_val_score
+    from sklearn.model_selection import KFold
 
     points, labels = np.vstack([draws, reference]), np.arange(2 * len(draws)) < len(draws)
-    folds = KFold(5, shuffle=True, random_state=1)
-    return cross_val_score(RandomForestClassifier(random_state=1), points, labels, cv=folds).mean()
+    taught, tested = next(KFold(5, shuffle=True, random_state=1).split(points))
+    judge = RandomForestClassifier(random_state=1).fit(points[taught], labels[taught])
+    return judge.score(points[tested], labels[tested])
 
 
-async def focused(task, observed, options, draws):
+async def focused(task, observed, simulations, draws, seed):
     """The posterior, and the seconds that training took."""
     began = time.process_time()
-    fitted = await fa.train(
-        task, observed=observed, simulations=options.simulations, seed=options.seed
-    )
+    fitted = await fa.train(task, observed=observed, simulations=simulations, seed=seed)
     seconds = round(time.process_time() - began, 1)
-    return await fa.infer(fitted, observed, draws=draws, exact=False, seed=options.seed), seconds
+    return await fa.infer(fitted, observed, draws=draws, exact=False, seed=seed), seconds
 
 
-async def accuracy(options, make, names):
-    runs, means = Runs(options.results), []
-    setting = {"kind": options.kind, "simulations": options.simulations, "seed": options.seed}
+async def accuracy(options, names, answer, **setting):
+    """`answer(name, x)` gives draws and seconds."""
+    runs, means, names = Runs(options.results), [], options.tasks or names
+    setting |= {key: vars(options)[key] for key in ("kind", "simulations", "draws", "seed")}
     judges = {"trees": references.c2st, "forest": forest_c2st}
-    for name in options.tasks or names:
-        task = await make(name)
-        for number in range(options.first, options.observations + 1):
-            if runs.select(task=name, observation=number, **setting):
-                continue
-            observed = {"x": references.observation(name, number)}
-            posterior, seconds = await focused(task, observed, options, options.draws)
-            pair = posterior["theta"], references.reference(name, number)[: options.draws]
+    numbers = range(options.first, options.observations + 1)
+    for number, name in itertools.product(numbers, names):
+        if not runs.select(task=name, observation=number, **setting):
+            draws, seconds = await answer(name, references.observation(name, number))
+            pair = draws, references.reference(name, number)[: options.draws]
             scores = {judge: round(judges[judge](*pair), 4) for judge in options.judges}
-            found = {"seconds": seconds, "warnings": len(posterior.warnings), **scores}
-            runs.add({"task": name, "observation": number, **setting, **found})
-        own = runs.select(task=name, **setting)
+            runs.add({"task": name, "observation": number, **setting, "seconds": seconds, **scores})
+    for name in names:
+        own = [run for run in runs.select(task=name, **setting) if run["observation"] in numbers]
         keys = ["seconds", *options.judges]
         means.append((name, [np.mean([run[key] for run in own if key in run]) for key in keys]))
     for name, figures in [*means, ("mean", np.mean([figures for _, figures in means], 0))]:
         print(f"| {name} | {figures[0]:.1f} s |", *(f"{score:.3f} |" for score in figures[1:]))
 
 
+async def our_accuracy(options, names, make):
+    async def answer(name, x):
+        sizes = options.simulations, options.draws
+        posterior, seconds = await focused(await make(name), {"x": x}, *sizes, options.seed)
+        for warning in posterior.warnings:
+            print(f"{name}: {warning}")
+        return posterior["theta"], seconds
+
+    await accuracy(options, names, answer)
+
+
 async def boxes(options):
-    await accuracy(options, focus_tasks.black_box, list(focus_tasks.PRIORS))
+    await our_accuracy(options, list(focus_tasks.PRIORS), focus_tasks.black_box)
 
 
 async def solvers(options):
-    await accuracy(options, focus_tasks.with_solver, ["sir", "lotka_volterra"])
+    await our_accuracy(options, ["sir", "lotka_volterra"], focus_tasks.with_solver)
+
+
+async def sbi(options):
+    job = {key: vars(options)[key] for key in ("simulations", "rounds", "draws", "seed")}
+    for method in options.methods:
+
+        async def answer(name, x, method=method):
+            return await focus_peers.run(name, method=method, observed=x.tolist(), **job)
+
+        print(method)
+        names = list(focus_tasks.PRIORS)
+        await accuracy(options, names, answer, method=method, rounds=options.rounds)
 
 
 async def implicit(options):
@@ -79,7 +102,7 @@ async def implicit(options):
         if options.tasks and simulator.__name__ not in options.tasks:
             continue
         task, observed = await focus_tasks.implicit(simulator, options.posteriordb)
-        posterior, seconds = await focused(task, observed, options, 4000)
+        posterior, seconds = await focused(task, observed, options.simulations, 4000, options.seed)
         draws = np.column_stack([np.log(c) if n == "tau" else c for n, c in posterior.items()])
         shifts, ratios = (draws.mean(0) - means) / sds, draws.std(0) / sds
         print(
@@ -102,17 +125,29 @@ def smallest_mode(name, theta):
 
 
 async def coverage(options):
-    for name in options.tasks or ["two_moons", "slcp", "sir"]:
-        task, inside, shares = await focus_tasks.black_box(name), [], []
-        bank = await fa.simulate(task, options.observations, seed=1000 + options.seed)
-        for theta, x in zip(bank["theta"], bank["x"], strict=True):
-            draws = (await focused(task, {"x": x}, options, 500))[0]["theta"]
-            low, high = np.quantile(draws, [0.05, 0.95], 0)
-            inside.append((low <= theta) & (theta <= high))
-            shares.append(smallest_mode(name, draws) / len(draws))
+    runs, names = Runs(options.results), options.tasks or ["two_moons", "slcp", "sir"]
+    tasks = {name: await focus_tasks.black_box(name) for name in names}
+    setting = {key: vars(options)[key] for key in ("kind", "simulations", "seed")}
+    for number, name in itertools.product(range(options.observations), names):
+        if runs.select(task=name, observation=number, **setting):
+            continue
+        seed = 1000 * (options.seed + 1) + number
+        truth = await fa.simulate(tasks[name], 1, seed=seed)
+        observed = {"x": truth["x"][0]}
+        draws = (await focused(tasks[name], observed, options.simulations, 1000, seed))[0]["theta"]
+        found = {
+            "ranks": (draws < truth["theta"]).mean(0).tolist(),
+            "smallest_mode": smallest_mode(name, draws) / len(draws),
+        }
+        runs.add({"task": name, "observation": number, **setting, **found})
+    for name in names:
+        own = runs.select(task=name, **setting)
+        inside = np.abs(np.array([run["ranks"] for run in own]) - 0.5) <= 0.45
+        error = inside.mean(1).std() / len(own) ** 0.5
         print(
-            f"{name}: 90% intervals cover {np.mean(inside):.1%}, by parameter "
-            f"{np.mean(inside, 0).round(2)}; the smallest mode ever has {min(shares):.1%}"
+            f"{name}, {len(own)} observations: 90% intervals cover {inside.mean():.1%} ± "
+            f"{error:.1%}, by parameter {inside.mean(0).round(2)}; the smallest mode ever has "
+            f"{min(run['smallest_mode'] for run in own):.1%}"
         )
 
 
@@ -160,7 +195,7 @@ async def busy(options, concurrency=50):
 
 
 if __name__ == "__main__":
-    kinds = {each.__name__: each for each in (boxes, solvers, implicit, coverage, local, busy)}
+    kinds = {each.__name__: each for each in (boxes, solvers, sbi, implicit, coverage, local, busy)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -173,6 +208,10 @@ if __name__ == "__main__":
     parser.add_argument(
         "--judges", nargs="+", choices=["trees", "forest"], default=["trees", "forest"]
     )
+    parser.add_argument(
+        "--methods", nargs="+", choices=focus_peers.METHODS, default=focus_peers.METHODS
+    )
+    parser.add_argument("--rounds", type=int, default=4, help="of sbi's methods")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--posteriordb", type=Path, help="its folder posterior_database")
     parser.add_argument("--results", type=Path, help="a file of runs, which are not run again")

@@ -23,9 +23,8 @@ PRIORS = {
 }
 
 
-async def black_box(name):
-    """A boundary that shows only its prior, and whose data are plain numbers."""
-    task = await references.compiled(name)
+def batched(task):
+    """The simulator as a plain function, whose data are plain numbers."""
     plan, sites = task.plan(), task.sites
 
     def simulate(rng, count, parameters=None):
@@ -36,10 +35,16 @@ async def black_box(name):
             "x": drawn[sites["x"].index].reshape(count, -1),
         }
 
-    data = fa.support.Real(math.prod(sites["x"].shape))
+    return simulate
+
+
+async def black_box(name):
+    """A boundary that shows only its prior."""
+    task = await references.compiled(name)
+    data = fa.support.Real(math.prod(task.sites["x"].shape))
     schema, priors = {"theta": task.schema["theta"].support, "x": data}, {"theta": PRIORS[name]}
     return fa.boundary(
-        simulate, id=name, schema=schema, targets=["theta"], batched=True, priors=priors
+        batched(task), id=name, schema=schema, targets=["theta"], batched=True, priors=priors
     )
 
 
