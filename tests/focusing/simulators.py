@@ -3,9 +3,12 @@
 import os
 import signal
 import time
+from pathlib import Path
+from unittest import mock
 
 import foerster_async as fa
 from foerster_async import dist
+from foerster_async.estimators.likelihood import Likelihood
 
 OBSERVED = {"x": [3.1, 2.5]}
 
@@ -35,15 +38,27 @@ def implicit_normal(mean, sd, shape=()):
     return dist.Implicit(lambda rng: rng.normal(mean, sd, shape), fa.support.Real(shape))
 
 
-async def train_logged(log, store, killed_at=None):
-    """Each run writes its parameter to `log`, and the process kills itself at one of them."""
+async def train_logged(log, store, in_run=None, in_fit=None):
+    """Each run adds its parameter to `log`.
+
+    The process kills itself during the run that writes line `in_run`, or in the fit that follows
+    line `in_fit`.
+    """
+
+    def kill_at(line):
+        if len(Path(log).read_text().split()) == line:
+            time.sleep(0.5)  # as slow work would, so that earlier runs have been collected
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def fails(theta):
         with open(log, "a") as file:
             print(theta, file=file)
-        if len(runs) == killed_at:
-            time.sleep(1)  # as a slow run would, so that those before it have been collected
-            os.kill(os.getpid(), signal.SIGKILL)
+        kill_at(in_run)
 
-    task, runs = counted_boundary(fails)
-    return await fa.train(task, observed=OBSERVED, simulations=100, store=store)
+    def fit(*arguments, unpatched=Likelihood.fit):
+        kill_at(in_fit)
+        return unpatched(*arguments)
+
+    task, _ = counted_boundary(fails)
+    with mock.patch.object(Likelihood, "fit", fit):
+        return await fa.train(task, observed=OBSERVED, simulations=48, store=store)

@@ -134,16 +134,18 @@ async def test_groups_whose_stored_runs_have_different_seeds_are_resumed(tmp_pat
     assert (await fa.resume(fitted, simulations=20, store=tmp_path)).focus.simulations == 100
 
 
-def test_a_killed_run_repeats_no_finished_simulation(tmp_path):
-    first, second, store = (str(tmp_path / name) for name in ("first", "second", "store"))
-    module = train_logged.__module__
-    code = f"import anyio, {module} as m; anyio.run(m.train_logged, {first!r}, {store!r}, 41)"
-    killed = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
-    assert killed.returncode == -signal.SIGKILL
-    fitted = anyio.run(train_logged, second, store)
-    before, after = (Path(log).read_text().split() for log in (first, second))
-    assert set(before) & set(after) == {before[-1]}
-    assert len({*before, *after}) == fitted.focus.simulations == 100
+def test_a_kill_in_any_round_repeats_no_finished_simulation(tmp_path):
+    log, store = str(tmp_path / "log"), str(tmp_path / "store")
+    # Three rounds of 16. A run that is cut short is made again, and so takes two lines of the log.
+    for in_run, in_fit in (5, None), (None, 17), (25, None), (45, None), (None, 51):
+        arguments = f"m.train_logged, *{(log, store, in_run, in_fit)!r}"
+        code = f"import anyio, {train_logged.__module__} as m; anyio.run({arguments})"
+        killed = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
+        assert killed.returncode == -signal.SIGKILL
+    fitted = anyio.run(train_logged, log, store)
+    runs = Path(log).read_text().split()
+    assert [line for line, theta in enumerate(runs, 1) if theta in runs[line:]] == [5, 25, 45]
+    assert len(set(runs)) == fitted.focus.simulations == 48
 
 
 async def test_a_batch_runs_while_the_one_before_is_fitted(monkeypatch):
