@@ -57,11 +57,11 @@ def scale_by_soap(packing: Packing, weight_decay: float) -> optax.GradientTransf
             state = jax.lax.cond(due & (count > 0), _refreshed, lambda same: same, state)
         left, right = state.bases
         rotated = left.mT @ (gradient[tiles] * (tiles >= 0)) @ right
-        both = jnp.stack([rotated, rotated.mT])
-        covariances = _COVARIANCE_DECAY * state.covariances + both @ both.mT
-        momentum = jnp.asarray(_MOMENTUM(count), gradient.dtype)
-        adam = optax.scale_by_adam(momentum, _SECOND_MOMENT_DECAY, 0, 1e-14, nesterov=True)
-        (step, rest), moments = adam.update((rotated, gradient[end:]), state.adam)
+        # A product with a stored transpose is three times as fast as one that transposes.
+        turned = jax.lax.optimization_barrier(rotated.mT)
+        products = jnp.stack([rotated @ turned, turned @ rotated])
+        covariances = _COVARIANCE_DECAY * state.covariances + products
+        (step, rest), moments = _nadam((rotated, gradient[end:]), state.adam)
         step = (left @ step @ right.mT).ravel()[untile]
         if weight_decay and weights is not None:
             step += weight_decay * weights[:end]
@@ -98,6 +98,29 @@ def scale_tree_by_soap(weight_decay: float) -> optax.GradientTransformation:
         return jax.tree.unflatten(jax.tree.structure(updates), ordered), state
 
     return optax.GradientTransformation(init, update)
+
+
+def _nadam(
+    gradients: tuple[Vector, Vector], state: optax.ScaleByAdamState
+) -> tuple[tuple[Vector, Vector], optax.ScaleByAdamState]:
+    """optax's `scale_by_adam(nesterov=True)`, whose four divisions an element are slow on a CPU."""
+    count = (state.count + 1).astype(gradients[0].dtype)
+    decay = jnp.asarray(_MOMENTUM(state.count), count.dtype)
+    first = optax.tree.update_moment(gradients, state.mu, decay, 1)
+    second = optax.tree.update_moment(gradients, state.nu, _SECOND_MOMENT_DECAY, 2)
+    kept, fresh, unbiased = jax.lax.optimization_barrier(
+        (
+            decay / (1 - decay ** (count + 1)),
+            (1 - decay) / (1 - decay**count),
+            1 / (1 - _SECOND_MOMENT_DECAY**count),
+        )
+    )
+
+    def step(gradient: Vector, mean: Vector, square: Vector) -> Vector:
+        return (kept * mean + fresh * gradient) * jax.lax.rsqrt(unbiased * square + 1e-14)
+
+    moments = optax.ScaleByAdamState(state.count + 1, first, second)
+    return jax.tree.map(step, gradients, first, second), moments
 
 
 def _refreshed(state: SoapState) -> SoapState:
