@@ -102,8 +102,8 @@ def sum_members(x: Tensor) -> Tensor:
     # Written as a product so that XLA stores the gradient. For a plain sum it would compute the
     # gradient again for each member.
     ensemble, features, members, blocks = x.shape
-    ones = np.repeat(np.eye(features, dtype=x.dtype), members, 1)
-    return ones @ x.reshape(ensemble, features * members, blocks)
+    ones = np.tile(np.repeat(np.eye(features, dtype=x.dtype), members, 0), (ensemble, 1, 1))
+    return product(ones, x.reshape(ensemble, features * members, blocks))
 
 
 def silu(x: Tensor) -> Tensor:

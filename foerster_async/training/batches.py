@@ -37,13 +37,13 @@ class TrainingBatches:
 
     def __init__(self, fitted: Fitted, data: Data, first: Encoded, batch: int, job: Job) -> None:
         self._fitted, self._data, self._first, self._job = fitted, data, first, job
-        self._task, self._plan = fitted.require_task("Training"), fitted.provenance
+        self._task, self._provenance = fitted.require_task("Training"), fitted.provenance
         names = [plate.name for plate in fitted.problem.plates]
         self._mix = [
             (dict(zip(names, lengths, strict=True)), rows)
             for lengths, rows in fitted.network.batch_mix(batch)
         ]
-        self._streams = self._plan.simulations is None
+        self._streams = self._provenance.simulations is None
         self._pool_divisor = 1 << (len(self._mix) - 1).bit_length()
         """Each entry of the mix has a pool of its own, so the pools are this many times smaller."""
         self.dropped: dict[int, Dropped] = {0: data.dropped}
@@ -63,7 +63,7 @@ class TrainingBatches:
         )
         usual = int(updates) * batches_per_update * held.batch
         rows = math.inf if self._simulates_holdout else len(next(iter(self._data.holdout.values())))
-        return held.cases(self._plan.cases or int(min(4 * rows * len(self._mix), usual)))
+        return held.cases(self._provenance.cases or int(min(4 * rows * len(self._mix), usual)))
 
     def simulating_seconds(self) -> float:
         """About what a stream spends on the rows of one batch."""
@@ -73,7 +73,7 @@ class TrainingBatches:
 
     @property
     def _simulates_holdout(self) -> bool:
-        return self._streams and self._plan.holdout_bank is None and len(self._mix) > 1
+        return self._streams and self._provenance.holdout_bank is None and len(self._mix) > 1
 
     def _feed(self, pool: Callable[[int, int], Encoded], streams: bool) -> Feed:
         supplies = []
@@ -81,8 +81,10 @@ class TrainingBatches:
             codec, among = self._fitted.codec.resized(lengths), (index, len(self._mix))
             passes = pool_passes(self._task.resized(lengths)) if streams else None
             masks, own = feed.mask_sampler(codec.slots), functools.partial(pool, index)
-            supplies.append(Supply(codec.layout, own, passes, masks, rows, self._plan.seed, among))
-        return Feed(supplies, self._fitted.network.batches, self._plan.seed)
+            supplies.append(
+                Supply(codec.layout, own, passes, masks, rows, self._provenance.seed, among)
+            )
+        return Feed(supplies, self._fitted.network.batches, self._provenance.seed)
 
     def _training_pool(self, index: int, number: int) -> Encoded:
         lengths = self._mix[index][0]
@@ -95,7 +97,7 @@ class TrainingBatches:
         # part of the stream only if it has the one set of lengths in the mix.
         task, number = self._task.resized(lengths), 1 + number * len(self._mix) + index
         number -= len(self._mix) == 1 and as_sampled
-        bank = stream_pool(task, self._plan, number, self._job, self._pool_divisor)
+        bank = stream_pool(task, self._provenance, number, self._job, self._pool_divisor)
         self.dropped[number] = bank.dropped
         return self._encoded(index, variables(bank), feed.SPREAD, number)
 
@@ -104,14 +106,18 @@ class TrainingBatches:
         task = self._task.resized(self._mix[index][0])
         assert columns is not None
         if self._simulates_holdout or not _long_enough(columns, task.problem):
-            divisor = max(self._pool_divisor, pool_rows(task) // max(self._plan.holdout_rows, 1))
-            bank = stream_pool(task, self._plan, index, self._job, divisor, Stream.HOLDOUT_ROWS)
+            divisor = max(
+                self._pool_divisor, pool_rows(task) // max(self._provenance.holdout_rows, 1)
+            )
+            bank = stream_pool(
+                task, self._provenance, index, self._job, divisor, Stream.HOLDOUT_ROWS
+            )
             columns = variables(bank)
         return self._encoded(index, columns, feed.HOLDOUT, 0, index)
 
     def _encoded(self, index: int, columns: Columns, *path: int) -> Encoded:
         codec: Codec = self._fitted.codec.resized(self._mix[index][0])
-        rng = generator(self._plan.seed, Stream.NETWORK, *path)
+        rng = generator(self._provenance.seed, Stream.NETWORK, *path)
         columns = cut_to(codec.slots.problem, columns, rng)
         return Encoded.of(codec, columns, self._fitted.backend.dtype, rng, self._job)
 

@@ -55,6 +55,8 @@ Validator = Callable[[Fitted], Awaitable[Assessment] | Assessment]
 DEFAULT_SECONDS, CHOSEN_SECONDS = 36.0, 72.0
 """The most work without a budget, in estimated seconds: with no settings, and once the user has
 chosen the rows or the backend, or resumes."""
+ANY_LENGTH_SECONDS = 90.0
+"""The same where counts vary. A batch then holds few rows, and one model serves many studies."""
 MOST_COLUMNS = 2**17
 """Of numbers and labels in a row. A network of that size trains in under 5 GB."""
 
@@ -146,6 +148,8 @@ async def train(
             start, encoded = session.begin(task, backend, data, provenance, limits, job)
             start = _with_optimizer(start, optimizer)
             seconds = DEFAULT_SECONDS if backend is None and simulations is None else CHOSEN_SECONDS
+            if any(plate.fewest < plate.most for plate in task.problem.plates):
+                seconds = ANY_LENGTH_SECONDS
             return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
         return _on_rows(

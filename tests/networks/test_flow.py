@@ -22,6 +22,7 @@ from foerster_async.networks.contract import FIXED, MaskedRows
 from foerster_async.networks.devices import placed
 from foerster_async.networks.flow import Flow
 from foerster_async.networks.flow import network as flow_network
+from foerster_async.networks.flow.batches import first_batch
 from foerster_async.networks.flow.sizes import Quota
 from foerster_async.runtime import jobs
 from foerster_async.training.budget import Budget
@@ -80,6 +81,7 @@ GROUPED = layout_of(
 TRIALS, NESTED, SCANNED = trials(40), nested(4, 3), scanned(20)
 SERIES = layout_of((TARGET, (2,), 0), (FREE, (50,), 0))
 IMAGE = layout_of((TARGET, (), 0), (FREE, (13, 14), 0))
+CHANGE = layout_of((TARGET, (), 0), (TARGET, (), 20), (FREE, (50,), 0), (FREE, (50,), 2))
 LAYOUTS = {
     "mixed": MIXED,
     "grouped": GROUPED,
@@ -88,6 +90,7 @@ LAYOUTS = {
     "nested": NESTED,
     "scan": SCANNED,
     "series": SERIES,
+    "a place in a series": CHANGE,
     "long series": layout_of((TARGET, (), 0), (FREE, (300,), 0), (FREE, (), 3)),
     "image": IMAGE,
     "many targets": layout_of((TARGET, (18,), 0), (FREE, (2,), 0), uniform=(17,)),
@@ -134,7 +137,7 @@ def draw(network, parameters, values, observed, wanted, draws, seeds=None):
     ("layout", "slots"),
     [
         *[(MIXED, [1, 2]), (MIXED, [0, 4]), (MIXED, [0, 1]), (GROUPED, [4, 6]), (GROUPED, [2, 5])],
-        *[(NESTED, [2, 25]), (SCANNED, [3, 4]), (IMAGE, [6, 20])],
+        *[(NESTED, [2, 25]), (SCANNED, [3, 4]), (IMAGE, [6, 20]), (CHANGE, [0, 1])],
     ],
 )
 @pytest.mark.parametrize("members", [1, 2])
@@ -162,7 +165,10 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
 
 @pytest.mark.parametrize(
     "name",
-    ["mixed", "grouped", "trials with a hidden cause", "nested", "scan", "image", "many targets"],
+    [
+        *["mixed", "grouped", "trials with a hidden cause", "nested", "scan", "image"],
+        *["many targets", "a place in a series"],
+    ],
 )
 def test_training_lowers_the_very_density_that_queries_use(name, monkeypatch):
     layout = LAYOUTS[name]
@@ -288,6 +294,23 @@ def test_the_order_of_trials_does_not_matter_and_their_count_does():
     wanted = np.broadcast_to(TRIALS.role == TARGET, values.shape)
     first, moved, doubled = network.log_prob(parameters, values, observed, wanted)
     assert moved == pytest.approx(first) != doubled
+
+
+def test_each_group_gets_the_least_squares_of_its_complete_members():
+    layout = nested(3, 40)
+    network, parameters = scrambled(layout)
+    parameters["encoder/pool2/regression/log ridge"][:] = [-20, -20, *[20] * 6]
+    values, rng = rows_of(layout, 1), np.random.default_rng(0)
+    observed = (layout.role != TARGET) & (rng.random(layout.slots) < 0.8) | (layout.role == KNOWN)
+    seen = np.where(observed, values, np.nan)[None]
+    batch = first_batch(network._packer(((layout, 1),)).pack([seen], [np.nan * seen])[0])
+    statistics = network._encoder.pool(parameters, batch)[2].statistics[0, 4:]
+    for group, (times, readings) in enumerate(seen[0, 0, 7:].reshape(2, 3, 40).swapaxes(0, 1)):
+        there = np.isfinite(readings)
+        line = stats.linregress(times[there], readings[there])
+        residuals = readings[there] - line.intercept - line.slope * times[there]
+        np.testing.assert_allclose(statistics[:2, group], [line.intercept, line.slope], atol=1e-3)
+        assert statistics[8, group] == pytest.approx(np.log(residuals.std(ddof=2)) + 2, abs=1e-3)
 
 
 def test_unknowns_form_a_plate_only_where_their_dependence_survives():

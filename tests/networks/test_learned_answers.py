@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import special
 
 import foerster_async as fa
 from examples.benchmarks import learned
@@ -34,6 +35,47 @@ async def test_many_missing_members_have_the_right_joint_spread(name):
     missing = (await trained(name, 1500))["trial", "y"][:, 2:]
     assert_moments(missing.mean(1), 1.4 / 3, (1 / 3 + 1 / 500) ** 0.5, 0.15, 0.15)
     assert missing.std(1).mean() == pytest.approx(1, abs=0.05)
+
+
+async def variance_changes():
+    last = yield sample("last", dist.Categorical(dict.fromkeys(range(60), 1 / 60)))
+    yield sample("y", dist.Normal(0, np.where(np.arange(60) <= last, 1, 2.5)))
+
+
+async def test_a_change_is_placed_to_the_step():
+    task = await fa.compile(variance_changes, targets=["last"])
+    fitted = await fa.train(task, fa.backends.Flow(depth=1), budget=fa.Budget(updates=400))
+    rng, distances = np.random.default_rng(0), []
+    for last in 10, 25, 48:
+        y = rng.normal(0, np.where(np.arange(60) <= last, 1, 2.5))
+        exact = special.softmax(np.cumsum(np.log(2.5) - y**2 / 2 * (1 - 2.5**-2)))
+        found = (await fa.infer(fitted, {"y": y}, draws=8000, exact=False, seed=0))["last"]
+        distances.append(np.abs(np.bincount(found, minlength=60) / 8000 - exact).sum() / 2)
+    assert np.mean(distances) < 0.15
+
+
+async def case(slopes):
+    x = yield fa.given("x")
+    yield sample("y", dist.Normal(x @ slopes, 1))
+
+
+async def regression():
+    slopes = yield sample("slopes", dist.Normal(0, 1), shape=3)
+    yield repeat("case", case, slopes, count=range(5, 61))
+
+
+async def test_a_regression_on_correlated_covariates_follows_its_design():
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(200, 3)) @ [[1, 0.9, 0], [0, 0.4, 0.5], [0, 0, 2]] + [0, 1, 0]
+    task = await fa.compile(regression, targets=["slopes"], design={"x": design})
+    fitted = await fa.train(task, budget=fa.Budget(updates=800))
+    for rows in 8, 50:
+        x = design[:rows]
+        y = rng.normal(x @ [0.5, -1, 0.3])
+        covariance = np.linalg.inv(np.eye(3) + x.T @ x)
+        posterior = await fa.infer(fitted, {"x": x, "y": y}, draws=4000, exact=False, seed=0)
+        mean, sd = covariance @ x.T @ y, np.sqrt(np.diag(covariance))
+        assert_moments(posterior["slopes"], mean, sd, 0.3, 0.25)
 
 
 async def reading(level):

@@ -6,6 +6,7 @@ labels. Both follow the task's plates, so one set of weights serves any number o
 
 - `levels` reads the plates as a tree, and `batches` turns rows into each level's arrays.
 - `pooling` goes up that tree, and `encoder` comes down it again. `layers` has their parts.
+- `least_squares` and `positions` compute for them what a network would be slow to learn.
 - `decoder` gives one slot's distribution. `loss` calls it in training, and `sampler` for queries.
 - `network` joins them, and `sizes` holds the defaults.
 """

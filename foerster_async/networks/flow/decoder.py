@@ -102,6 +102,10 @@ class Decoder:
         inputs = inputs + bias[:, 0] + bias[:, 1] * location
         slopes = 0.25 * self._slopes(parameters, inputs) + own(self._slope_bias)
         head_bias = own(self._head_bias) + (parameters[WIDENING] * self._sds)[..., None]
+        if encoded.logits is not None:
+            logits = xp.take(encoded.logits, slots, 2, mode="clip")
+            after_the_normals = (0, 0), (3 * self._components, 0), (0, 0), (0, 0)
+            head_bias = head_bias + xp.pad(logits, after_the_normals)
         return Prompt(inputs, slopes, head_bias, location, log_scale)
 
     def step(self, parameters: Parameters, inputs: Tensor, bias: Tensor) -> MixtureHead:

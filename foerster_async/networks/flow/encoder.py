@@ -22,6 +22,7 @@ from foerster_async.networks.flow.pooling import (
     position_features,
     position_size,
 )
+from foerster_async.networks.flow.positions import PositionLogits
 from foerster_async.networks.gaussian import GaussianBase
 
 _EMBEDDING_FEATURES, _PLACE_FEATURES = 32, 16
@@ -37,6 +38,8 @@ class Encoded(NamedTuple):
     """Both are (ensemble, drawable slots, asked)."""
     gaps: Tensor
     """(1, asked): the fraction of the member's inputs that is missing."""
+    logits: Tensor | None = None
+    """(ensemble, labels, drawable slots, asked), which add to the decoder's own."""
 
 
 class Summary:
@@ -73,6 +76,11 @@ class Summary:
             features += _PLACE_FEATURES
         self._network = Residual(scope, features, *size)
         self._correction = Linear(scope / "correction", self.width, 2 * level.drawable, gain=0)
+        self._direct = None
+        if level.targets and any(child.level.regressed for child in children):
+            # A posterior's mean is nearly linear in coefficients, and a deep path would blur that.
+            statistics = sum(child.statistics for child in children)
+            self._direct = Linear(scope / "direct", statistics, 2 * level.drawable, 0, bias=False)
 
     def linear_inputs(self, asked: Asked, children: list[Pooled]) -> Tensor:
         """(columns, asked) for the Gaussian base, with NaN in the gaps."""
@@ -88,7 +96,7 @@ class Summary:
         gaps = (1 - seen).sum(0, keepdims=True) / max(len(seen), 1)
         features = [damping * linear[None], gaps[None], *others]
         for child in children:
-            features += [present(child.log_sd + 1)[0], child.counts, child.learned]
+            features += [present(child.log_sd + 1)[0], child.statistics, child.learned]
         if asked.lagged is not None and asked.moments is not None:
             lagged = (asked.lagged == asked.lagged).astype(x.dtype).reshape(1, -1, x.shape[1])
             count = asked.moments[:1]
@@ -106,7 +114,10 @@ class Summary:
         summary = self._network(parameters, join(features))
         if self.drawn.has_labels:
             location, log_scale = location[self.drawn.first[:-1]], log_scale[self.drawn.first[:-1]]
-        shift, stretch = split(self._correction(parameters, summary), level.drawable, 1)
+        correction = self._correction(parameters, summary)
+        if self._direct:
+            correction += self._direct(parameters, join([child.statistics for child in children]))
+        shift, stretch = split(correction, level.drawable, 1)
         return Encoded(summary, location + shift * xp.exp(log_scale), log_scale + stretch, gaps)
 
 
@@ -144,6 +155,13 @@ class Encoder:
             inner = [self.poolings[child] for child in level.children]
             own = scope / f"level{number}"
             self.summaries[number] = Summary(own, level, OneHot(classes), inner, others, size)
+        self._positions = {
+            child: PositionLogits(
+                scope / f"positions{child}", levels[0], levels[child], sizes[0][0]
+            )
+            for child in levels[0].children
+            if PositionLogits.suits(levels[0], levels[child])
+        }
 
     def fixed_shapes(self) -> dict[str, Shape]:
         shapes = {pooling.floor: (pooling.columns,) for pooling in self.poolings.values()}
@@ -185,6 +203,13 @@ class Encoder:
                 x, seen = present(batch.embeddings[None])
                 others += [self._embedding(parameters, x), 1 - seen[:, self._embedding_starts]]
             encoded[number] = summary(parameters, asked, self.inside(number, pooled, asked), others)
+        for number, positions in self._positions.items():
+            root, blocks = encoded[0], batch.blocks[number]
+            assert blocks is not None
+            logits = positions(parameters, root.summary, blocks.values)
+            encoded[0] = root._replace(
+                logits=logits if root.logits is None else root.logits + logits
+            )
         return encoded
 
 

@@ -5,6 +5,7 @@ targets, free slots, known inputs, embeddings. The first two kinds are drawn, in
 here depends on how many members a question has, so one set of weights serves any lengths.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from foerster_async.data.plates import LAG, all_plates
 from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.arrays import Tensor, namespace
 
+_MOST_COEFFICIENTS = 128
 _WINDOW = 8
 """About so many neighbours' observed values are read directly, for each axis of a series."""
 
@@ -63,31 +65,48 @@ class Level:
     uniform: Array
     """`role`, `classes` and `uniform` describe a member's slots, sorted by `order`."""
 
-    @property
+    @functools.cached_property
     def targets(self) -> int:
         return int(np.count_nonzero(self.role == TARGET))
 
-    @property
+    @functools.cached_property
     def drawable(self) -> int:
         """The number of slots that can be drawn."""
         return int(np.count_nonzero(self.role <= FREE))
 
-    @property
+    @functools.cached_property
     def sequential(self) -> bool:
         """Whether members are drawn one after another, and not all at once."""
         return not self.plate.independent
 
-    @property
+    @functools.cached_property
     def positional(self) -> bool:
         """Whether each member has a fixed place, which may matter."""
         return self.plate.ordered and self.plate.fewest is None
 
-    @property
+    @functools.cached_property
     def differenced(self) -> bool:
         """Whether the encoder also reads each member's change from the one before."""
         return self.plate.ordered and self.plate.one_mechanism and not self.plate.image_width
 
-    @property
+    @functools.cached_property
+    def outcomes(self) -> int:
+        """The columns of a member that may be either observed or drawn."""
+        return int(columns_per_slot(self.classes[self.targets : self.drawable]).sum())
+
+    @functools.cached_property
+    def regressors(self) -> int:
+        """The columns that are known before those: its inputs, and the outcomes one step back."""
+        inputs = int(columns_per_slot(self.classes[self.drawable :]).sum())
+        return inputs + self.outcomes * self.differenced
+
+    @functools.cached_property
+    def regressed(self) -> bool:
+        """Whether the encoder regresses the outcomes on the regressors, within each group."""
+        small = 0 < self.outcomes * self.regressors <= _MOST_COEFFICIENTS
+        return small and self.plate.one_mechanism and not self.children
+
+    @functools.cached_property
     def block(self) -> Shape:
         """The members that the encoder joins into one block, along each axis."""
         plate = self.plate
@@ -100,7 +119,7 @@ class Level:
             return (math.isqrt(size),) * 2
         return (min(size, 8 if plate.one_mechanism else 16),)
 
-    @property
+    @functools.cached_property
     def window(self) -> Array:
         """(neighbours, axes): the offsets of the members whose observed values a member reads."""
         if not self.plate.ordered or self.parent is None:
@@ -109,7 +128,7 @@ class Level:
         offsets = itertools.product(range(-reach, reach + 1), repeat=len(self.block))
         return np.array([offset for offset in offsets if any(offset)])
 
-    @property
+    @functools.cached_property
     def lags(self) -> Array:
         """(neighbours, axes): the offsets of the earlier members whose draws a member reads."""
         if not (self.plate.ordered and self.sequential):

@@ -41,7 +41,7 @@ def loss(
         losses, outer[number] = _level(
             decoder, quotas[number], parameters, encoded, asked, before, offset
         )
-        each += losses.reshape(len(losses), -1, rows).sum(1)
+        each += losses.reshape(len(losses), -1, rows).sum(1) * quotas[number].weight
     return ensemble_loss(each)
 
 
@@ -63,7 +63,7 @@ def _level(
     offset: Any,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The asked members' losses, and the history and residuals that the plates inside inherit."""
-    level, one_hot, (summary, location, log_scale, _) = decoder.level, decoder.one_hot, encoded
+    level, one_hot, (summary, location, log_scale, *_) = decoder.level, decoder.one_hot, encoded
     xp = namespace(summary)
     values, wanted = present(asked.values[None])
     residual = decoder.residual(values, location, log_scale) * wanted

@@ -2,7 +2,8 @@
 
 Members pass through one small network and are averaged, so their number costs no weights and their
 order cannot matter. In a series or an image, neighbouring members first form blocks, and blocks
-read each other. Each plate also reports the mean, the spread and the count of its observed values.
+read each other. Each plate also reports statistics that have a closed form: the mean, the spread
+and the count of its observed values, and a regression among them.
 """
 
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from foerster_async.networks.arrays import (
 from foerster_async.networks.contract import FIXED, Parameters
 from foerster_async.networks.flow.batches import NEIGHBOUR_DISTANCES, Blocks, block_offsets
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, limited
+from foerster_async.networks.flow.least_squares import LeastSquares
 from foerster_async.networks.flow.levels import Level, OneHot
 from foerster_async.networks.flow.sizes import pooled_width
 
@@ -35,8 +37,8 @@ class Pooled(NamedTuple):
     mean: Tensor
     log_sd: Tensor
     """Both are (1, columns, parents), and NaN where too little was observed."""
-    counts: Tensor
-    """Features of how many values each column has, and for a series of its autocorrelations."""
+    statistics: Tensor
+    """Features of each column's count, of the regression, and of a series' autocorrelations."""
     learned: Tensor
     blocks: Tensor
     """(ensemble, width, blocks): what is known of each block."""
@@ -44,7 +46,7 @@ class Pooled(NamedTuple):
 
 class Pooling:
     def __init__(self, scope: Scope, level: Level, children: list["Pooling"], width: int) -> None:
-        self._level, plate = level, level.plate
+        self.level, plate = level, level.plate
         self._one_hot = OneHot(level.classes[level.targets :])
         own = self._one_hot.size * (1 + level.differenced)
         self.columns: int = own + sum(2 * child.columns for child in children)
@@ -55,8 +57,10 @@ class Pooling:
         inputs += sum(child.statistics + child.width for child in children)
 
         self._local = 2 * self._one_hot.size * level.differenced
-        """Of a series: each block's mean deviation, and mean log size of deviations."""
+        """Of a series: each block's mean deviation, and the log of its root mean square."""
         self.statistics: int = 2 * self.columns + (1 + len(NEIGHBOUR_DISTANCES)) * self._local
+        self._regression = LeastSquares(scope / "regression", level) if level.regressed else None
+        self.statistics += self._regression.features if self._regression else 0
         self.block_features = width + (1 + 2 * len(NEIGHBOUR_DISTANCES)) * self._local
 
         self._members: list[Gated] = []
@@ -97,7 +101,7 @@ class Pooling:
         children: list[Pooled],
         learned: bool,
     ) -> Pooled:
-        xp, level = namespace(blocks.values), self._level
+        xp, level = namespace(blocks.values), self.level
 
         def total(x: Tensor) -> Tensor:
             """From blocks to parents."""
@@ -111,45 +115,51 @@ class Pooling:
                 return xp.repeat(x, blocks.values.shape[-1] // parents, -1)[:, :, None]
             return take(x, blocks.parent)[:, :, None]
 
-        x, seen = present(self._data(blocks.values, children))
+        own, previous = self._own_and_previous(blocks.values)
+        data = [own, own - previous] if level.differenced else [own]
+        data += [part[:, :, None] for child in children for part in (child.mean, child.log_sd)]
+        x, seen = present(join(data))
         count, sums = xp.split(total(join([seen.sum(2), x.sum(2)])), 2, 1)
         mean = sums / xp.maximum(count, 1)
         deviation = (x - each(mean)) * seen
         variance = total((deviation**2).sum(2)) / xp.maximum(count, 1)
         variance += parameters[self.floor][:, None]
-        statistics = (
+        moments = (
             xp.where(count > 0, mean, np.nan),
             xp.where(count > 1, 0.5 * xp.log(variance), np.nan),
-            join([xp.log1p(count) - 2, 2 / xp.sqrt(count + 1)]),
         )
         if not learned:
-            return Pooled(*statistics, mean[:, :0], mean[:, :0])
+            return Pooled(*moments, *[mean[:, :0]] * 3)
+        statistics = [xp.log1p(count) - 2, 2 / xp.sqrt(count + 1)]
+        if self._regression:
+            statistics.append(self._regression(parameters, own, previous, total, each))
         deviation *= each(variance**-0.5)
         features = [x, 1 - seen, deviation]
         if level.plate.ordered:  # the log size of each deviation reveals a series' volatility
             features.append(seen * (0.5 * xp.log(deviation**2 + 0.02) + 0.5))
         features += [
-            part[:, :, None] for child in children for part in (child.counts, child.learned)
+            part[:, :, None] for child in children for part in (child.statistics, child.learned)
         ]
         observed = seen.max(1, keepdims=True, initial=0)
         hidden, weight = self._of_blocks(parameters, join(features), observed, blocks)
         members = xp.maximum(total(weight), 1)
         pooled = limited(total(hidden * weight) / members)
         if not self._local:
-            return Pooled(*statistics, pooled, limited(hidden))
+            return Pooled(*moments, join(statistics), pooled, limited(hidden))
         # Dependence over many steps is faint in any one block, and would take long to learn.
-        local = join([part[:, : self._one_hot.size].sum(2) for part in features[2:4]])
+        deviation = deviation[:, : self._one_hot.size]
+        size = 0.5 * xp.log((deviation**2).sum(2) / xp.maximum(weight, 1) + 0.02)
+        local = join([deviation.sum(2), size * weight])
         local = (local - weight * each(total(local) / members)[:, :, 0]) / level.block[0]
         near = self._neighbours(local, blocks)
         products = total(join([local * other for other in (local, *near[::2])]))
-        counts = join([statistics[2], xp.arcsinh(8 * products * level.block[0] / members)])
-        return Pooled(
-            *statistics[:2], counts, pooled, join([limited(hidden), 2 * join([local, *near])])
-        )
+        statistics.append(xp.arcsinh(8 * products * level.block[0] / members))
+        of_blocks = join([limited(hidden), 2 * join([local, *near])])
+        return Pooled(*moments, join(statistics), pooled, of_blocks)
 
     def _neighbours(self, x: Tensor, blocks: Blocks) -> list[Tensor]:
         """`x` of each block's neighbours, and zero where there is none."""
-        level, xp = self._level, namespace(x)
+        level, xp = self.level, namespace(x)
         width = -(-(level.plate.image_width or 0) // level.block[-1])
         shifts = block_offsets(level) @ ([width, 1] if width else [1])
         assert blocks.linked is not None
@@ -157,20 +167,17 @@ class Pooling:
             xp.roll(x, -shift, -1) * blocks.linked[n] for n, shift in enumerate(shifts.tolist())
         ]
 
-    def _data(self, values: Tensor, children: list[Pooled]) -> Tensor:
-        """(1, columns, members of a block, blocks), with NaN in the gaps."""
-        own = self._one_hot(values[None, : len(self._one_hot.first) - 1])
-        parts = [own]
-        if self._level.differenced:
-            parts.append(own - self._one_hot(values[None, len(values) // 2 :]))
-        parts += [part[:, :, None] for child in children for part in (child.mean, child.log_sd)]
-        return join(parts)
+    def _own_and_previous(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Each is (1, columns, members of a block, blocks). Only a series has previous columns."""
+        slots = len(self._one_hot.first) - 1
+        own = self._one_hot(values[None, :slots])
+        return own, self._one_hot(values[None, slots:]) if self.level.differenced else own[:, :0]
 
     def _of_blocks(
         self, parameters: Parameters, hidden: Tensor, observed: Tensor, blocks: Blocks
     ) -> tuple[Tensor, Tensor]:
         """Each block's features, and the number of its members of which anything was observed."""
-        xp, level, weight = namespace(hidden), self._level, observed.sum(2)
+        xp, level, weight = namespace(hidden), self.level, observed.sum(2)
         if self._members:
             first, *others = self._members
             hidden = first(parameters, join([hidden * observed, observed]))

@@ -219,7 +219,7 @@ class _Level:
         """Draw the slots of some members. Give their history then, and their leading residuals."""
         decoder, parameters, entries = self.decoder, self._parameters, self._entry[:, some]
         shape = *entries.shape[1:], values.draws
-        # The slopes multiply other members' residuals, the base's shift, and its own residuals.
+        # The slopes multiply other members' residuals, and then its own.
         context = np.zeros((len(found), self._slopes.shape[1], *shape), found.dtype)
         context[:, : decoder.outside_residuals] = given
         deviations = np.zeros((len(found), decoder.coupling.slots, math.prod(shape)), found.dtype)
@@ -236,7 +236,7 @@ class _Level:
                 continue
             check()
             inputs = self._inputs[:, :, turn, some] + history
-            head = decoder.step(parameters, inputs, self._bias[:, :, turn, :1, :1])
+            head = decoder.step(parameters, inputs, self._bias[:, :, turn])
             location, scale, flag = locations[:, slot], scales[:, slot], flags[slot]
             if classes := decoder.classes.item(slot):
                 value = values.label(entries[slot], head, classes).astype(found.dtype)

@@ -20,7 +20,8 @@ _PASSES, _MOST_UPDATES = 100, 8000
 _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
 _BATCH_VALUES = 160_000
 """More would outgrow the working memory that the C library keeps from one update to the next."""
-_ASKED_SLOTS = 12
+_ASKED_SLOTS, _PLATE_MULTIPLE = 12, 3
+"""An update asks for so many slots of one member, and for that multiple of them in a plate."""
 _MOST_LENGTHS, _LONGEST_ROW = 12, 5200
 
 
@@ -33,6 +34,8 @@ class Quota(NamedTuple):
     free: int
     """`targets` and `free` count the slots of each kind that are asked of one member."""
     free_weight: float
+    weight: float = 1
+    """Of the whole level in the loss."""
 
 
 def default_sizes(layout: Layout, rows: int | None, seconds: float | None) -> dict[str, int]:
@@ -86,7 +89,7 @@ def default_hyperparameters(
         batch = min(batch, max(fitting, min(4 * fitting, 32)))
     # A label says less in each row than a number does, and a plate comes in many lengths.
     labels = any(level.classes[: level.targets].any() for level in levels)
-    harder = 3 if labels else 1 + len(layout.plates)
+    harder = 3 if labels or layout.plates else 1
     updates = min(500 * max(breadth, 3) * harder, _MOST_UPDATES)
     parts = (batch // fitting) << max(
         math.ceil(math.log2(members * max(width * depth / 256, 1) / 2)), 0
@@ -111,9 +114,13 @@ def quotas_of(levels: tuple[Level, ...]) -> list[Quota]:
         wanted = sum(part.targets if has_targets else part.drawable for part in inside)
         members = int(any(part.drawable for part in inside))
         if wanted:
-            members = min(math.ceil(3 * _ASKED_SLOTS / wanted / parents), level.plate.length)
+            members = min(
+                math.ceil(_PLATE_MULTIPLE * _ASKED_SLOTS / wanted / parents), level.plate.length
+            )
         asked.append(parents * members)
-        quotas.append(Quota(members, _ASKED_SLOTS, free, min(free / max(asked[-1], 1), 1)))
+        # A row is one example of the shared targets, whose gradient its members' would drown.
+        weight = 1 / _PLATE_MULTIPLE if levels[0].targets and level.targets else 1
+        quotas.append(Quota(members, _ASKED_SLOTS, free, min(free / max(asked[-1], 1), 1), weight))
     return quotas
 
 
@@ -133,10 +140,12 @@ def pooled_width(level: Level, width: int) -> int:
     """Of the network that a plate's members pass through, beside an encoder of `width`.
 
     It is wider for more observed columns, and where the members are so few that width costs little.
+    Regressors count once, since the regression has read them.
     """
     if level.children:
         return width
     columns = int(columns_per_slot(level.classes[level.targets :]).sum())
+    columns = level.outcomes + 1 if level.regressed and columns > level.outcomes else columns
     cheap = level.plate.length <= width or not level.plate.one_mechanism
     return min(max(width // 4 * columns, width // 2 * cheap, 8), max(width, 8))
 
@@ -144,8 +153,8 @@ def pooled_width(level: Level, width: int) -> int:
 def batch_mix(layout: Layout, batch: int) -> list[tuple[Lengths, int]]:
     """The lengths of the plates in one batch, and the number of rows at each.
 
-    Lengths fall by thirds from the longest allowed. Long rows are fewer, and those that alone would
-    fill half a batch are left out, so an update's cost does not grow with the largest count.
+    Lengths fall by thirds from the longest allowed. Long rows are fewer, and those that cost more
+    than `_LONGEST_ROW` are left out, so an update's cost does not grow with the largest count.
     """
     plates, budget = layout.repeated, 64 * batch
     if not any(plate.fewest for plate in plates):
