@@ -155,7 +155,7 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
     mass *= spacing ** np.sum(layout.classes[slots] == 0)
 
     drawn = draw(network, parameters, row, observed, wanted, 40_000)[0][:, slots]
-    on_grid = (np.abs(drawn) < line[-1]).all(1)
+    on_grid = ((np.abs(drawn) < line[-1]) | (layout.classes[slots] > 0)).all(1)
     assert on_grid.mean() > 0.99
     assert mass.sum() + (1 - on_grid.mean()) == pytest.approx(1, abs=1e-3)
     for statistic in (lambda a, b: a, lambda a, b: b**2, lambda a, b: a * b, np.hypot):
@@ -353,7 +353,7 @@ def test_it_learns_the_conditionals_and_marginals_of_a_normal():
     network, parameters = trained(
         layout,
         lambda rng, count: rng.multivariate_normal(np.zeros(4), covariance, count),
-        2000,
+        3000,
         256,
     )
     row = np.array([0.5, -0.3, 1.0, 0.8])

@@ -114,6 +114,30 @@ async def test_one_model_serves_any_numbers_of_groups_and_readings():
         assert np.corrcoef(draws[:, 0], draws[:, 1:].mean(1))[0, 1] > 0.2
 
 
+async def laboratory(mean, spread):
+    level = yield sample("level", dist.Normal(mean, spread))
+    yield sample("y", dist.Normal(level, 0.5))
+
+
+async def laboratories():
+    mean = yield sample("mean", dist.Normal(0, 1))
+    spread = yield sample("spread", dist.LogNormal(-2, 1.5))
+    yield repeat("laboratory", laboratory, mean, spread, count=6)
+
+
+async def test_members_follow_their_mean_however_small_their_spread():
+    task = await fa.compile(laboratories, targets=["mean", "spread", ("laboratory", "level")])
+    fitted = await fa.train(task, budget=fa.Budget(updates=300))
+    y = np.array([0.2, 0.9, 0.4, -0.3, 0.6, 0.5])
+    posterior = await fa.infer(fitted, {"y": y}, draws=8000, exact=False, seed=0)
+    mean, spread = posterior["mean"][:, None], posterior["spread"][:, None]
+    precision = spread**-2 + 4
+    exact = (mean / spread**2 + 4 * y) / precision
+    standard = (posterior["laboratory", "level"] - exact) * np.sqrt(precision)
+    for low, high in (0.01, 0.04), (0.04, 0.2), (0.2, 1):
+        assert_moments(standard[(low < spread[:, 0]) & (spread[:, 0] < high)], 0, 1, 0.3, 0.25)
+
+
 async def test_a_bank_of_ragged_groups_trains_without_its_padding(monkeypatch):
     task = await fa.compile(study, targets=["mean", ("subject", "level")])
     rng, tables = np.random.default_rng(1), []

@@ -8,6 +8,7 @@ labels. Both follow the task's plates, so one set of weights serves any number o
 - `pooling` goes up that tree, and `encoder` comes down it again. `layers` has their parts.
 - `least_squares` and `positions` compute for them what a network would be slow to learn.
 - `decoder` gives one slot's distribution. `loss` calls it in training, and `sampler` for queries.
+  `coupling` and `shrinkage` give it the dependence that least squares can find.
 - `network` joins them, and `sizes` holds the defaults.
 """
 

@@ -19,12 +19,14 @@ import numpy as np
 
 from foerster_async.data.layout import EDGE
 from foerster_async.data.plates import MOST_APART
-from foerster_async.networks.arrays import Tensor, join, namespace, product, stack, take
+from foerster_async.model.supports import Shape
+from foerster_async.networks.arrays import Tensor, join, namespace, present, product, stack, take
 from foerster_async.networks.contract import WIDENING, Parameters
 from foerster_async.networks.flow.coupling import Coupling
 from foerster_async.networks.flow.encoder import Encoded
 from foerster_async.networks.flow.layers import Gated, Linear, Scope, Weight, gate, normalized
 from foerster_async.networks.flow.levels import Level, OneHot
+from foerster_async.networks.flow.shrinkage import Shrinkage
 from foerster_async.networks.mixture import Bounds, MixtureHead
 
 LEADING = 16
@@ -42,6 +44,15 @@ class Prompt(NamedTuple):
     bias: Tensor
     location: Tensor
     log_scale: Tensor
+
+
+class Inherited(NamedTuple):
+    """What a member passes to the plates inside it. Each is (ensemble, features, ...)."""
+
+    history: Tensor
+    residuals: Tensor
+    targets: Tensor
+    """The values of its continuous targets and of those above it, with NaN where not drawn."""
 
 
 class Decoder:
@@ -89,6 +100,38 @@ class Decoder:
             features = earlier * (self.one_hot.size + slots) + self.one_hot.size
             self._earlier = Linear(scope / "earlier", features, inputs, 0.5, bias=False)
         self.inputs: int = inputs
+        self._continuous = np.flatnonzero(self.classes[: level.targets] == 0)
+        self.above: int = min(len(outer._continuous) + outer.above, LEADING) if outer else 0
+        """The number of targets that it inherits."""
+        self.shrinkage = None
+        if self.above and len(self._continuous) and not level.sequential:
+            self.shrinkage = Shrinkage(scope.prefix, slots, self.above)
+            self._evidence = Linear(scope / "evidence", inputs, 2, gain=0)
+
+    def fixed_shapes(self) -> dict[str, Shape]:
+        return self.coupling.shapes() | (self.shrinkage.shapes() if self.shrinkage else {})
+
+    def targets_with(self, values: Tensor, above: Tensor) -> Tensor:
+        """`Inherited.targets`, from the values of its own slots and what it inherited."""
+        return join([values[:, self._continuous], above])[:, :LEADING]
+
+    def shrunk(
+        self,
+        parameters: Parameters,
+        slots: Tensor,
+        inputs: Tensor,
+        above: Tensor,
+        centre: Tensor,
+        scale: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The centre and the scale of these slots, given the targets `above` if all were drawn."""
+        if self.shrinkage is None:
+            return centre, scale
+        above, drawn = present(above)
+        targets = (slots < self.level.targets).reshape(-1, *[1] * (centre.ndim - 2))
+        applies = drawn.min(1, keepdims=True) * targets
+        evidence = self._evidence(parameters, inputs)
+        return self.shrinkage(parameters, slots, above, applies, evidence, centre, scale)
 
     def prompt(self, parameters: Parameters, encoded: Encoded, slots: Tensor) -> Prompt:
         xp = namespace(encoded.summary)

@@ -13,7 +13,7 @@ import numpy as np
 from foerster_async.networks.arrays import Tensor, join, log_sum_exp, namespace, present
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, Batch
-from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of
+from foerster_async.networks.flow.decoder import LEADING, Decoder, Inherited, bounds_of
 from foerster_async.networks.flow.encoder import Encoded, Encoder
 from foerster_async.networks.flow.sizes import Quota
 
@@ -32,7 +32,7 @@ def loss(
     """The loss of each row."""
     xp = namespace(batch.embeddings)
     rows, offset = batch.embeddings.shape[-1], jax.random.uniform(key, (), batch.embeddings.dtype)
-    outer: dict[int | None, tuple[Tensor, Tensor] | None] = {None: None}
+    outer: dict[int | None, Inherited | None] = {None: None}
     each = xp.zeros((1, rows), offset.dtype)
     for number, encoded in encoder(parameters, batch).items():
         decoder, asked = decoders[number], batch.asked[number]
@@ -59,10 +59,10 @@ def _level(
     parameters: Parameters,
     encoded: Encoded,
     asked: Asked,
-    outer: tuple[Tensor, Tensor] | None,
+    outer: Inherited | None,
     offset: Any,
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The asked members' losses, and the history and residuals that the plates inside inherit."""
+) -> tuple[Tensor, Inherited]:
+    """The asked members' losses, and what the plates inside inherit."""
     level, one_hot, (summary, location, log_scale, *_) = decoder.level, decoder.one_hot, encoded
     xp = namespace(summary)
     values, wanted = present(asked.values[None])
@@ -71,20 +71,24 @@ def _level(
 
     history = xp.zeros((len(summary), decoder.inputs, summary.shape[-1]), summary.dtype)
     inherited = outside = residual[:, :0]
+    above = values[:, :0]
     if outer is not None:
-        each = summary.shape[-1] // outer[0].shape[-1]
-        history = xp.tile(decoder.inherit(parameters, outer[0]), each)
-        inherited = outside = xp.tile(outer[1], each)
+        each = summary.shape[-1] // outer.history.shape[-1]
+        history = xp.tile(decoder.inherit(parameters, outer.history), each)
+        inherited = outside = xp.tile(outer.residuals, each)
+        above = xp.tile(outer.targets, each)
     if asked.lagged is not None and asked.moments is not None:
         lagged = [present(one_hot(lag[None])) for lag in asked.lagged]
         moments = asked.moments[:1], asked.moments[1:2], asked.moments[2:]
         more, near = decoder.from_earlier_members(parameters, location, log_scale, lagged, moments)
         history, outside = history + more, join([outside, near])
-    passed_on = history, join([residual, inherited])[:, :LEADING]
+    targets = decoder.targets_with(asked.values[None], above)
+    passed_on = Inherited(history, join([residual, inherited])[:, :LEADING], targets)
     if not level.drawable:
         return xp.zeros_like(summary[:, 0]), passed_on
     if level.children:
-        passed_on = history + decoder.history(parameters, slice(None), terms), passed_on[1]
+        whole = history + decoder.history(parameters, slice(None), terms)
+        passed_on = passed_on._replace(history=whole)
 
     # Targets come first, so their history needs only their own columns.
     runs = [(0, level.targets, quota.targets), (level.targets, level.drawable, quota.free)]
@@ -108,6 +112,7 @@ def _level(
         whole = (xp.cumsum(1 - wanted, 1) == 0)[:, slots]
         moved, factor = decoder.coupling(parameters, slots, deviations, encoded.gaps, whole)
         centre, scale = centre + moved, scale * factor
+    centre, scale = decoder.shrunk(parameters, slots, inputs, above, centre, scale)
     bounds = None
     if level.uniform[: level.drawable].any():
         uniform, (low, high) = xp.asarray(level.uniform)[slots, None], bounds_of(centre, scale)

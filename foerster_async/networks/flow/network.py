@@ -73,10 +73,8 @@ class FlowNetwork(Network):
 
     def shapes(self) -> dict[str, Shape]:
         trained = {name: (self._ensemble, *w.shape) for name, w in self._scope.weights.items()}
-        couplings = {
-            k: v for each in self._decoders.values() for k, v in each.coupling.shapes().items()
-        }
-        return trained | couplings | self._encoder.fixed_shapes() | {WIDENING: (1,)}
+        fixed = {k: v for each in self._decoders.values() for k, v in each.fixed_shapes().items()}
+        return trained | fixed | self._encoder.fixed_shapes() | {WIDENING: (1,)}
 
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
         encoder, hidden = self._encoder, self.layout.role == TARGET
@@ -90,6 +88,7 @@ class FlowNetwork(Network):
         pooled = encoder.pool(parameters, batch, learned=False)
         for number, pooling in encoder.poolings.items():
             parameters[pooling.floor] = pooling.least_variance(pooled[number])
+        targets: dict[int | None, Array] = {None: np.zeros((1, 0, 1))}
         for number, summary in encoder.summaries.items():
             asked, decoder, base = batch.asked[number], self._decoders[number], summary.base
             assert asked is not None
@@ -103,6 +102,11 @@ class FlowNetwork(Network):
                 residual -= centred * (residual @ centred) / (centred @ centred + 1e-20)
             continuous = (decoder.classes == 0)[:, None]
             parameters |= decoder.coupling.fit(residuals[decoder.one_hot.first[:-1]] * continuous)
+            above = targets[decoder.level.parent]
+            above = np.tile(above, len(asked.member) // above.shape[-1])
+            targets[number] = decoder.targets_with(asked.values[None], above)
+            if decoder.shrinkage:
+                parameters |= decoder.shrinkage.fit(asked.values, np.nan_to_num(above[0]))
         return {name: np.asarray(value, self.backend.dtype) for name, value in parameters.items()}
 
     def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:

@@ -17,7 +17,7 @@ from foerster_async.model.supports import Array
 from foerster_async.networks.arrays import join
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, AskedSlots, Batch
-from foerster_async.networks.flow.decoder import LEADING, Decoder, bounds_of, clipped
+from foerster_async.networks.flow.decoder import LEADING, Decoder, Inherited, bounds_of, clipped
 from foerster_async.networks.flow.encoder import Encoded
 from foerster_async.networks.flow.levels import OneHot
 from foerster_async.networks.mixture import Bounds, MixtureHead
@@ -131,7 +131,7 @@ class Sampler:
         """(ensemble, entries, draws)"""
         np.setbufsize(512)  # NumPy would copy shorter rows before it broadcasts, at twice the cost
         found = np.zeros((self._ensemble, self.entries + 1, values.draws), self.dtype)
-        outer: dict[int | None, tuple[Array, Array] | None] = {None: None}
+        outer: dict[int | None, Inherited | None] = {None: None}
         for number, level in self._levels.items():
             outer[number] = level.run(values, found, outer[level.decoder.level.parent], check)
         return found[:, :-1]
@@ -168,17 +168,17 @@ class _Level:
         self,
         values: Values,
         found: Array,
-        outer: tuple[Array, Array] | None,
+        outer: Inherited | None,
         check: Callable[[], None],
-    ) -> tuple[Array, Array] | None:
-        """Fill in `found`, and give the history and residuals that the plates inside inherit."""
+    ) -> Inherited | None:
+        """Fill in `found`, and give what the plates inside inherit."""
         decoder, parameters, passed_on = self.decoder, self._parameters, []
         ensemble, sequential = len(found), decoder.level.sequential
         history = np.zeros((ensemble, decoder.inputs, 1, 1, 1), found.dtype)
-        inherited = history[:, :0]
+        inherited = above = history[:, :0]
         if outer is not None:
-            history = decoder.inherit(parameters, outer[0])[:, :, None]
-            inherited = outer[1][:, :, None]
+            history = decoder.inherit(parameters, outer.history)[:, :, None]
+            inherited, above = outer.residuals[:, :, None], outer.targets[:, :, None]
         together = 1 if sequential else max(IN_CACHE // (ensemble * self.parents * values.draws), 1)
         moments = (np.zeros((1, decoder.one_hot.size, 1, 1, 1), found.dtype),) * 3
         for first in range(0, self._length, together):
@@ -188,18 +188,21 @@ class _Level:
                 frame = self._location[:, :, some], self._log_scale[:, :, some]
                 more, near = decoder.from_earlier_members(parameters, *frame, lagged, moments)
                 own, given = history + more, join([inherited, near])
-            own, residuals = self._members(some, values, found, own, given, check)
+            own, residuals = self._members(some, values, found, Inherited(own, given, above), check)
             if sequential:
                 x, flag = self._columns(found, self._entry[:, some])
                 moments = moments[0] + flag, moments[1] + x, moments[2] + x * x
             if self._is_parent:
-                passed_on.append(join([own, join([residuals, inherited])[:, :LEADING]]))
+                entry = self._entry[:, some]
+                drawn = np.where(entry[..., None] < self._unwanted, found[:, entry], np.nan)
+                residuals = join([residuals, inherited])[:, :LEADING]
+                passed_on.append(join([own, residuals, decoder.targets_with(drawn, above)]))
         if not self._is_parent:
             return None
         both = np.concatenate(passed_on, 2).reshape(*passed_on[0].shape[:2], -1, values.draws)
-        if not len(self._slots) and (outer is None or outer[0].shape[-1] == 1):
+        if not len(self._slots) and (outer is None or outer.history.shape[-1] == 1):
             both = both[..., :1]
-        return both[:, : decoder.inputs], both[:, decoder.inputs :]
+        return Inherited(*np.split(both, [decoder.inputs, decoder.inputs + decoder.passed_on], 1))
 
     def _columns(self, found: Array, entry: Array) -> tuple[Array, Array]:
         """The values and flags of some members, by column."""
@@ -212,16 +215,15 @@ class _Level:
         some: slice,
         values: Values,
         found: Array,
-        history: Array,
-        given: Array,
+        before: Inherited,
         check: Callable[[], None],
     ) -> tuple[Array, Array]:
         """Draw the slots of some members. Give their history then, and their leading residuals."""
         decoder, parameters, entries = self.decoder, self._parameters, self._entry[:, some]
-        shape = *entries.shape[1:], values.draws
+        history, shape = before.history, (*entries.shape[1:], values.draws)
         # The slopes multiply other members' residuals, and then its own.
         context = np.zeros((len(found), self._slopes.shape[1], *shape), found.dtype)
-        context[:, : decoder.outside_residuals] = given
+        context[:, : decoder.outside_residuals] = before.residuals
         deviations = np.zeros((len(found), decoder.coupling.slots, math.prod(shape)), found.dtype)
         wanted = entries < self._unwanted
         flags = wanted.astype(found.dtype)[:, None, None, ..., None]
@@ -245,11 +247,15 @@ class _Level:
                 centre, own = (slopes * context[:, : slopes.shape[1]]).sum(1), scale
                 centre *= scale
                 centre += location
+                one = self._slots[turn : turn + 1]
                 if slot < decoder.coupling.slots:
-                    one, earlier = self._slots[turn : turn + 1], deviations[:, :slot]
+                    earlier = deviations[:, :slot]
                     moved, factor = decoder.coupling(parameters, one, earlier, gaps, whole[slot])
                     centre += moved.reshape(centre.shape)
                     own = scale * factor.reshape(shape)
+                if decoder.shrinkage:
+                    frame = inputs[:, :, None], before.targets, centre[:, None], own[:, None]
+                    centre, own = (x[:, 0] for x in decoder.shrunk(parameters, one, *frame))
                 bounds = bounds_of(centre, own) if decoder.level.uniform[slot] else None
                 value = values.number(entries[slot], head, bounds, centre, own)
                 value = clipped(value, FARTHEST).astype(found.dtype, copy=False)
