@@ -4,6 +4,8 @@ Each slot is regressed on those before it, in closed form. The decoder's mixture
 narrowed as that regression says, and only has to correct it.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from foerster_async.model.supports import Array, Shape
@@ -12,6 +14,14 @@ from foerster_async.networks.contract import FIXED, Parameters
 
 _SHRINKAGES = 1, 0.7, 0.3, 0.1, 0.01, 1e-4
 _MOST_NARROWING = 2
+
+
+class Regression(NamedTuple):
+    slopes: Tensor
+    """(slots, earlier slots), on the earlier values less their locations."""
+    weight: Tensor
+    factor: Tensor
+    """Both are (slots, members): how much the slopes count, and the factor on the scale."""
 
 
 class Coupling:
@@ -37,21 +47,21 @@ class Coupling:
         }
 
     def __call__(
-        self, parameters: Parameters, slots: Tensor, deviations: Tensor, gaps: Tensor, whole: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """How far these slots move, and the factor on their scale.
+        self, parameters: Parameters, slots: Tensor, gaps: Tensor, whole: Tensor
+    ) -> Regression:
+        """For these slots of some members.
 
-        `deviations` has the first slots' values less their locations. The regression was fitted
-        with every earlier slot drawn, which `whole` says of each, and for targets given all data,
-        but for data given none. So it counts by `gaps`, the fraction of the data that is missing.
+        The regression was fitted with every earlier slot drawn, which `whole` says of each, and
+        for targets given all data, but for data given none. So it counts by `gaps`, the fraction
+        of the data that is missing.
         """
-        xp = namespace(deviations)
+        xp = namespace(gaps)
         applies = (
             whole * (slots < self.slots)[:, None] * abs((slots < self._targets)[:, None] - gaps)
         )
-        slopes = xp.take(parameters[self._slopes], slots, 0, mode="clip")[:, : deviations.shape[1]]
+        slopes = xp.take(parameters[self._slopes], slots, 0, mode="clip")
         narrowing = take(parameters[self._narrowing], slots)[:, None]
-        return applies * (slopes @ deviations), xp.exp(applies * narrowing)
+        return Regression(slopes, applies, xp.exp(applies * narrowing))
 
 
 def _shrunk_whitening(x: Array) -> Array:

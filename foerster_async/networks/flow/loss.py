@@ -110,8 +110,8 @@ def _level(
     if decoder.coupling.slots:
         deviations = (residual * xp.exp(log_scale))[:, : decoder.coupling.slots]
         whole = (xp.cumsum(1 - wanted, 1) == 0)[:, slots]
-        moved, factor = decoder.coupling(parameters, slots, deviations, encoded.gaps, whole)
-        centre, scale = centre + moved, scale * factor
+        slopes, weight, factor = decoder.coupling(parameters, slots, encoded.gaps, whole)
+        centre, scale = centre + weight * (slopes @ deviations), scale * factor
     centre, scale = decoder.shrunk(parameters, slots, inputs, above, centre, scale)
     bounds = None
     if level.uniform[: level.drawable].any():

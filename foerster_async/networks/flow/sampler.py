@@ -161,7 +161,10 @@ class _Level:
         self._slots = np.flatnonzero((entries[0] < unwanted).any(1))
         prompt = decoder.prompt(parameters, encoded, self._slots)
         self._inputs, self._slopes, self._bias = map(by_parent, prompt[:3])
-        self._gaps = by_parent(encoded.gaps)
+        if decoder.coupling.slots:
+            whole = np.logical_and.accumulate(entries[0] < unwanted)[self._slots]
+            self._coupling, *rest = decoder.coupling(parameters, self._slots, encoded.gaps, whole)
+            self._coupling_weight, self._coupling_factor = map(by_parent, rest)
         self._location, self._log_scale = by_parent(encoded.location), by_parent(encoded.log_scale)
 
     def run(
@@ -227,9 +230,6 @@ class _Level:
         deviations = np.zeros((len(found), decoder.coupling.slots, math.prod(shape)), found.dtype)
         wanted = entries < self._unwanted
         flags = wanted.astype(found.dtype)[:, None, None, ..., None]
-        if decoder.coupling.slots:
-            whole = np.logical_and.accumulate(wanted).reshape(len(wanted), -1).repeat(shape[-1], 1)
-            gaps = self._gaps[:, some].reshape(1, -1).repeat(shape[-1], 1)
         anywhere, everywhere = np.array([wanted.any((1, 2)), wanted.all((1, 2))]).tolist()
         locations, scales = self._location[:, :, some], np.exp(self._log_scale[:, :, some])
         last = -1 if self._is_parent else self._slots.item(-1)
@@ -244,16 +244,15 @@ class _Level:
                 value = values.label(entries[slot], head, classes).astype(found.dtype)
             else:
                 slopes = self._slopes[:, : decoder.outside_residuals + slot, turn, some]
-                centre, own = (slopes * context[:, : slopes.shape[1]]).sum(1), scale
+                centre, own = _weighted_sum(slopes, context[:, : slopes.shape[1]]), scale
                 centre *= scale
                 centre += location
-                one = self._slots[turn : turn + 1]
                 if slot < decoder.coupling.slots:
-                    earlier = deviations[:, :slot]
-                    moved, factor = decoder.coupling(parameters, one, earlier, gaps, whole[slot])
-                    centre += moved.reshape(centre.shape)
-                    own = scale * factor.reshape(shape)
+                    moved = self._coupling[turn, :slot] @ deviations[:, :slot]
+                    centre += moved.reshape(centre.shape) * self._coupling_weight[turn, some]
+                    own = scale * self._coupling_factor[turn, some]
                 if decoder.shrinkage:
+                    one = self._slots[turn : turn + 1]
                     frame = inputs[:, :, None], before.targets, centre[:, None], own[:, None]
                     centre, own = (x[:, 0] for x in decoder.shrunk(parameters, one, *frame))
                 bounds = bounds_of(centre, own) if decoder.level.uniform[slot] else None
@@ -280,3 +279,8 @@ class _Level:
                 term += history
                 history = term
         return history, context[:, decoder.outside_residuals :]
+
+
+def _weighted_sum(weights: Array, x: Array) -> Array:
+    """Along axis 1, with the same weights for all draws. A product is four times as fast."""
+    return (weights.transpose(0, 2, 3, 4, 1) @ x.transpose(0, 2, 3, 1, 4))[..., 0, :]
