@@ -4,6 +4,7 @@
 
 BayesFlow gets its rows ready-made, and we simulate ours within the time. Errors are against exact
 answers, as root mean squares over data sets from the prior. Spreads are judged as logs.
+BayesFlow has that estimator from release 2.1, which needs Python 3.12 or later.
 """
 
 import argparse
@@ -60,7 +61,7 @@ async def main(options):
     exact = await answers(task, True)
     fitted = await fa.train(task, budget=fa.Budget(seconds=options.seconds), seed=0)
     report("Ours", await answers(fitted, False), exact)
-    bank = await fa.simulate(task, 100_000, seed=2)
+    bank = await fa.simulate(task, 30_000, seed=2)
     theta, levels = np.split(unknowns(bank), [3], 1)
     theirs = peers.run(
         "bayesflow",

@@ -15,41 +15,49 @@ def train(job):
 
 
 def multilevel(job):
-    """The networks of its own two-level example, at a rate that falls over `seconds`."""
-    from bayesflow.experimental.graphical_approximator import GraphicalApproximator
-    from bayesflow.experimental.graphical_simulator import GraphicalSimulator
+    """Its default encoders and coupling flows, at a rate that falls to zero over `seconds`."""
+    from bayesflow.experimental.multilevel_estimator import MultilevelEstimator
+    from bayesflow.experimental.multilevel_simulator import MultilevelSimulator, NodeSamples
 
     began, (_, groups, readings) = time.perf_counter(), job["x"].shape
-    graph = GraphicalSimulator()  # only its shapes are used, since the rows are given
-    graph.add_node("shared", sample_fn=lambda: {"theta": np.zeros(job["theta"].shape[1])})
-    graph.add_node("group", sample_fn=lambda theta: {"levels": 0.0}, reps=groups)
-    graph.add_node("reading", sample_fn=lambda theta, levels: {"x": 0.0}, reps=readings)
+    model = MultilevelSimulator()  # only its graph is used, since the rows are given
+    model.add_node("shared", sample_fn=lambda: {"theta": np.zeros(job["theta"].shape[1])})
+    model.add_node("group", sample_fn=lambda theta: {"levels": 0.0}, reps=groups)
+    model.add_node("reading", sample_fn=lambda theta, levels: {"x": 0.0}, reps=readings)
     for edge in ("shared", "group"), ("shared", "reading"), ("group", "reading"):
-        graph.add_edge(*edge)
-    approximator = GraphicalApproximator(
-        graph.graph.invert(),
-        summary_networks=[bf.networks.DeepSet(summary_dim=size) for size in (10, 20)],
-        inference_networks=[bf.networks.CouplingFlow(), bf.networks.CouplingFlow()],
-    )
+        model.add_edge(*edge)
+    graph = model.graph.expand().invert()
+    flows = [bf.networks.CouplingFlow() for _ in graph.networks()]
+    estimator = MultilevelEstimator(graph, inference_networks=flows, standardize="all")
 
-    def rate(*_):
+    def long_format(theta, levels, x):
+        counts = {"dataset": 1, "shared": 1, "group": groups, "reading": groups * readings}
+        nodes = {"shared": ("theta", theta), "group": ("levels", levels), "reading": ("x", x)}
+        samples = {}
+        for depth, (node, (name, values)) in enumerate(nodes.items()):
+            row = np.arange(len(x) * counts[node])
+            indices = {n: row * counts[n] // counts[node] for n in list(counts)[: depth + 2]}
+            samples[node] = NodeSamples(indices, {name: values.reshape(len(row), -1).astype("f4")})
+        return samples
+
+    def adjust(*_):
         spent = (time.perf_counter() - began) / job["seconds"]
-        approximator.stop_training = spent > 1
-        return float(5e-4 * (1 + np.cos(np.pi * min(spent, 1))) / 2)
+        estimator.stop_training = spent > 1
+        return float(1e-3 * (1 + np.cos(np.pi * min(spent, 1))) / 2)
 
-    approximator.compile(optimizer=keras.optimizers.Adam(5e-4, clipnorm=1.5))
-    rows = {"theta": job["theta"], "levels": job["levels"][..., None], "x": job["x"][..., None]}
-    approximator.fit(
-        dataset=bf.OfflineDataset(rows, 64, approximator.adapter),
+    estimator.compile(optimizer=keras.optimizers.Adam(1e-3, clipnorm=1.5))
+    estimator.fit(
+        dataset=long_format(job["theta"], job["levels"], job["x"]),
+        batch_size=32,
         epochs=10**6,
-        steps_per_epoch=20,
-        callbacks=[keras.callbacks.LearningRateScheduler(rate)],
+        steps_per_epoch=50,
+        callbacks=[keras.callbacks.LearningRateScheduler(adjust)],
         verbose=0,
     )
 
     def draw(observation, count):
-        given = {"x": observation[None, ..., None].astype(np.float32)}
-        found = approximator.sample(num_samples=count, conditions=given)
+        given = long_format(job["theta"][:1], job["levels"][:1], observation[None])
+        found = estimator.sample(num_samples=count, conditions=given, format="tensor")
         return np.hstack([found["theta"][0], found["levels"][0, ..., 0]])
 
     return draw
