@@ -1,4 +1,4 @@
-"""Training seconds and C2ST on the eight tasks of Lueckmann and others (2021), beside the peers.
+"""Training seconds and C2ST on the ten tasks of Lueckmann and others (2021), beside the peers.
 
     taskset -c 1 python -m examples.benchmarks.accuracy --results runs.jsonl
 
@@ -16,7 +16,7 @@ import numpy as np
 
 import foerster_async as fa
 from examples.benchmarks import comparison, peers, references
-from examples.benchmarks.references import DRAWS, SIMULATORS
+from examples.benchmarks.references import ALL_SIMULATORS, DRAWS
 from examples.benchmarks.runs import Runs
 from examples.benchmarks.timing import peak_megabytes, seconds
 
@@ -119,7 +119,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--tasks", nargs="+", choices=SIMULATORS, default=list(SIMULATORS))
+    parser.add_argument("--tasks", nargs="+", choices=ALL_SIMULATORS, default=list(ALL_SIMULATORS))
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--observations", type=int, choices=range(1, 11), default=10)
     parser.add_argument("--seed", type=int, default=0)

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from examples.benchmarks.references import SIMULATORS
+from examples.benchmarks.references import ALL_SIMULATORS, SIMULATORS
 from examples.benchmarks.runs import select
 
 TITLES = {
@@ -18,15 +18,15 @@ BANKS = [method for method in TITLES if method not in STREAMS]
 
 
 def table(title, runs, methods, cell, last=None):
-    """`cell` describes one run, and `last` those of a method that has run on every task."""
+    """`cell` describes one run, and `last` the runs of a method on the first eight tasks."""
     columns = {m: {run["task"]: run for run in select(runs, method=m)} for m in methods}
     columns = {method: column for method, column in columns.items() if column}
     rows = [["Task", *map(TITLES.get, columns)], ["---"] * (1 + len(columns))]
-    for name in SIMULATORS:
+    for name in ALL_SIMULATORS:
         rows.append([name, *(cell(c[name]) if name in c else "" for c in columns.values())])
     if last:
-        whole = [c.values() if len(c) == len(SIMULATORS) else None for c in columns.values()]
-        rows.append(["**All**", *(f"**{last(own)}**" if own else "" for own in whole)])
+        eights = [[c.get(name) for name in SIMULATORS] for c in columns.values()]
+        rows.append(["**First eight**", *(f"**{last(e)}**" if all(e) else "" for e in eights)])
     if columns:
         print(f"\n{title}\n", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
 

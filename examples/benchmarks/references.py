@@ -14,10 +14,13 @@ from pathlib import Path
 import numpy as np
 
 import foerster_async as fa
-from examples.benchmarks.tasks import TASKS
+from examples.benchmarks.tasks import TASKS, WIDE_TASKS
 
 CACHE = Path(tempfile.gettempdir()) / "foerster-benchmarks"
 SIMULATORS = {simulator.__name__: simulator for simulator in TASKS}
+ALL_SIMULATORS = SIMULATORS | {simulator.__name__: simulator for simulator in WIDE_TASKS}
+VARIANTS = {"bernoulli_glm_raw": "_raw", "slcp_distractors": "_distractors"}
+"""The wheel keeps these with the task that they vary, and their observations under this ending."""
 DRAWS = 10_000
 
 
@@ -27,7 +30,7 @@ def read(name, path):
         download = ["download", "--quiet", "--no-deps", "--dest", str(CACHE), "sbibm==1.1.0"]
         subprocess.run([sys.executable, "-m", "pip", *download], check=True)
     with zipfile.ZipFile(next(CACHE.glob("sbibm-1.1.0*.whl"))) as archive:
-        return archive.read(f"sbibm/tasks/{name}/files/{path}")
+        return archive.read(f"sbibm/tasks/{name.removesuffix(VARIANTS.get(name, ''))}/files/{path}")
 
 
 def _table(data):
@@ -35,7 +38,7 @@ def _table(data):
 
 
 def observation(name, number):
-    return _table(read(name, f"num_observation_{number}/observation.csv"))
+    return _table(read(name, f"num_observation_{number}/observation{VARIANTS.get(name, '')}.csv"))
 
 
 def reference(name, number):
@@ -44,11 +47,12 @@ def reference(name, number):
 
 
 async def compiled(name):
-    simulator, args = SIMULATORS[name], ()
-    if name == "bernoulli_glm":
+    simulator, args = ALL_SIMULATORS[name], ()
+    if name.startswith("bernoulli_glm"):
         design = np.frombuffer(read(name, "design_matrix.pt")[-4000:], "<f4")
         args = (design.reshape(100, 10).astype(float),)
-    return await fa.compile(simulator, args=args, targets=["theta"], hidden=TASKS[simulator])
+    hidden = (TASKS | WIDE_TASKS)[simulator]
+    return await fa.compile(simulator, args=args, targets=["theta"], hidden=hidden)
 
 
 def _labelled(draws, reference):

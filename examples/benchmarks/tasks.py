@@ -1,4 +1,4 @@
-"""The eight tasks of Lueckmann, Boelts, Greenberg, Goncalves and Macke (2021), as simulators."""
+"""The ten tasks of Lueckmann, Boelts, Greenberg, Goncalves and Macke (2021), as simulators."""
 
 import math
 
@@ -17,12 +17,39 @@ async def two_moons():
     yield deterministic("x", np.array([x, y]))
 
 
-async def slcp():
-    theta = yield sample("theta", dist.Uniform(-3, 3), shape=5)
+def slcp_point(theta):
     sd1, sd2, correlation = theta[2] ** 2, theta[3] ** 2, math.tanh(theta[4])
     shared = correlation * sd1 * sd2
     cov = np.array([[sd1**2 + 1e-6, shared], [shared, sd2**2 + 1e-6]])
-    yield sample("x", dist.MultivariateNormal(theta[:2], cov), shape=4)
+    return dist.MultivariateNormal(theta[:2], cov)
+
+
+async def slcp():
+    theta = yield sample("theta", dist.Uniform(-3, 3), shape=5)
+    yield sample("x", slcp_point(theta), shape=4)
+
+
+def distractor_constants():
+    """The centres and factors of 20 Student's t in 92 dimensions, and the order of all numbers."""
+    published = np.random.RandomState(42)
+    centres, factors = 15 * published.standard_normal((20, 92)), np.empty((20, 92, 92))
+    for factor in factors:
+        factor[:] = 3 * np.tril(published.standard_normal((92, 92)))
+        factor += 3 * np.diag(np.exp(published.standard_normal(92)))
+    return centres, factors, published.permutation(100)
+
+
+CENTRES, FACTORS, ORDER = distractor_constants()
+
+
+async def slcp_distractors():
+    theta = yield sample("theta", dist.Uniform(-3, 3), shape=5)
+    points = yield sample("points", slcp_point(theta), shape=4)
+    component = yield sample("component", dist.DiscreteUniform(0, 19))
+    normals = yield sample("normals", dist.Normal(0, 1), shape=92)
+    precision = yield sample("precision", dist.Exponential(rate=1))  # two degrees of freedom
+    noise = CENTRES[component] + FACTORS[component] @ normals / math.sqrt(precision)
+    yield deterministic("x", np.concatenate([points.ravel(), noise])[ORDER])
 
 
 async def gaussian_linear():
@@ -56,6 +83,11 @@ async def bernoulli_glm(design):
     theta = yield sample("theta", GLM_PRIOR)
     spikes = yield sample("spikes", dist.Bernoulli(expit(design @ theta)))
     yield deterministic("x", spikes @ design)
+
+
+async def bernoulli_glm_raw(design):
+    theta = yield sample("theta", GLM_PRIOR)
+    yield sample("x", dist.Bernoulli(expit(design @ theta)))
 
 
 def solve(slope, state, interval, steps):
@@ -106,4 +138,9 @@ TASKS = {
     bernoulli_glm: ["spikes"],
     sir: [],
     lotka_volterra: [],
+}
+# The same posteriors as two of those, from 100 numbers each.
+WIDE_TASKS = {
+    bernoulli_glm_raw: [],
+    slcp_distractors: ["points", "component", "normals", "precision"],
 }
