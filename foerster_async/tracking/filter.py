@@ -22,16 +22,19 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.samplers.weights import systematic
 from foerster_async.tracking.accuracy import CHECK_IT
-from foerster_async.tracking.particles import Particles, Update, taken
+from foerster_async.tracking.particles import TEMPER_BELOW, Particles, Update, taken
 from foerster_async.tracking.posterior import FILTER, Answer
-from foerster_async.tracking.proposals import Proposal
+from foerster_async.tracking.proposals import Proposal, effective_count
 from foerster_async.tracking.step import Columns, Stage, StepProgram, is_observed
 from foerster_async.tracking.tilts import Ellipse
 
 PARTICLES, FEWEST_PARTICLES = 2**16, 256
 USUAL_NUMBERS, MOST_NUMBERS = 2**22, 2**27
 """Particles times the numbers in each: by default, and at most."""
-FIRST_RESTART, READINGS_KEPT = 4, 64
+FIRST_RESTART, READINGS_KEPT, MOST_KEPT = 4, 64, 512
+"""A step with no unknowns is cheap to take again, so of those the filter keeps more."""
+REPLAYED_NUMBERS = 2**29
+"""That is, for as long as particles times numbers times readings stay below this."""
 VAGUE = 0.05
 """Priors are vague if those readings narrow some direction to this share of its prior spread."""
 RESTART_GROWTH = 1.4
@@ -48,8 +51,10 @@ class Memory:
 
     particles: Particles
     readings: int
+    with_unknowns: int
+    """The readings whose step had a hidden state or a gap."""
     early: tuple[Table, ...]
-    """All the readings, until they are more than `READINGS_KEPT`."""
+    """All the readings, until they are too many to keep."""
     restarted_at: int
     rough_at: int
     """How many readings there were when they were last taken in `ROUGH_PARTS`, or else zero."""
@@ -88,6 +93,7 @@ class ParticleFilter:
                 f"particles must be at most {MOST_NUMBERS // size:,} for a model whose parameters "
                 f"and step have {size:,} numbers. Ask for fewer, or pass exact=False."
             )
+        self._kept = min(max(REPLAYED_NUMBERS // (self._count * size), READINGS_KEPT), MOST_KEPT)
         problem = task.problem
         shown = [task.sites[n] for n in (*problem.schema, *problem.hidden, *problem.derived)]
         self._shown = [site for site in shown if not site.raw]
@@ -107,14 +113,21 @@ class ParticleFilter:
         """The filter after one more reading, and draws from it."""
         prior = Stage(self._outer, self._first, self._outside, (), job)
         update = Update(prior, [s.name for s in self._parameters], self._followers, rng, check)
-        before = before or Memory(update.started(self._count), 0, (), 0, 0)
+        before = before or Memory(update.started(self._count), 0, 0, (), 0, 0)
         readings, restarted_at = before.readings + 1, before.restarted_at
-        early = (*before.early, table) if readings <= READINGS_KEPT else ()
         particles, values = self._step(update, update.refreshed(before.particles), table, job)
+        with_unknowns = before.with_unknowns + update.had_unknowns
+        keeps = readings <= self._kept and with_unknowns <= READINGS_KEPT
+        early = (*before.early, table) if keeps else ()
         rough_at = readings if update.parts >= ROUGH_PARTS else before.rough_at
         if early and readings >= max(RESTART_GROWTH * restarted_at, FIRST_RESTART):
             guess = Ellipse.of(*update.sample(particles))
-            if guess.narrowest < VAGUE:
+            # Smoothing misjudges the thin parts of a posterior, where later readings may move it.
+            undo = particles.accuracy.smoothings and 2 * with_unknowns < readings
+            restarted_at = readings if undo else restarted_at
+            if undo and (again := self._reweighed(update, guess, early, job)):
+                (particles, values), rough_at = again, 0
+            elif guess.narrowest < VAGUE and readings <= READINGS_KEPT:
                 particles, values = self._restarted(update, guess, early, job)
                 restarted_at, rough_at = readings, readings * (update.parts >= ROUGH_PARTS)
 
@@ -131,11 +144,11 @@ class ParticleFilter:
         found = {"ess": ess, "particles": self._count, "smoothings": accuracy.smoothings}
         exact = not (accuracy.smoothings or warnings)
         particles = dataclasses.replace(particles, accuracy=accuracy)
-        memory = Memory(particles, readings, early, restarted_at, rough_at)
+        memory = Memory(particles, readings, with_unknowns, early, restarted_at, rough_at)
         return memory, Answer(columns, warnings, {"method": FILTER, **found}, exact)
 
     def _step(
-        self, update: Update, particles: Particles, table: Table, job: Job
+        self, update: Update, particles: Particles, table: Table, job: Job, at_once: bool = False
     ) -> tuple[Particles, Columns]:
         """The particles after a reading, and the values of their step's sites."""
         program = self._programs(tuple(table.lengths.items()))
@@ -147,6 +160,7 @@ class ParticleFilter:
             update.noise(particles, stage.width),
             lambda some, noise: proposal.draw(some.parameters | some.state, noise),
             "this reading, after those before it",
+            at_once,
         )
         pairs = zip(program.states, program.next_states, strict=True)
         state = {own.name: values[following.name] for own, following in pairs}
@@ -161,6 +175,23 @@ class ParticleFilter:
         for table in tables:
             particles, values = self._step(update, update.resampled(particles), table, job)
         return update.under_prior(particles, guess), values
+
+    def _reweighed(
+        self, update: Update, guess: Ellipse, tables: tuple[Table, ...], job: Job
+    ) -> tuple[Particles, Columns] | None:
+        """A restart by importance sampling alone, unless that leaves too few particles.
+
+        Resampling on the way would follow the early readings, and lose what the later ones favour.
+        """
+        try:
+            particles = update.started(self._count, guess)
+            for table in tables:
+                particles, values = self._step(update, particles, table, job, at_once=True)
+        except InvalidValueError:  # none was left
+            return None
+        particles = update.under_prior(particles, guess)
+        enough = effective_count(particles.log_weights) >= TEMPER_BELOW * self._count
+        return (particles, values) if enough else None
 
     def _columns(
         self,

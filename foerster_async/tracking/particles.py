@@ -97,6 +97,8 @@ class Update:
         """The parts of the state that are functions of the parameters."""
         self.parts = 1
         """The most parts in which any data were taken."""
+        self.had_unknowns = False
+        """Whether any step needed noise."""
         unknown = [site for site in prior.sites if site.name in prior.rows]
         real = list(filter(prior.program.is_continuous, unknown))
         self._real_rows = prior.rows_of(real)
@@ -139,6 +141,7 @@ class Update:
         """For a step. It is balanced among like particles."""
         noise = np.empty((width, len(particles.log_weights)))
         if width:
+            self.had_unknowns = True
             rows, balanced = self._order(particles), neighbours.noise(*noise.shape, self.rng)
             for own, numbers in zip(noise, balanced, strict=True):
                 own[rows] = numbers
@@ -180,15 +183,15 @@ class Update:
         return points, _normalised(-particles.log_tilts[rows])
 
     def weighed(
-        self, particles: Particles, noise: Array, weigh: Weigh, what: str
+        self, particles: Particles, noise: Array, weigh: Weigh, what: str, at_once: bool = False
     ) -> tuple[Particles, Columns]:
         """Data that would leave too few particles are taken in parts, with smoothing between."""
-        count, left = noise.shape[1], 1.0
+        fewest, left = 0.5 if at_once else TEMPER_BELOW * noise.shape[1], 1.0
         for parts in range(1, MOST_PARTS + 1):
             self.check()
             gains, values = weigh(particles, noise)
             log_weights = particles.log_weights + left * gains
-            if (effective := effective_count(log_weights)) >= TEMPER_BELOW * count:
+            if (effective := effective_count(log_weights)) >= fewest:
                 self.parts = max(self.parts, parts)
                 log_weights -= log_weights.max()
                 return dataclasses.replace(particles, log_weights=log_weights), values

@@ -139,7 +139,9 @@ async def change_point():
     yield fa.scan("day", counted, 0, change, before, after, count=STEPS)
 
 
-async def test_a_whole_number_among_the_parameters_survives_smoothing():
+@pytest.mark.parametrize("kept", [0, 64])
+async def test_a_whole_number_among_the_parameters_survives_smoothing(kept, monkeypatch):
+    monkeypatch.setattr("foerster_async.tracking.filter.MOST_KEPT", kept)
     counts = np.random.default_rng(0).poisson([4] * 14 + [1] * 26)
     changes = np.arange(41)
     sums = np.r_[0, counts.cumsum()]
@@ -152,11 +154,45 @@ async def test_a_whole_number_among_the_parameters_survives_smoothing():
     assert_near(
         posterior["change"], mean, np.average((changes - mean) ** 2, weights=weights) ** 0.5
     )
-    assert posterior.diagnostics["smoothings"]
-    assert not posterior.exact
+    assert bool(posterior.diagnostics["smoothings"]) == (not posterior.exact) == (not kept)
 
 
-async def test_it_warns_of_too_few_particles_and_of_a_series_that_changes():
+async def swing(state, mean, period, damping):
+    pull = 2 * damping * math.cos(2 * math.pi / period) * state[0] - damping**2 * state[1]
+    y = yield sample("y", dist.Normal(mean + pull, 1))
+    yield result((y - mean, state[0]))
+
+
+async def cycle():
+    mean = yield sample("mean", dist.Uniform(-5, 15))
+    period = yield sample("period", dist.Uniform(3, 50))
+    damping = yield sample("damping", dist.Uniform(0, 1))
+    yield fa.scan("day", swing, (0.0, 0.0), mean, period, damping, count=STEPS)
+
+
+async def test_later_readings_may_move_the_posterior_into_a_thin_corner():
+    """The series starts far below its mean, which at first passes for a slow drift."""
+    rng, ys = np.random.default_rng(0), [-4.0, -3.5]
+    for _ in range(148):
+        ys.append(rng.normal(1.4 * ys[-1] - 0.7 * ys[-2], 1))
+    ys = np.array(ys) + 6
+    grid = np.mgrid[-5:15:200j, 3:50:200j, 0.5:1:50j]
+    mean, period, damping = grid
+    # Each residual is linear in the last three readings, and in the mean at those that exist.
+    lagged = np.array([np.r_[[0] * lag, x][:150] for x in (ys, np.ones(150)) for lag in range(3)])
+    slopes = np.array([mean**0, -2 * damping * np.cos(2 * np.pi / period), damping**2])
+    slopes = np.concatenate([slopes, -mean * slopes])
+    squares = (slopes * np.tensordot(lagged @ lagged.T, slopes, 1)).sum(0)
+    weights = np.exp((squares.min() - squares) / 2)
+    posterior = await last(await fa.compile(cycle), [{"y": y} for y in ys])
+    for name, values in zip(["mean", "period", "damping"], grid, strict=True):
+        centre = np.average(values, weights=weights)
+        sd = np.average((values - centre) ** 2, weights=weights) ** 0.5
+        assert_near(posterior[name], centre, sd)
+
+
+async def test_it_warns_of_too_few_particles_and_of_a_series_that_changes(monkeypatch):
+    monkeypatch.setattr("foerster_async.tracking.filter.MOST_KEPT", 64)
     level = models.as_readings(models.level_series(60, np.random.default_rng(0)))
     assert "more particles=" in (await last(await fa.compile(models.level), level, 256)).warnings[0]
     changing = [{"y": 0}] * 70 + [{"y": 3}] * 50

@@ -151,8 +151,11 @@ async def test_it_can_be_cancelled_while_the_feed_is_silent(track):
         assert (await anext(tracker)).diagnostics["readings"] == 1
 
 
-async def test_no_reading_is_kept_for_long(track):
-    tracker = track([{"y": 0.1 * day} for day in range(READINGS_KEPT + 3)])
+@pytest.mark.parametrize("state_is_seen", [False, True])
+async def test_no_reading_is_kept_for_long(track, state_is_seen, monkeypatch):
+    monkeypatch.setattr("foerster_async.tracking.filter.MOST_KEPT", 80)
+    names, kept = (["y", "level"], 80) if state_is_seen else (["y"], READINGS_KEPT)
+    tracker = track([dict.fromkeys(names, 0.1 * day) for day in range(kept + 3)])
     tables = [weakref.ref(posterior.observation) async for posterior in tracker]
     gc.collect()
     assert not any(table() for table in tables[1:-1])
