@@ -60,6 +60,8 @@ TRACED = [
     "v = np.full((2, 3), a) * np.arange(3)\nm = v[:, int(b > 0)].max() + v[int(c > 0), 2]",
     "m = np.sort([a, b, c])[1] + np.median([a, b, 0]) + np.quantile([a, b, c], [0.2, 0.7])[1]",
     "m = np.diff(np.concatenate([[a], np.array([b, c])]))[1] + np.roll([a, b], 1)[0]",
+    "m = np.diff([a, b], prepend=0, append=c) @ [1, 2, 4] + np.diff([1, 3], 2, 0, [a, b])[0]",
+    "m = np.diff(np.array([[a, b], [c, 1]]), axis=0, append=2).prod()",
     "m = np.interp(a, [-1, 0, 1], [3, 0, 2]) + np.interp(0.3, [0, 1], np.array([b, c]))",
     "m = np.convolve(np.array([a, b, c]), [0.5, 0.25], 'same')[1] + np.polyval([a, b], 2.0)",
     "m = np.linspace(a, b, 5)[1] + np.einsum('i,ij->j', [a, c], MATRIX)[0]",

@@ -220,7 +220,7 @@ def _linear(r: "Recorder", function: Callable[[Array], Array], vector: Any) -> A
 
 @_rule(
     *_named("sum prod mean std var max min amax amin any all median ptp argmax argmin quantile"),
-    *_named("percentile count_nonzero nansum nanmean cumsum cumprod sort argsort diff trapezoid"),
+    *_named("percentile count_nonzero nansum nanmean cumsum cumprod sort argsort trapezoid"),
     np.linalg.norm,
     special.softmax,
     special.log_softmax,
@@ -230,7 +230,7 @@ def _along_axis(r: "Recorder", function: Any, value: Any, *args: Any, **kwargs: 
     node, options = r.node(value), _options(r, function, args, kwargs)
     shadow = function(node.shadow, **options)
     axis = options.pop("axis", inspect.signature(function).parameters["axis"].default)
-    shaped = options.keys() & {"where", "b", "mean", "prepend", "append", "weights"}
+    shaped = options.keys() & {"where", "b", "mean", "weights"}
     if shaped or np.ndim(options.get("x", 0)) > 1 or (options.get("ord") and len(node.shape) > 1):
         raise Escape(f"These options of {function.__name__}() are not traced.")
     axes = normalize_axis_tuple(0 if axis is None else axis, max(len(node.shape), 1))
@@ -246,6 +246,21 @@ def _along_axis(r: "Recorder", function: Any, value: Any, *args: Any, **kwargs: 
     if function in (np.argmax, np.argmin) and type(result) is Proxy and result.node:
         r.domains[result.node] = range(math.prod(node.shape))
     return result
+
+
+@_rule(np.diff)
+def _diff(r: "Recorder", function: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    options = dict(zip(("n", "axis", "prepend", "append"), args, strict=False)) | kwargs
+    before, after = ([options.pop(end)] if end in options else [] for end in ("prepend", "append"))
+    if (before or after) and options.get("n", 1):
+        axis, shape = options.get("axis", -1), list(r.node(value).shape)
+        shape[axis] = 1
+        parts = [
+            part if r.node(part).shape else _move(r, np.broadcast_to, part, shape)
+            for part in (*before, value, *after)
+        ]
+        value = _join(r, np.concatenate, parts, axis)
+    return _along_axis(r, function, value, **options)
 
 
 @_rule(np.average)
