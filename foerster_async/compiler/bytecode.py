@@ -49,8 +49,19 @@ class UserCode:
         return found
 
 
+class WithInstalledCode(UserCode):
+    """Also owns installed packages, other than this one."""
+
+    def owns(self, file: str) -> bool:
+        return super().owns(file) or (_is_installed(file) and not file.startswith(_OWN_FOLDER))
+
+
 def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file
+    return file.startswith(_LIBRARY_FOLDERS) or _is_installed(file)
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
 
 
 def steps(traceback: TracebackType | None) -> Iterator[TracebackType]:

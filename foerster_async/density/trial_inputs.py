@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from foerster_async.compiler.bytecode import WithInstalledCode
 from foerster_async.compiler.expressions import Node
 from foerster_async.compiler.interpreter import Enough
+from foerster_async.compiler.reach import Reach
 from foerster_async.compiler.tracing.branches import MAX_PATHS
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.compiler.tracing.handler import TraceContext
@@ -23,7 +25,11 @@ class _UpToTrial(PathTracer):
 
     def call(self, effect: effects.Call) -> Any:
         if isinstance(effect, effects.Repeat) and self.plates[-1].name == self._plate:
-            self.passed = self._captured([effect.function, effect.args, effect.kwargs])
+            trial = [effect.function, effect.args, effect.kwargs]
+            # A package may keep parameters in its globals. This search takes the nearest objects
+            # first, and is allowed to stop short in a large package.
+            wider = Reach(trial, WithInstalledCode(self.context.simulator), self.recorder.owns)
+            self.passed = [*self._captured(trial), *self._sampled_in(wider)]
             raise Enough
         return super().call(effect)
 

@@ -17,7 +17,10 @@ from foerster_async.runtime.arguments import whole_number
 
 Example = tuple[Array, Coded]
 """For one number of each trial: the (trials, features) that it depends on, and its values."""
-BATCH, RATE, FEWEST_UPDATES, MOST_UPDATES, PASSES = 512, 0.01, 500, 6000, 30
+RATE, FEWEST_UPDATES, MOST_UPDATES, PASSES = 0.01, 500, 6000, 30
+BATCH, LARGEST_BATCH = 512, 16_384
+"""Past the most updates, more trials make larger batches. With fewer passes instead, the noise of
+the updates would hide what those trials add."""
 PRIOR_PRECISION = 10.0
 """Of a normal prior on each weight. An error in one trial's likelihood adds up over all trials, so
 a smooth fit matters more than a close one."""
@@ -61,8 +64,10 @@ class TrialNetwork:
     trials: int
 
     def hyperparameters(self) -> Hyperparameters:
-        updates = int(np.clip(PASSES * self.trials // BATCH, FEWEST_UPDATES, MOST_UPDATES))
-        return Hyperparameters(BATCH, RATE, updates, 0.0, PRIOR_PRECISION / self.trials)
+        seen = PASSES * self.trials
+        batch = int(np.clip(BATCH * round(seen / (BATCH * MOST_UPDATES)), BATCH, LARGEST_BATCH))
+        updates = int(np.clip(seen // batch, FEWEST_UPDATES, MOST_UPDATES))
+        return Hyperparameters(batch, RATE, updates, 0.0, PRIOR_PRECISION / self.trials)
 
     def shapes(self) -> dict[str, Shape]:
         return {

@@ -77,16 +77,15 @@ def carry_on(
     likelihood, provenance = start.likelihood, start.provenance
     assert likelihood and isinstance(start.backend, TrialLikelihood)
     network, cases = likelihood.network(start.backend), None
-    batches = _Batches(_examples(network, trials, data.training), provenance.seed)
+    usual = network.hyperparameters()
+    batches = _Batches(_examples(network, trials, data.training), usual.batch, provenance.seed)
     if data.holdout is not None:
         held = _examples(network, trials, data.holdout)
         count = min(len(held[0][0]), provenance.cases or MOST_HELD_OUT)
         rows = np.arange(count + -count % BATCH).reshape(-1, BATCH) % count
         cases = feed.Cases(_taken(held, rows), np.zeros(count, int), ("one trial",))
     # As for a stream, the rate anneals to the end: the penalties are what prevents overfitting.
-    schedule = Schedule(
-        budget, network.hyperparameters(), None, start.receipt.selected_step, provenance.every
-    )
+    schedule = Schedule(budget, usual, None, start.receipt.selected_step, provenance.every)
 
     def completed(fitted: Fitted) -> Fitted:
         learned = likelihood.with_weights(trials, averaged(fitted.state))
@@ -116,15 +115,16 @@ class _Batches:
     """Passes over all trials, each in an order of its own."""
 
     examples: Sequence[Example]
+    size: int
     seed: int
 
     def block(self, number: int, count: int) -> Batch:
-        places = np.arange(number * count * BATCH, (number + 1) * count * BATCH)
+        places = np.arange(number * count * self.size, (number + 1) * count * self.size)
         passes, rows = np.divmod(places, len(self.examples[0][0]))
         for each in range(passes[0], passes[-1] + 1):
             order = generator(self.seed, Stream.NETWORK, feed.ORDER, each)
             rows[passes == each] = order.permutation(len(self.examples[0][0]))[rows[passes == each]]
-        return _taken(self.examples, rows.reshape(count, BATCH))
+        return _taken(self.examples, rows.reshape(count, self.size))
 
     def refills(self, number: int, count: int) -> bool:
         return False

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import types
 
 import anyio
 import numpy as np
@@ -12,6 +13,7 @@ import foerster_async as fa
 from foerster_async import deterministic, dist, given, repeat, rng, sample
 from foerster_async.model.distributions.conditional import COUNT, REAL, Bound, Conditional, Input
 from foerster_async.model.distributions.learned import Learned
+from foerster_async.networks.trials import TrialLikelihood, TrialNetwork
 from foerster_async.runtime import jobs
 from foerster_async.training.data import plan_data
 from foerster_async.training.trial_scaling import conditional_for
@@ -139,6 +141,40 @@ async def test_a_trial_reads_only_what_it_is_passed():
     expected = rows["mean"][:, None] + rows["sd"][:, None] * rows["person", "z"]
     np.testing.assert_allclose(speed, expected.repeat(2))
     np.testing.assert_array_equal(times, rows["person", "trial", "time"].ravel())
+
+
+PACKAGE = """
+settings = {}
+def configure(speed): settings["speed"] = speed
+def run(generator): return generator.normal(settings["speed"])
+"""
+
+
+async def test_a_trial_reads_what_an_installed_package_keeps_for_it():
+    package = types.ModuleType("package")
+    package.__file__ = "/site-packages/package.py"
+    exec(compile(PACKAGE, package.__file__, "exec"), vars(package))
+
+    async def one(delay):
+        noise = stats.expon.rvs(random_state=(generator := (yield rng())))
+        yield deterministic("x", delay + noise + package.run(generator))
+
+    async def simulator():
+        delay = yield sample("delay", dist.Normal(0, 1))
+        package.configure((yield sample("speed", dist.Normal(0, 1))))
+        yield sample("unread", dist.Normal(0, 1))
+        yield repeat("trial", one, delay, count=100)
+
+    task = await fa.compile(simulator, targets=["delay", "speed", "unread"])
+    rows = await fa.simulate(task.resized({"trial": 1}), 4, seed=0)
+    ((inputs, _),) = (await chosen(task)).numbers({name: rows[name] for name in task.schema})
+    np.testing.assert_array_equal(inputs, [rows["delay"], rows["speed"]])
+
+
+@pytest.mark.parametrize("trials", [100_000, 500_000, 2_000_000])
+def test_more_trials_are_each_seen_as_often(trials):
+    usual = TrialNetwork(TrialLikelihood(), (), trials).hyperparameters()
+    assert usual.batch * usual.updates / trials == pytest.approx(30, rel=0.05)
 
 
 async def test_runs_are_shortened_and_long_rows_are_fewer(task):

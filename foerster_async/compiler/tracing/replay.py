@@ -221,6 +221,9 @@ class PathTracer(Tracer):
         reach = Reach(value, self.context.user_code, self.recorder.owns)
         if not reach.complete:
             raise Escape("An object is too large to search for sampled values.")
+        return self._sampled_in(reach)
+
+    def _sampled_in(self, reach: Reach) -> list[Node]:
         # A log may still hold the stand-ins of an earlier trace.
         held = [v for v in reach.objects if self.recorder.owns(v) and not v.recorder.closed]
         return [node for node in map(self.recorder.node, held) if not node.constant]
