@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foerster_async.estimators.descent import Adam, Soap
 from foerster_async.model.supports import Array
 
 WIDTH, COMPONENTS, LAGS = 32, 4, 3
 MOST_NAMED_POSITIONS = 32
-SMALLEST_BATCH, LARGEST_BATCH, RATE = 256, 1024, 0.015
+SMALLEST_BATCH, LARGEST_BATCH = 256, 1024
+SOAP_COST = 1.5
+"""The time of one of its updates on the largest batch, over that of Adam."""
 SPARSITY = 4.0
 """The weights' L1 penalty, times the root of the number of elements that they learn from. With few
 rows it matters most: it prunes the positions and lags that make no difference."""
@@ -59,16 +62,19 @@ class Autoregressive:
         rng: np.random.Generator,
         check: Callable[[], None],
     ) -> "Autoregressive":
-        """Adam for at most `steps` updates. The `held_out` rows pick the average to keep."""
+        """For at most the time of `steps` of Adam. The `held_out` rows pick the average to keep."""
         columns, least_sd = rows.values.shape[1], np.maximum(least_sd, LEAST_SD).astype(np.float32)
         inputs, values = (np.ascontiguousarray(part, np.float32) for part in rows[:2])
         history, positions = _history(values), _positions(columns)
         start = _initial(inputs.shape[1] + history.shape[2] + positions.shape[1], rng)
         flat = np.concatenate([array.ravel() for array in start])
-        average, first, second = flat.copy(), np.zeros_like(flat), np.zeros_like(flat)
+        average = flat.copy()
         elements = max(rows.weights.sum() * columns, 3000)
         penalty = SPARSITY / math.sqrt(elements)
         batch = int(np.clip(elements / 200, SMALLEST_BATCH, LARGEST_BATCH))
+        rule: Adam | Soap = Adam(flat.size)
+        if batch == LARGEST_BATCH:  # with so many rows, the descent limits the fit
+            rule, steps = Soap([array.shape for array in start]), int(steps / SOAP_COST)
         penalties = np.concatenate(
             [np.full(a.size, penalty * (a.shape[1] > 1), "f") for a in start]
         )
@@ -79,10 +85,8 @@ class Autoregressive:
         for step in range(1, steps + 1):
             gradient = network._gradient(*next(batches))
             gradient /= max(1.0, float(np.linalg.norm(gradient)) / 2)
-            first += 0.1 * (gradient - first)
-            second += max(0.01, 1 / step) * (gradient**2 - second)
-            rate = RATE * min(1, 2 * (1 - step / steps) + 0.02)
-            flat -= rate * first / (np.sqrt(second) + 1e-7)
+            rate = rule.rate * min(1, 2 * (1 - step / steps) + 0.02)
+            flat -= rule.update(gradient, step, rate)
             flat -= np.minimum(np.maximum(flat, -rate * penalties), rate * penalties)
             average += max(0.01, 8 / (step + 8)) * (flat - average)
             if step % every:
@@ -90,8 +94,7 @@ class Autoregressive:
             check()
             # A pruned weight's average decays into subnormal numbers, which are slow.
             average[np.abs(average) < 1e-7] = 0
-            first[np.abs(first) < 1e-12] = 0
-            np.maximum(second, 1e-20, out=second)
+            rule.flush()
             scores = held_out.weights * averaged.log_prob(held_out.inputs, held_out.values)
             gains = scores - best_scores
             if step == every or gains.sum() > 0:

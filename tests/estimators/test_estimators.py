@@ -6,6 +6,7 @@ from scipy import stats
 
 from foerster_async.estimators import sampling
 from foerster_async.estimators.autoregressive import Autoregressive, Rows, _initial, _Mixture
+from foerster_async.estimators.descent import Soap
 from foerster_async.estimators.emulator import Emulator, choose_transform, whole_numbers
 from foerster_async.estimators.likelihood import Effort, Likelihood, _chosen_exponents
 from foerster_async.estimators.prior import PriorMap, Tables
@@ -98,17 +99,29 @@ def test_the_gradient_is_that_of_the_log_density(rng):
     assert slope == pytest.approx((loss(1e-6) - loss(-1e-6)) / 2e-6, rel=1e-5)
 
 
-def test_the_network_learns_a_series_from_few_rows(rng):
-    inputs, values = rng.uniform(-1, 1, (300, 1)), rng.normal(size=(300, 40))
+@pytest.mark.parametrize(("count", "most_lost"), [(150, 0.5), (6000, 0.15)])
+def test_the_network_learns_a_series_from_few_rows_or_many(count, most_lost, rng):
+    inputs, values = rng.uniform(-1, 1, (count + 150, 1)), rng.normal(size=(count + 150, 40))
     noise = values.copy()
     for day in range(1, 40):
         values[:, day] += 0.7 * inputs[:, 0] * values[:, day - 1]
     rows, held_out = (
-        Rows(inputs[p], values[p], np.ones(150)) for p in (slice(150), slice(150, None))
+        Rows(inputs[p], values[p], np.ones(len(inputs))[p])
+        for p in (slice(count), slice(count, None))
     )
     network = Autoregressive.fit(rows, held_out, np.zeros(40), 600, rng, lambda: None)
-    lost = stats.norm.logpdf(noise[150:]).sum(1) - network.log_prob(*held_out[:2])
-    assert 0 < lost.mean() < 0.5  # ignoring the dependence would lose 4
+    lost = stats.norm.logpdf(noise[count:]).sum(1) - network.log_prob(*held_out[:2])
+    assert 0 < lost.mean() < most_lost  # ignoring the dependence would lose 4
+
+
+def test_soap_solves_a_regression_on_nearly_collinear_inputs(rng):
+    axes, truth = np.linalg.qr(rng.normal(size=(6, 6)))[0], rng.uniform(-0.5, 0.5, (2, 6))
+    mixing, weights, rule = axes * np.logspace(0, -2, 6), np.zeros((2, 6)), Soap([(2, 6)])
+    for step in range(1, 801):
+        inputs = mixing @ rng.normal(size=(6, 64))
+        gradient = (weights - truth) @ inputs @ inputs.T / 64
+        weights -= rule.update(gradient.ravel(), step, rule.rate).reshape(2, 6)
+    np.testing.assert_allclose(weights, truth, atol=0.02)
 
 
 def test_an_estimator_that_is_too_sure_is_tempered(rng):

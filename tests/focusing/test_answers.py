@@ -161,6 +161,19 @@ async def test_a_parameter_drawn_after_an_await_is_found_within_the_cap():
     assert_matches(posterior["theta"], grid, logs, 0.3)
 
 
+async def test_a_fit_that_is_full_and_steady_is_repeated_less_often(monkeypatch):
+    monkeypatch.setattr("foerster_async.training.focusing.aim.Aim._most_rows", lambda *_: 200)
+    task, runs = counted_boundary()
+    fitted = await fa.train(task, observed=OBSERVED, simulations=1000)
+    fits = [each.simulations for each in fitted.focus.experiments[0].observations[0].rounds]
+    assert fits[:3] == [100, 200, 300]
+    assert len(fits) <= 7  # of ten batches
+    assert fits[-1] == len(runs) == 1000
+    grid, posterior = np.linspace(0, 6, 500), await fa.infer(fitted, OBSERVED, draws=3000, seed=0)
+    logs = stats.norm.logpdf(grid, *normal_posterior(OBSERVED["x"]))
+    assert_matches(posterior["theta"], grid, logs, 0.3)
+
+
 async def test_data_that_no_run_comes_near_are_reported():
     task, _ = counted_boundary()
     fitted = await fa.train(task, observed={"x": [-6.0, 6.0]}, simulations=100)

@@ -29,6 +29,9 @@ SHORT_DATA = 32
 """For longer data, more members would make each draw slow."""
 RETRY_NETWORKS = 3
 """A network that held-out rows rejected is tried again after so many rounds."""
+STEADY_SHIFT, STEADY_RATIO, STEADY_GROWTH = 0.75, 1.3, 2
+"""A fit that has all the rows it can take, and agrees with the one before to within these, is not
+repeated until the runs have grown by that factor."""
 
 Substitute = Callable[[Runs, Region, int, np.random.Generator, Check], Runs]
 """Makes so many emulated runs in a region, with an emulator fitted to the real ones."""
@@ -57,6 +60,7 @@ class Aim:
         self._parameters = parameters
         self._tables = tables
         self._reach = np.full(parameters.size, USUAL_REACH)
+        self._next_fit = 0
 
     def start_from(self, proposal: Mixture, points: Array) -> None:
         """Aim at `proposal`, which is near a distribution that has drawn `points`."""
@@ -87,9 +91,9 @@ class Aim:
         check: Check,
     ) -> None:
         """Learn from the runs so far. Too few successes leave the proposal as it is."""
-        if np.count_nonzero(runs.succeeded) < FEWEST_RUNS:
+        if np.count_nonzero(runs.succeeded) < FEWEST_RUNS or done < self._next_fit:
             return
-        estimate, _ = self._estimate(runs, substitute, False, rng, check)
+        estimate, (_, _, weights) = self._estimate(runs, substitute, False, rng, check)
         tempered = estimate.log_density(self.data, check, POWER)
         start = Mixture.blend([(0.85, estimate.region.mixture), (0.15, self.proposals[0])])
         proposal = sampling.adapt(tempered, start, rng)
@@ -97,6 +101,9 @@ class Aim:
         points = sampling.resample(posterior, proposal, 1500, rng)
         self.start_from(proposal, points)
         self._record(estimate, points, done)
+        change = self.change(0.99) if len(weights) == self._most_rows(False) else None
+        if change and change.shift < STEADY_SHIFT and change.ratio < STEADY_RATIO:
+            self._next_fit = STEADY_GROWTH * done
 
     def finish(
         self,
@@ -149,13 +156,15 @@ class Aim:
             success = Success.fit(self._features(runs), runs.succeeded, weights)
         if substitute is not None:
             runs = substitute(runs, region, FINAL_SUBSTITUTES if final else SUBSTITUTES, rng, check)
-        most = (MOST_FINAL_VALUES if final else MOST_VALUES) // len(self.data)
-        runs, weights = nearby(runs, region, max(most, 2000))
+        runs, weights = nearby(runs, region, self._most_rows(final))
         features, data = self._features(runs), runs.numbers[:, self.observed]
         effort = self._effort(weights.sum() * len(self.data), final)
         likelihood = Likelihood.fit(features, data, weights, self.data, effort, rng, check)
         parts = prior, parameters.features, likelihood, success, region, self.data
         return Estimate(*parts, self.proposals[-1]), (features, runs.numbers, weights)
+
+    def _most_rows(self, final: bool) -> int:
+        return max((MOST_FINAL_VALUES if final else MOST_VALUES) // len(self.data), 2000)
 
     def _region(self, rng: np.random.Generator) -> Region:
         """That of the last few batches, less any that was far wider than the latest."""
