@@ -16,7 +16,7 @@ import numpy as np
 
 import foerster_async as fa
 from examples.benchmarks import comparison, peers, references
-from examples.benchmarks.references import ALL_SIMULATORS, DRAWS
+from examples.benchmarks.references import ALL_SIMULATORS, DRAWS, VARIANTS
 from examples.benchmarks.runs import Runs
 from examples.benchmarks.timing import peak_megabytes, seconds
 
@@ -97,7 +97,7 @@ def one_run(name, method, runs, options):
         for draws, number in zip(answer.pop("draws"), numbers, strict=True)
     ]
     scores = {"c2st": [round(references.c2st(*pair), 4) for pair in pairs]}
-    if method == "simulator" and options.published:
+    if method == ("black-box" if name in VARIANTS else "simulator") and options.published:
         judged = pairs[: options.published]
         scores["published_c2st"] = [round(references.published_c2st(*pair), 4) for pair in judged]
     figures = {key: value if key == "version" else round(value, 2) for key, value in answer.items()}

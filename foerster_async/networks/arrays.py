@@ -89,6 +89,11 @@ def segment_sum(x: Tensor, segments: Tensor, count: int) -> Tensor:
     return jax.ops.segment_sum(x.T, segments, count, indices_are_sorted=True, mode="clip").T
 
 
+def clipped(x: Tensor, limit: float) -> Tensor:
+    """Within `limit` of zero. NaN stays NaN."""
+    return namespace(x).minimum(namespace(x).maximum(x, -limit), limit)
+
+
 def present(x: Tensor) -> tuple[Tensor, Tensor]:
     """From values with NaN in their gaps: the values with zero there, and flags of presence."""
     there = x == x

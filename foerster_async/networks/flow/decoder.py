@@ -20,7 +20,16 @@ import numpy as np
 from foerster_async.data.layout import EDGE
 from foerster_async.data.plates import MOST_APART
 from foerster_async.model.supports import Shape
-from foerster_async.networks.arrays import Tensor, join, namespace, present, product, stack, take
+from foerster_async.networks.arrays import (
+    Tensor,
+    clipped,
+    join,
+    namespace,
+    present,
+    product,
+    stack,
+    take,
+)
 from foerster_async.networks.contract import WIDENING, Parameters
 from foerster_async.networks.flow.coupling import Coupling
 from foerster_async.networks.flow.encoder import Encoded
@@ -33,7 +42,7 @@ LEADING = 16
 """The first so many residuals shift later slots by slopes that depend on the observation."""
 _TERMS = 3
 """Each drawn column adds three terms to the history: a flag, its value and its residual."""
-_LARGEST_RESIDUAL = 10.0
+LARGEST_RESIDUAL = 10.0
 
 
 class Prompt(NamedTuple):
@@ -214,14 +223,12 @@ class Decoder:
 
     def residual(self, value: Tensor, location: Tensor, log_scale: Tensor) -> Tensor:
         """For all of a member's slots, along axis 1. It is zero for labels."""
-        residual = clipped((value - location) * namespace(location).exp(-log_scale))
+        residual = clipped(
+            (value - location) * namespace(location).exp(-log_scale), LARGEST_RESIDUAL
+        )
         if not self.one_hot.has_labels:
             return residual
         return residual * (self.classes == 0).reshape(-1, *[1] * (residual.ndim - 2))
-
-
-def clipped(x: Tensor, limit: float = _LARGEST_RESIDUAL) -> Tensor:
-    return namespace(x).minimum(namespace(x).maximum(x, -limit), limit)
 
 
 def bounds_of(centre: Tensor, scale: Tensor) -> Bounds:

@@ -23,7 +23,7 @@ from foerster_async.data.layout import (
 )
 from foerster_async.data.plates import LAG, all_plates
 from foerster_async.model.supports import Array, Shape
-from foerster_async.networks.arrays import Tensor, namespace
+from foerster_async.networks.arrays import Tensor, clipped, namespace
 
 _MOST_COEFFICIENTS = 128
 _WINDOW = 8
@@ -45,7 +45,7 @@ class OneHot:
     def __call__(self, values: Tensor) -> Tensor:
         """Along axis 1. NaN stays NaN, and other numbers are kept within reach."""
         xp = namespace(values)
-        near = xp.minimum(xp.maximum(values, -FARTHEST), FARTHEST)
+        near = clipped(values, FARTHEST)
         if not self.has_labels:
             return near
         values, label = values[:, self.slot], self.label.reshape(-1, *[1] * (values.ndim - 2))

@@ -14,10 +14,16 @@ import numpy as np
 
 from foerster_async.data.layout import FARTHEST
 from foerster_async.model.supports import Array
-from foerster_async.networks.arrays import join
+from foerster_async.networks.arrays import clipped, join
 from foerster_async.networks.contract import Parameters
 from foerster_async.networks.flow.batches import Asked, AskedSlots, Batch
-from foerster_async.networks.flow.decoder import LEADING, Decoder, Inherited, bounds_of, clipped
+from foerster_async.networks.flow.decoder import (
+    LARGEST_RESIDUAL,
+    LEADING,
+    Decoder,
+    Inherited,
+    bounds_of,
+)
 from foerster_async.networks.flow.encoder import Encoded
 from foerster_async.networks.flow.levels import OneHot
 from foerster_async.networks.mixture import Bounds, MixtureHead
@@ -266,7 +272,7 @@ class _Level:
                 x = OneHot(decoder.classes[slot : slot + 1])(x)
                 residual = np.zeros_like(x)
             else:
-                residual = clipped((value - location) / scale)[:, None]
+                residual = clipped((value - location) / scale, LARGEST_RESIDUAL)[:, None]
             if not everywhere[slot]:
                 x, residual = x * flag, residual * flag
             if slot < LEADING:
