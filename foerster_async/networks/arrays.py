@@ -30,13 +30,11 @@ def namespace(array: Tensor) -> Any:
 def product(matrix: Tensor, x: Tensor) -> Tensor:
     """(ensemble, outputs, ...) from (ensemble, inputs, outputs) and (ensemble, inputs, ...)."""
     members, inputs, outputs = matrix.shape
-    flat, shape = (
-        x.reshape(len(x), inputs, math.prod(x.shape[2:])),
-        (members, outputs, *x.shape[2:]),
-    )
-    size = max(_UNTHREADED // max(inputs * outputs, 1), 16)
-    if not type(matrix) is type(flat) is np.ndarray or flat.shape[2] <= size:
+    rest = x.shape[2:]
+    flat, shape = x.reshape(len(x), inputs, math.prod(rest)), (members, outputs, *rest)
+    if flat.size * outputs <= _UNTHREADED or not type(matrix) is type(flat) is np.ndarray:
         return (matrix.mT @ flat).reshape(shape)
+    size = max(_UNTHREADED // (inputs * outputs), 16)
     out = np.empty((members, outputs, flat.shape[2]), np.result_type(matrix, flat))
     cut = flat.shape[2] // size * size
     source, target = (a[..., :cut].reshape(*a.shape[:2], -1, size) for a in (flat, out))

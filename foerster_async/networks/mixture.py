@@ -52,7 +52,7 @@ class MixtureHead:
         if bounds is None:
             return means + sds * noise[1]
         means = _within_reach(means, sds, bounds)
-        low, high = ((bound - means) / sds for bound in bounds)
+        low, high = (bounds[0] - means) / sds, (bounds[1] - means) / sds
         return means + sds * _truncated(noise[1], noise[2], low, high)
 
     def draw_label(self, noise: Array, classes: int) -> Array:
@@ -97,10 +97,10 @@ def _first_positions(shape: tuple[int, ...]) -> Array:
 
 def _truncated(normal: Array, uniform: Array, low: Tensor, high: Tensor) -> Array:
     """Truncated normal draws: `normal` where it is within bounds, or else by the inverse CDF."""
-    outside = np.flatnonzero((normal <= low) | (normal >= high))
+    outside = ((normal <= low) | (normal >= high)).ravel().nonzero()[0]
     if not len(outside):
         return normal
-    first, last = (scipy.special.ndtr(np.take(end, outside).astype(float)) for end in (low, high))
+    first, last = scipy.special.ndtr(np.array([low.take(outside), high.take(outside)], float))
     # Half a step of float32's uniforms keeps the draw off the bound.
     fraction = uniform.take(outside).astype(float) * (1 - 2**-24) + 2**-25
     normal = normal.copy()
