@@ -194,3 +194,16 @@ async def test_a_design_point_on_its_bound_is_ordinary():
     fitted = await untrained(simulator, targets=["a"], known_inputs=["dose"])
     for dose in 200, 400:
         assert not (await fa.infer(fitted, {"dose": dose, "y": dose / 100}, exact=False)).warnings
+
+
+@pytest.mark.parametrize(("fewest", "warns"), [(0, False), (3, True)])
+async def test_an_empty_list_is_unusual_if_none_was_simulated(fewest, warns):
+    async def arrivals():
+        rate = yield sample("rate", dist.LogNormal(2, 1))
+        generator = yield fa.rng()
+        yield deterministic("times", generator.random(min(fewest + generator.poisson(rate), 60)))
+
+    schema = {"times": fa.support.Sequence(fa.support.Interval(0, 1), most=60)}
+    fitted = await untrained(arrivals, targets=["rate"], schema=schema)
+    assert ("'times' is unlike" in await warning(fitted, {"times": []})) == warns
+    assert not await warning(fitted, {"times": [0.2, 0.5, 0.6, 0.8]})

@@ -194,5 +194,9 @@ def _ranges(codec: Codec, values: Array) -> tuple[Array, Array]:
         np.maximum(high + margin * (high - low), least),
     )
     low, high = (codec.scaling.inverse(end, slice(None)) for end in ends)
+    # With no item to read, a network cannot carry over what it learned from short lists.
+    for slot in (plate.length_slot for plate in layout.plates):
+        if slot is not None and values[:, slot].min() > 0:
+            low[slot] = max(low[slot], math.log1p(0.5))
     rounding, labels = 1e-6 * np.abs(low) * (low == high), layout.classes > 0
     return np.where(labels, -np.inf, low - rounding), np.where(labels, np.inf, high + rounding)
