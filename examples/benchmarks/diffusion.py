@@ -158,12 +158,12 @@ async def many(fitted, task):
     print((posterior["participant", "delay"] >= fastest).sum(), "draws past the fastest response")
 
 
-async def main(which, sessions):
+async def main(which, sessions, simulations):
     is_one = which == "one"
     task = await (
         fa.compile(session, targets=list(PRIORS)) if is_one else reaction_times.compiled()
     )
-    fitted, seconds = await timed(fa.train(task))
+    fitted, seconds = await timed(fa.train(task, simulations=simulations, seed=0))
     print(f"Simulated and trained in {seconds:.0f} s.", flush=True)
     await (one(fitted, task, sessions) if is_one else many(fitted, task))
 
@@ -172,5 +172,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", choices=["one", "many"])
     parser.add_argument("--sessions", type=int, default=6)
+    parser.add_argument("--simulations", type=int, help="runs of the simulator")
     options = parser.parse_args()
-    anyio.run(main, options.which, options.sessions)
+    anyio.run(main, options.which, options.sessions, options.simulations)
