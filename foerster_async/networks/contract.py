@@ -120,7 +120,10 @@ class Network(ABC):
 
     @abstractmethod
     def initialize(self, rng: np.random.Generator, values: Array) -> Parameters:
-        """Starting parameters, made in NumPy. `values` is a sample of complete training rows."""
+        """Starting parameters, made in NumPy from a sample of training rows.
+
+        These have no gaps. For a backend of `any_lengths`, the members that a row lacks are NaN.
+        """
 
     def batch_mix(self, batch: int) -> list[tuple[Lengths, int]]:
         """The lengths of plates that a batch of about this size holds, and its rows at each."""

@@ -83,6 +83,8 @@ def untrained(
     sample = codec.resized(lengths or {})
     network = backend.build(codec.layout).resized(sample.layout)
     rows = encoded.drawn[: max(INITIAL_VALUES // sample.slots.count, 256)]
+    if backend.any_lengths and encoded.exists is not None:
+        rows = np.where(encoded.exists[: len(rows)], rows, np.nan)
     state = initial_state(network.initialize(rng, rows), backend.dtype)
     parts = state, NoveltyDetector.fit(sample, encoded.seen), TIME_LIMIT, Receipt(), provenance
     return Fitted(codec, backend, *parts, sample_lengths=tuple((lengths or {}).values()))

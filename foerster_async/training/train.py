@@ -147,9 +147,7 @@ async def train(
 
             start, encoded = session.begin(task, backend, data, provenance, limits, job)
             start = _with_optimizer(start, optimizer)
-            seconds = DEFAULT_SECONDS if backend is None and simulations is None else CHOSEN_SECONDS
-            if any(plate.fewest < plate.most for plate in task.problem.plates):
-                seconds = ANY_LENGTH_SECONDS
+            seconds = _most_work(task, chosen=backend is not None or simulations is not None)
             return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
         return _on_rows(
@@ -251,7 +249,8 @@ async def resume(
             start = dataclasses.replace(fitted, provenance=provenance, assessments=())
             start = _with_optimizer(start, optimizer)
             encoded = session.encode_again(start, task, data, job)
-            return session.carry_on(start, encoded, data, limits, CHOSEN_SECONDS, path, job, began)
+            seconds = _most_work(task, chosen=True)
+            return session.carry_on(start, encoded, data, limits, seconds, path, job, began)
 
         return _on_rows(
             task, fitted.backend, provenance, simulations, held, options, folder, path, job, learn
@@ -356,6 +355,12 @@ def _checked(
     require_usable_optimizer(optimizer, limits)
     held = Holdout() if holdout is None else holdout
     return limits, instance("holdout", held, Holdout, "fa.Holdout(...)")
+
+
+def _most_work(task: Task, chosen: bool) -> float:
+    if any(plate.fewest < plate.most for plate in task.problem.plates):
+        return ANY_LENGTH_SECONDS
+    return CHOSEN_SECONDS if chosen else DEFAULT_SECONDS
 
 
 def _with_optimizer(fitted: Fitted, optimizer: "Optimizer | None") -> Fitted:

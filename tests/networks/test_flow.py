@@ -82,7 +82,25 @@ TRIALS, NESTED, SCANNED = trials(40), nested(4, 3), scanned(20)
 SERIES = layout_of((TARGET, (2,), 0), (FREE, (50,), 0))
 IMAGE = layout_of((TARGET, (), 0), (FREE, (13, 14), 0))
 CHANGE = layout_of((TARGET, (), 0), (TARGET, (), 20), (FREE, (50,), 0), (FREE, (50,), 2))
+
+
+def three_levels():
+    """Each level has targets, among them labels and uniform ones. A group has enough to couple."""
+    numbers, label = 3 + np.arange(54).reshape(3, 18), 57 + np.arange(3)[:, None]
+    leaves = 60 + np.moveaxis(np.arange(18).reshape(3, 3, 2), 0, 2)
+    return layout_of(
+        *[(TARGET, (2,), 0), (TARGET, (), 3), (TARGET, (3, 18), 0), (TARGET, (3,), 2)],
+        *[(role, (3, 2), 0) for role in (TARGET, KNOWN, FREE)],
+        plates=(
+            PlateSlots(np.hstack([numbers, label]), fewest=1),
+            PlateSlots(leaves, parent=0, fewest=1),
+        ),
+        uniform=(1, *numbers[:, 17].tolist()),
+    )
+
+
 LAYOUTS = {
+    "three levels": three_levels(),
     "mixed": MIXED,
     "grouped": GROUPED,
     "trials": TRIALS,
@@ -167,7 +185,7 @@ def test_draws_follow_the_density_and_it_sums_to_one(layout, slots, members):
     "name",
     [
         *["mixed", "grouped", "trials with a hidden cause", "nested", "scan", "image"],
-        *["many targets", "a place in a series"],
+        *["many targets", "a place in a series", "three levels"],
     ],
 )
 def test_training_lowers_the_very_density_that_queries_use(name, monkeypatch):

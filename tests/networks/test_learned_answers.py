@@ -138,6 +138,36 @@ async def test_members_follow_their_mean_however_small_their_spread():
         assert_moments(standard[(low < spread[:, 0]) & (spread[:, 0] < high)], 0, 1, 0.3, 0.25)
 
 
+async def site(effects):
+    level = yield sample("level", dist.Normal(effects[0], 1))
+    yield sample("y", dist.Normal(level, 1))
+
+
+async def sites():
+    effects = yield sample("effects", dist.Normal(0, 1), shape=10)
+    yield repeat("site", site, effects, count=range(1, 9))
+
+
+async def test_a_small_ragged_bank_does_not_make_members_overconfident():
+    task, rng = (
+        await fa.compile(sites, targets=["effects", ("site", "level")]),
+        np.random.default_rng(0),
+    )
+
+    def table(count):
+        effects = rng.normal(size=10)
+        level = rng.normal(effects[0], 1, count)
+        return {"effects": effects, "level": level, "y": rng.normal(level)}
+
+    bank = fa.Bank.from_columns(task, [table(8 if n % 10 == 0 else 1 + n % 2) for n in range(60)])
+    fitted = await fa.train(task, simulations=bank, budget=fa.Budget(updates=1))
+    for truth in map(table, [1] * 20):
+        given, shared = {"y": truth["y"]}, {"effects": truth["effects"]}
+        both = await fa.log_prob(fitted, shared | {("site", "level"): truth["level"]}, given)
+        # The exact conditional's log density is -1.07 on average.
+        assert both - await fa.log_prob(fitted, shared, given) > -10
+
+
 async def test_a_bank_of_ragged_groups_trains_without_its_padding(monkeypatch):
     task = await fa.compile(study, targets=["mean", ("subject", "level")])
     rng, tables = np.random.default_rng(1), []

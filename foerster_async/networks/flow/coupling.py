@@ -12,7 +12,7 @@ from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.arrays import Tensor, namespace, take
 from foerster_async.networks.contract import FIXED, Parameters
 
-_SHRINKAGES = 1, 0.7, 0.3, 0.1, 0.01, 1e-4
+_BLENDS = 1, 0.7, 0.3, 0.1, 0.01, 1e-4
 _MOST_NARROWING = 2
 
 
@@ -47,17 +47,19 @@ class Coupling:
         }
 
     def __call__(
-        self, parameters: Parameters, slots: Tensor, gaps: Tensor, whole: Tensor
+        self, parameters: Parameters, slots: Tensor, gaps: Tensor, earlier_drawn: Tensor
     ) -> Regression:
         """For these slots of some members.
 
-        The regression was fitted with every earlier slot drawn, which `whole` says of each, and
-        for targets given all data, but for data given none. So it counts by `gaps`, the fraction
-        of the data that is missing.
+        It was fitted for targets given all the data, and for data given none. So a target's slopes
+        fade as `gaps`, the missing fraction of the data, grows, and the others' as it shrinks.
+        They apply only where all earlier slots were drawn.
         """
         xp = namespace(gaps)
         applies = (
-            whole * (slots < self.slots)[:, None] * abs((slots < self._targets)[:, None] - gaps)
+            earlier_drawn
+            * (slots < self.slots)[:, None]
+            * abs((slots < self._targets)[:, None] - gaps)
         )
         slopes = xp.take(parameters[self._slopes], slots, 0, mode="clip")
         narrowing = take(parameters[self._narrowing], slots)[:, None]
@@ -65,17 +67,17 @@ class Coupling:
 
 
 def _shrunk_whitening(x: Array) -> Array:
-    """The inverse Cholesky factor of the lines' correlations, shrunk as held-out columns ask."""
+    """The inverse Cholesky factor of the slots' correlations, shrunk as held-out columns ask."""
     x, cut = x.astype(float), 3 * x.shape[1] // 4
     held = x[:, cut:] @ x[:, cut:].T / max(x.shape[1] - cut, 1)
     kept = x[:, :cut] @ x[:, :cut].T / max(cut, 1)
 
-    def whitening(correlation: Array, shrinkage: float) -> Array:
-        shrunk = (1 - shrinkage) * correlation + shrinkage * np.eye(len(x))
+    def whitening(correlation: Array, blend: float) -> Array:
+        shrunk = (1 - blend) * correlation + blend * np.eye(len(x))
         return np.linalg.inv(np.linalg.cholesky(shrunk))
 
-    def held_out_loss(shrinkage: float) -> float:
-        matrix = whitening(kept, shrinkage)
+    def held_out_loss(blend: float) -> float:
+        matrix = whitening(kept, blend)
         return 0.5 * np.sum(matrix @ held * matrix) - np.log(np.diag(matrix)).sum()
 
-    return whitening(x @ x.T / x.shape[1], min(_SHRINKAGES, key=held_out_loss))
+    return whitening(x @ x.T / x.shape[1], min(_BLENDS, key=held_out_loss))

@@ -110,11 +110,13 @@ class Decoder:
             self._earlier = Linear(scope / "earlier", features, inputs, 0.5, bias=False)
         self.inputs: int = inputs
         self._continuous = np.flatnonzero(self.classes[: level.targets] == 0)
-        self.above: int = min(len(outer._continuous) + outer.above, LEADING) if outer else 0
+        self.targets_above: int = (
+            min(len(outer._continuous) + outer.targets_above, LEADING) if outer else 0
+        )
         """The number of targets that it inherits."""
         self.shrinkage = None
-        if self.above and len(self._continuous) and not level.sequential:
-            self.shrinkage = Shrinkage(scope.prefix, slots, self.above)
+        if self.targets_above and len(self._continuous) and not level.sequential:
+            self.shrinkage = Shrinkage(scope.prefix, slots, self.targets_above)
             self._evidence = Linear(scope / "evidence", inputs, 2, gain=0)
 
     def fixed_shapes(self) -> dict[str, Shape]:

@@ -16,7 +16,7 @@ from foerster_async.networks.flow.levels import Level
 
 _LEARNED_REGRESSORS, _WIDTH = 6, 16
 _LEAST_RIDGE = 1e-4
-"""For each member. It keeps the equations solvable in single precision."""
+"""Added once for each member. It keeps the equations solvable in single precision."""
 
 
 class LeastSquares:
@@ -60,9 +60,9 @@ class LeastSquares:
         terms = each(coefficients).reshape(ensemble, size, outcomes, 1, blocks) * design[:, :, None]
         squares = total(((y - terms.sum(1)) ** 2).sum(2))
         # The fraction of each coefficient's prior variance that the data leave.
-        left = xp.maximum(xp.diagonal(inverse, 0, -2, -1) * ridge, 1e-8).mT
-        freedom = xp.maximum(count.mT - size + left.sum(1, keepdims=True), 0)
+        variance_left = xp.maximum(xp.diagonal(inverse, 0, -2, -1) * ridge, 1e-8).mT
+        freedom = xp.maximum(count.mT - size + variance_left.sum(1, keepdims=True), 0)
         sd = xp.sqrt((squares + 1e-6) / (freedom + 1e-4))
         # The offsets and factors bring each feature near zero and to about unit size.
-        sizes = [xp.log(sd) + 2, 4 * sd, 0.25 * xp.log(left) + 1, xp.log1p(freedom) - 2]
+        sizes = [xp.log(sd) + 2, 4 * sd, 0.25 * xp.log(variance_left) + 1, xp.log1p(freedom) - 2]
         return join([coefficients, *sizes])

@@ -25,7 +25,8 @@ from foerster_async.data.plates import LAG, all_plates
 from foerster_async.model.supports import Array, Shape
 from foerster_async.networks.arrays import Tensor, clipped, namespace
 
-_MOST_COEFFICIENTS = 128
+_MOST_COEFFICIENTS, _MOST_REGRESSORS = 128, 32
+"""Each group solves equations of its own, so the second bounds a plate that is inside another."""
 _WINDOW = 8
 """About so many neighbours' observed values are read directly, for each axis of a series."""
 
@@ -104,6 +105,7 @@ class Level:
     def regressed(self) -> bool:
         """Whether the encoder regresses the outcomes on the regressors, within each group."""
         small = 0 < self.outcomes * self.regressors <= _MOST_COEFFICIENTS
+        small &= not self.parent or self.regressors <= _MOST_REGRESSORS
         return small and self.plate.one_mechanism and not self.children
 
     @functools.cached_property

@@ -87,8 +87,8 @@ def _level(
     if not level.drawable:
         return xp.zeros_like(summary[:, 0]), passed_on
     if level.children:
-        whole = history + decoder.history(parameters, slice(None), terms)
-        passed_on = passed_on._replace(history=whole)
+        after = history + decoder.history(parameters, slice(None), terms)
+        passed_on = passed_on._replace(history=after)
 
     # Targets come first, so their history needs only their own columns.
     runs = [(0, level.targets, quota.targets), (level.targets, level.drawable, quota.free)]
@@ -109,8 +109,8 @@ def _level(
     centre += scale * (prompt.slopes * join([outside[:, :, None], leading])).sum(1)
     if decoder.coupling.slots:
         deviations = (residual * xp.exp(log_scale))[:, : decoder.coupling.slots]
-        whole = (xp.cumsum(1 - wanted, 1) == 0)[:, slots]
-        slopes, weight, factor = decoder.coupling(parameters, slots, encoded.gaps, whole)
+        earlier_drawn = (xp.cumsum(1 - wanted, 1) == 0)[:, slots]
+        slopes, weight, factor = decoder.coupling(parameters, slots, encoded.gaps, earlier_drawn)
         centre, scale = centre + weight * (slopes @ deviations), scale * factor
     centre, scale = decoder.shrunk(parameters, slots, inputs, above, centre, scale)
     bounds = None

@@ -92,8 +92,9 @@ class FlowNetwork(Network):
         for number, summary in encoder.summaries.items():
             asked, decoder, base = batch.asked[number], self._decoders[number], summary.base
             assert asked is not None
-            inputs = summary.linear_inputs(asked, encoder.inside(number, pooled, asked))
-            columns = decoder.one_hot(asked.values[None])[0]
+            there = asked.member >= 0
+            inputs = summary.linear_inputs(asked, encoder.inside(number, pooled, asked))[:, there]
+            columns = decoder.one_hot(asked.values[None])[0][:, there]
             parameters |= base.fit(columns[: base.targets], inputs)
             # Targets depend on each other as the data leave them, and free slots as simulated.
             guess, residuals = base(parameters, *present(inputs))[1], np.nan_to_num(columns)
@@ -106,7 +107,8 @@ class FlowNetwork(Network):
             above = np.tile(above, len(asked.member) // above.shape[-1])
             targets[number] = decoder.targets_with(asked.values[None], above)
             if decoder.shrinkage:
-                parameters |= decoder.shrinkage.fit(asked.values, np.nan_to_num(above[0]))
+                row = np.arange(len(there)) % values.shape[1]
+                parameters |= decoder.shrinkage.fit(asked.values, np.nan_to_num(above[0]), row)
         return {name: np.asarray(value, self.backend.dtype) for name, value in parameters.items()}
 
     def batches(self, mix: Sequence[MaskedRows], rng: np.random.Generator) -> Batch:

@@ -14,7 +14,7 @@ from foerster_async.networks.flow.layers import Linear, Scope
 from foerster_async.networks.flow.levels import Level, OneHot
 
 _FEWEST_LABELS, _MOST_PAIRS = 16, 2**18
-_DEPARTURE = 0.1
+_CORRECTION_RATE = 0.1
 """Slows the learning of the sums' many weights, whose noise would otherwise blur the logits."""
 
 
@@ -24,7 +24,7 @@ class PositionLogits:
     def __init__(self, scope: Scope, root: Level, series: Level, summary: int) -> None:
         self._one_hot, self._steps = OneHot(series.classes[series.targets :]), series.plate.length
         slots, labels = _many_labels(root), int(root.classes[: root.drawable].max())
-        self._placed = np.arange(root.drawable)[:, None] == slots
+        self._slot_selector = np.arange(root.drawable)[:, None] == slots
         self._scoring = Linear(scope / "scoring", summary, 3 * self._one_hot.size, gain=0.02)
         self._sums = Linear(scope / "sums", self._steps, labels * len(slots), gain=0, bias=False)
         # The sums start as running totals, with a target's labels spread evenly along the series.
@@ -45,9 +45,11 @@ class PositionLogits:
         x, seen = present(x.reshape(*x.shape[:2], -1, rows)[:, :, : self._steps])
         constant, linear, square = xp.split(self._scoring(parameters, summary)[:, :, None], 3, 1)
         scores = (constant * seen + (linear + 0.5 * square * x) * x).sum(1)
-        sums = self._running.astype(x.dtype) @ scores + _DEPARTURE * self._sums(parameters, scores)
-        return self._placed.astype(x.dtype) @ sums.reshape(
-            ensemble, -1, self._placed.shape[1], rows
+        sums = self._running.astype(x.dtype) @ scores + _CORRECTION_RATE * self._sums(
+            parameters, scores
+        )
+        return self._slot_selector.astype(x.dtype) @ sums.reshape(
+            ensemble, -1, self._slot_selector.shape[1], rows
         )
 
 

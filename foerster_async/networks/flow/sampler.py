@@ -168,8 +168,10 @@ class _Level:
         prompt = decoder.prompt(parameters, encoded, self._slots)
         self._inputs, self._slopes, self._bias = map(by_parent, prompt[:3])
         if decoder.coupling.slots:
-            whole = np.logical_and.accumulate(entries[0] < unwanted)[self._slots]
-            self._coupling, *rest = decoder.coupling(parameters, self._slots, encoded.gaps, whole)
+            earlier_drawn = np.logical_and.accumulate(entries[0] < unwanted)[self._slots]
+            self._coupling, *rest = decoder.coupling(
+                parameters, self._slots, encoded.gaps, earlier_drawn
+            )
             self._coupling_weight, self._coupling_factor = map(by_parent, rest)
         self._location, self._log_scale = by_parent(encoded.location), by_parent(encoded.log_scale)
 
@@ -250,19 +252,19 @@ class _Level:
                 value = values.label(entries[slot], head, classes).astype(found.dtype)
             else:
                 slopes = self._slopes[:, : decoder.outside_residuals + slot, turn, some]
-                centre, own = _weighted_sum(slopes, context[:, : slopes.shape[1]]), scale
+                centre, spread = _weighted_sum(slopes, context[:, : slopes.shape[1]]), scale
                 centre *= scale
                 centre += location
                 if slot < decoder.coupling.slots:
                     moved = self._coupling[turn, :slot] @ deviations[:, :slot]
                     centre += moved.reshape(centre.shape) * self._coupling_weight[turn, some]
-                    own = scale * self._coupling_factor[turn, some]
+                    spread = scale * self._coupling_factor[turn, some]
                 if decoder.shrinkage:
                     one = self._slots[turn : turn + 1]
-                    frame = inputs[:, :, None], before.targets, centre[:, None], own[:, None]
-                    centre, own = (x[:, 0] for x in decoder.shrunk(parameters, one, *frame))
-                bounds = bounds_of(centre, own) if decoder.level.uniform[slot] else None
-                value = values.number(entries[slot], head, bounds, centre, own)
+                    frame = inputs[:, :, None], before.targets, centre[:, None], spread[:, None]
+                    centre, spread = (x[:, 0] for x in decoder.shrunk(parameters, one, *frame))
+                bounds = bounds_of(centre, spread) if decoder.level.uniform[slot] else None
+                value = values.number(entries[slot], head, bounds, centre, spread)
                 value = clipped(value, FARTHEST).astype(found.dtype, copy=False)
             found[:, entries[slot]] = value if everywhere[slot] else value * flag[0]
             if slot == last:

@@ -1,9 +1,9 @@
 """Partial pooling: a member's targets are drawn towards what the targets above them predict.
 
-Where a hierarchy's spread is small, a member must follow its parent more closely than a network
-learns to. So the members' prior is fitted by weighted least squares, as a normal whose mean and log
-sd depend on the targets above. It is multiplied by a second normal, which the decoder gives and
-which stands for the member's own data.
+Where a hierarchy's spread is small, a member must follow its parent too closely for a network to
+learn. So the members' prior is fitted by weighted least squares, as a normal whose mean and log sd
+depend on the targets above. It is multiplied by a second normal, which the decoder gives and which
+stands for the member's own data.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ from foerster_async.networks.arrays import Tensor, join, namespace, take
 from foerster_async.networks.contract import FIXED, Parameters
 
 _POWERS, _REACH = 3, 5
-"""Each target above enters as a polynomial, since it may have been transformed."""
+"""The targets above may have been transformed, so their powers enter too, clipped at five sds."""
 _ROUNDS, _LEAST_LOG_SD = 30, -7
 
 
@@ -26,12 +26,19 @@ class Shrinkage:
     def shapes(self) -> dict[str, Shape]:
         return {self._name: self._shape}
 
-    def fit(self, values: Array, above: Array) -> Parameters:
-        """Both are (slots, members). A NaN among `values` is left out."""
+    def fit(self, values: Array, above: Array, row: Array) -> Parameters:
+        """The first two are (slots, members), and `row` numbers each member's row.
+
+        Held-out rows choose among a constant, a linear and a polynomial prior, since one that is
+        overfitted is far too narrow. A NaN among `values` is left out.
+        """
         basis, weights = _basis(above[None].astype(float))[0].T, np.zeros(self._shape)
+        sizes = 1, 1 + len(above), basis.shape[1]
         for slot, own in enumerate(values):
             there = np.isfinite(own)
-            weights[..., slot] = _heteroscedastic(basis[there], own[there])
+            x, y, held = basis[there], own[there], row[there] % 3 == 0
+            size = sizes[np.argmin([_held_out_loss(x[:, :size], y, held) for size in sizes])]
+            weights[:, :size, slot] = _heteroscedastic(x[:, :size], y)
         return {self._name: weights}
 
     def __call__(
@@ -67,6 +74,12 @@ def _basis(above: Tensor) -> Tensor:
     near = above.clip(-_REACH, _REACH) / _REACH
     powers = [near**power for power in range(2, _POWERS + 1)]
     return join([xp.ones_like(above[:, :1]), above, *powers])
+
+
+def _held_out_loss(basis: Array, values: Array, held: Array) -> float:
+    mean, log_sd = _heteroscedastic(basis[~held], values[~held]) @ basis[held].T
+    log_sd = np.maximum(log_sd, _LEAST_LOG_SD)
+    return float(np.sum(log_sd + 0.5 * ((values[held] - mean) * np.exp(-log_sd)) ** 2))
 
 
 def _heteroscedastic(basis: Array, values: Array) -> Array:
