@@ -10,10 +10,12 @@ import math
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.tracking.regions import regions
+from foerster_async.tracking.regions import regions, standardised
 
 UNDERSMOOTHING = 0.7
 """Silverman's rule suits one smoothing. The biases of many add up, while their noises cancel."""
+MOST_FIXED = 2
+"""So many whole numbers help to tell regions apart. More would leave no cuts for the modes."""
 
 
 def _bandwidth(count: float, dimensions: int) -> float:
@@ -37,11 +39,21 @@ def smoothed(
     last `followers` coordinates are functions of the others, so they say nothing of the shape.
     """
     moved, free = np.empty_like(points), len(points) - followers
-    for members in regions(np.vstack([fixed, points[:free]]), distinct, rng):
+    fixed = fixed[(fixed != fixed[:, :1]).any(1)]
+    telling = np.vstack([_most_related(fixed, points[:free]), points[:free]])
+    for members in regions(telling, distinct, rng):
         width = max(_bandwidth(distinct * len(members) / points.shape[1], free), least)
         own = points.take(members, 1), fixed.take(members, 1)
         moved[:, members] = _shrunk_and_spread(*own, width, rng)
     return moved
+
+
+def _most_related(fixed: Array, points: Array) -> Array:
+    """The `fixed` coordinates that say most about the points."""
+    if len(fixed) <= MOST_FIXED:
+        return fixed
+    products = standardised(fixed, fixed) @ standardised(points, points).T
+    return np.asarray(fixed[np.argsort(-np.square(products).sum(1))[:MOST_FIXED]])
 
 
 def _shrunk_and_spread(

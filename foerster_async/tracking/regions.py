@@ -25,7 +25,7 @@ ROUNDS = 20
 def regions(points: Array, distinct: float, rng: np.random.Generator) -> list[Array]:
     """The members of each. The (coordinates, particles) are copies of so many `distinct` ones."""
     points, count = points[:MOST_AXES], points.shape[1]
-    standard = np.vstack([np.ones(count), _standardised(points, points)], dtype=np.float32)
+    standard = np.vstack([np.ones(count), standardised(points, points)], dtype=np.float32)
     some = slice(None, None, max(count // SAMPLE, 1))
     if len(chances := _cut_up(points[:, some], distinct)) == 1:
         return [np.arange(count)]
@@ -42,7 +42,7 @@ def regions(points: Array, distinct: float, rng: np.random.Generator) -> list[Ar
     return [np.flatnonzero(chosen == each) for each in np.flatnonzero(np.bincount(chosen))]
 
 
-def _standardised(points: Array, sample: Array) -> Array:
+def standardised(points: Array, sample: Array) -> Array:
     """In the sample's standard deviations from its mean. A constant coordinate is zero."""
     mean, sds = sample.mean(1, keepdims=True), sample.std(1, keepdims=True)
     varies = sds > 1e-12 * np.abs(mean)
@@ -89,7 +89,7 @@ def _best_cut(points: Array) -> Array | None:
     The planes that are tried lie across each coordinate and across the main axis.
     """
     some = slice(None, None, max(points.shape[1] // CUT_SAMPLE, 1))
-    points = _standardised(points, points[:, some])
+    points = standardised(points, points[:, some])
     sample = points[:, some]
     size, count = sample.shape
     normals = np.vstack([np.eye(size), np.linalg.eigh(sample @ sample.T)[1][:, -1]])

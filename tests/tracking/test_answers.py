@@ -200,10 +200,11 @@ async def test_it_warns_of_too_few_particles_and_of_a_series_that_changes(monkey
     assert any("changed its behaviour" in warning for warning in warnings)
 
 
-def test_smoothing_keeps_modes_apart_and_parts_copies():
+@pytest.mark.parametrize(("wholes", "values"), [(0, 1), (12, 1), (12, 2)])
+def test_smoothing_keeps_modes_apart_and_parts_copies(wholes, values):
     rng = np.random.default_rng(0)
     points = (rng.normal(0, 0.01, (2, 500)) + rng.choice([-1, 1], 500)).repeat(8, 1)
-    moved = kernel.smoothed(points, np.zeros((0, 4000)), 500, 0, rng)
+    moved = kernel.smoothed(points, rng.integers(values, size=(wholes, 4000)), 500, 0, rng)
     assert len(np.unique(moved[0])) == 4000
     assert np.abs(moved).std(1) == pytest.approx(np.abs(points).std(1), rel=0.05)
 
