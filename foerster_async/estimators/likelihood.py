@@ -161,7 +161,7 @@ class Likelihood:
             count = int(np.clip(len(central) // FOLDS, 1, CONTRASTS))
             judged.append(members[-1].contrasts(held_out, count, rng, check))
             decides = not fold and weights.sum() >= MANY_ROWS
-            if decides and _emulator_suffices(judged[0][:, 0], members[0].tried, data.shape[1]):
+            if decides and _emulator_suffices(judged[0], members[0].tried, data.shape[1]):
                 members[0] = Member(members[0].emulator, None, None)
                 effort = dataclasses.replace(effort, networks=(False, False))
         tried = np.all([member.tried for member in members], 0)
@@ -177,11 +177,17 @@ class Likelihood:
         return np.mean([m.terms(inputs, values, check) @ self.exponents for m in self.members], 0)
 
 
-def _emulator_suffices(own: Array, tried: Array, columns: int) -> bool:
-    """Whether the held-out rows' log densities show that no network fits the data better."""
-    gains = (own - own[:, :1])[:, tried]
-    hopes = gains.mean(0) + gains.std(0) / math.sqrt(len(gains))
-    return bool(hopes.max() < LEAST_GAIN * columns)
+def _emulator_suffices(terms: Array, tried: Array, columns: int) -> bool:
+    """Whether no network fits held-out data better, or tells their parameters from others' better.
+
+    `terms` are what `Member.contrasts` gives. The fit alone would miss one column among many.
+    """
+    own = terms[:, 0]
+    picks = own - scipy.special.logsumexp(terms, 1)
+    fit, contrast = ((each - each[:, :1])[:, tried] for each in (own, picks))
+    hopes = fit.mean(0) + fit.std(0) / math.sqrt(len(fit))
+    shown = contrast.mean(0) - contrast.std(0) / math.sqrt(len(contrast))
+    return bool(hopes.max() < LEAST_GAIN * columns and shown.max() < LEAST_GAIN)
 
 
 def _chosen_exponents(terms: Array, tried: Array) -> Array:

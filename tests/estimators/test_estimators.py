@@ -8,7 +8,12 @@ from foerster_async.estimators import sampling
 from foerster_async.estimators.autoregressive import Autoregressive, Rows, _initial, _Mixture
 from foerster_async.estimators.descent import Soap
 from foerster_async.estimators.emulator import Emulator, choose_transform, whole_numbers
-from foerster_async.estimators.likelihood import Effort, Likelihood, _chosen_exponents
+from foerster_async.estimators.likelihood import (
+    Effort,
+    Likelihood,
+    _chosen_exponents,
+    _emulator_suffices,
+)
 from foerster_async.estimators.prior import PriorMap, Tables
 from foerster_async.estimators.regression import Regression
 from foerster_async.estimators.scaling import IDENTITY, LOG, ROOT, PowerTransform
@@ -174,3 +179,18 @@ def test_sampling_and_smoothing_keep_two_narrow_modes(rng):
     points = sampling.draw(log_density, proposal, 4000, rng)
     assert np.mean(points[:, 0] > 0) == pytest.approx(0.75, abs=0.03)
     assert np.abs(smooth(points).log_prob(points) - log_density(points)).mean() < 0.1
+
+
+def test_constant_columns_do_not_flatten_a_slope(rng):
+    inputs = rng.normal(size=(300, 1))
+    values = np.column_stack([0.5 * inputs + rng.normal(size=(300, 1)), np.zeros((300, 200))])
+    emulator, _ = Emulator.fit(inputs, values, np.ones(300), np.full(201, 0.4))
+    found = np.diff(emulator.predict(np.array([[0.0], [1]]))[0], axis=0)[0]
+    assert found[0] == pytest.approx(stats.linregress(inputs[:, 0], values[:, 0]).slope, abs=0.03)
+
+
+@pytest.mark.parametrize("telling", [False, True])
+def test_a_small_gain_among_many_columns_counts_if_it_tells_parameters_apart(telling, rng):
+    terms = np.repeat(rng.normal(size=(400, 16, 1)), 3, 2)
+    terms[:, : 1 if telling else 16, 1] += 0.5
+    assert _emulator_suffices(terms, np.ones(3, bool), 200) != telling
