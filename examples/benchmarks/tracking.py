@@ -11,7 +11,7 @@ import foerster_async as fa
 from examples.benchmarks import tracking_models as models
 from examples.benchmarks import tracking_truths as truths
 
-CHECKED_AT = {"returns": [100, 750], "volatility": [100, 2000]}
+CHECKED_AT = {"returns": [100, 750], "volatility": [100, 2000], "sunspots": [100, 200, 309]}
 OTHERWISE_AT = [100, 500]
 
 

@@ -1,10 +1,12 @@
 """Series to track, each with readings and a truth in `tracking_truths`."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 
 import foerster_async as fa
+from examples.benchmarks import tracking_sunspots
 from examples.volatility import volatility
 from foerster_async import deterministic, dist, result, sample
 
@@ -52,6 +54,27 @@ async def regression():
     effect = yield sample("effect", dist.Normal(0, 100))
     noise = yield sample("noise", dist.HalfNormal(10))
     yield fa.scan("day", respond, 0.0, base, memory, effect, noise, count=range(1, 201))
+
+
+async def swing(state, mean, period, damping, push):
+    last, before = state[0] - mean, state[1] - mean
+    pull = 2 * damping * math.cos(2 * math.pi / period) * last - damping**2 * before
+    now = yield sample("level", dist.Normal(mean + pull, push))
+    yield sample("y", dist.Normal(now, 0.4))
+    yield result((now, state[0]))
+
+
+async def cycle():
+    mean = yield sample("mean", dist.Normal(5, 5))
+    period = yield sample("period", dist.Uniform(3, 50))
+    damping = yield sample("damping", dist.Uniform(0, 1))
+    push = yield sample("push", dist.HalfNormal(3))
+    yield fa.scan("day", swing, (mean, mean), mean, period, damping, push, count=STEPS)
+
+
+def sunspots():
+    """Their square roots. The first years pass for a slow drift, and not for a cycle."""
+    return np.sqrt(np.array(tracking_sunspots.NUMBERS.split(), float))
 
 
 def returns():
@@ -106,6 +129,7 @@ def errors(posterior, truth):
 CASES = {
     "returns": (volatility, lambda count, rng: returns()),
     "volatility": (volatility, volatile_series),
+    "sunspots": (cycle, lambda count, rng: sunspots()),
     "level": (level, level_series),
     "regimes": (regimes, regime_series),
     "regression": (regression, regression_series),

@@ -66,6 +66,36 @@ def level(readings, at):
     return found
 
 
+def cycle(readings, at):
+    """Kalman filters for a damped cycle, read with noise. They are linear in its mean."""
+    period, damping = _cells(3, 50, 94)[:, None, None], _cells(0, 1, 50)[:, None]
+    push = np.exp(_cells(-1.2, 1.2, 40))
+    a, b = 2 * damping * np.cos(2 * np.pi / period), -(damping**2)
+    log_weights = stats.halfnorm.logpdf(push, 0, 3) + np.log(push)
+    # The first row filters the readings, and the second a constant one.
+    now = last = np.zeros((2, 1, 1, 1))
+    p, q, r, precision, pulled, found = 0.0, 0.0, 0.0, 1 / 25, 5 / 25, {}
+    for count, y in enumerate(readings[: max(at)], 1):
+        now, last = a * now + b * last, now
+        p, q, r = a**2 * p + 2 * a * b * q + b**2 * r + push**2, a * p + b * q, p
+        total, miss = p + 0.4**2, np.reshape([y, 1], (2, 1, 1, 1)) - now
+        scaled = miss / total
+        log_weights = log_weights - (np.log(total) + miss[0] * scaled[0]) / 2
+        precision, pulled = precision + miss[1] * scaled[1], pulled + miss[0] * scaled[1]
+        now, last = now + p * scaled, last + q * scaled
+        p, q, r = p - p**2 / total, q - p * q / total, r - q**2 / total
+        if count in at:
+            mean = pulled / precision
+            weights = _normalised(log_weights + (mean * pulled - np.log(precision)) / 2)
+            grids = {"period": period, "damping": damping, "push": push}
+            found[count] = {name: _moments(weights, grid) for name, grid in grids.items()}
+            found[count]["mean"] = _moments(weights, mean, 1 / precision)
+            found[count]["day", "level"] = _moments(
+                weights, now[0] + mean * (1 - now[1]), p + (1 - now[1]) ** 2 / precision
+            )
+    return found
+
+
 def regimes(readings, at):
     """The forward algorithm for two regimes whose means have the same prior, so two modes."""
     stay = _cells(0.7, 0.99, 24)[:, None, None]

@@ -1,9 +1,11 @@
 """A particle filter of the parameters and the state together, at a fixed cost for each reading.
 
-Under vague priors the first readings leave a posterior that is far from normal, and smoothing it
-gives only a guess. So the filter keeps those readings, and goes through them again from the guess.
+Smoothing misjudges the thin parts of a posterior, and later readings may move it into one. So the
+filter keeps its first readings. When the posterior has changed much since it was smoothed, they are
+replayed with new particles, which a guide holds where the posterior now lies.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -22,23 +24,25 @@ from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
 from foerster_async.samplers.weights import systematic
 from foerster_async.tracking.accuracy import CHECK_IT
-from foerster_async.tracking.particles import TEMPER_BELOW, Particles, Update, taken
+from foerster_async.tracking.guide import Guide
+from foerster_async.tracking.particles import Particles, Update, taken
 from foerster_async.tracking.posterior import FILTER, Answer
-from foerster_async.tracking.proposals import Proposal, effective_count
+from foerster_async.tracking.proposals import Proposal
 from foerster_async.tracking.step import Columns, Stage, StepProgram, is_observed
 from foerster_async.tracking.tilts import Ellipse
 
 PARTICLES, FEWEST_PARTICLES = 2**16, 256
 USUAL_NUMBERS, MOST_NUMBERS = 2**22, 2**27
 """Particles times the numbers in each: by default, and at most."""
-FIRST_RESTART, READINGS_KEPT, MOST_KEPT = 4, 64, 512
-"""A step with no unknowns is cheap to take again, so of those the filter keeps more."""
+FIRST_REPLAY, FEWEST_KEPT, MOST_KEPT = 4, 64, 512
 REPLAYED_NUMBERS = 2**29
-"""That is, for as long as particles times numbers times readings stay below this."""
-VAGUE = 0.05
-"""Priors are vague if those readings narrow some direction to this share of its prior spread."""
-RESTART_GROWTH = 1.4
-"""The readings grow by this factor between two restarts, which bounds the cost of them all."""
+"""Between those, readings are kept while particles times numbers times readings are below this."""
+STALE = 1.0
+"""The divergence from the posterior that was smoothed, in nats, at which a replay is due."""
+REPLAY_GROWTH = 1.25
+"""The readings grow by this factor between two replays, which bounds the cost of them all."""
+GOOD_REPLAY = 256
+"""A replay is used if it is worth so many draws, or half as many as the particles before it."""
 ROUGH_PARTS = 3
 """A reading that is taken in so many parts leaves only a guess."""
 FADES = 4
@@ -50,14 +54,16 @@ class Memory:
     """What the filter keeps from one reading to the next."""
 
     particles: Particles
-    readings: int
-    with_unknowns: int
+    readings: int = 0
+    with_unknowns: int = 0
     """The readings whose step had a hidden state or a gap."""
-    early: tuple[Table, ...]
+    early: tuple[Table, ...] = ()
     """All the readings, until they are too many to keep."""
-    restarted_at: int
-    rough_at: int
-    """How many readings there were when they were last taken in `ROUGH_PARTS`, or else zero."""
+    smoothed_for: Ellipse | None = None
+    """The posterior of the parameters when these particles were first smoothed."""
+    replayed_at: int = 0
+    rough_at: int = 0
+    """The position of the last reading that was taken in `ROUGH_PARTS`, from one, or else zero."""
 
 
 class ParticleFilter:
@@ -93,7 +99,7 @@ class ParticleFilter:
                 f"particles must be at most {MOST_NUMBERS // size:,} for a model whose parameters "
                 f"and step have {size:,} numbers. Ask for fewer, or pass exact=False."
             )
-        self._kept = min(max(REPLAYED_NUMBERS // (self._count * size), READINGS_KEPT), MOST_KEPT)
+        self._kept = min(max(REPLAYED_NUMBERS // (self._count * size), FEWEST_KEPT), MOST_KEPT)
         problem = task.problem
         shown = [task.sites[n] for n in (*problem.schema, *problem.hidden, *problem.derived)]
         self._shown = [site for site in shown if not site.raw]
@@ -113,28 +119,21 @@ class ParticleFilter:
         """The filter after one more reading, and draws from it."""
         prior = Stage(self._outer, self._first, self._outside, (), job)
         update = Update(prior, [s.name for s in self._parameters], self._followers, rng, check)
-        before = before or Memory(update.started(self._count), 0, 0, (), 0, 0)
-        readings, restarted_at = before.readings + 1, before.restarted_at
-        particles, values = self._step(update, update.refreshed(before.particles), table, job)
-        with_unknowns = before.with_unknowns + update.had_unknowns
-        keeps = readings <= self._kept and with_unknowns <= READINGS_KEPT
-        early = (*before.early, table) if keeps else ()
-        rough_at = readings if update.parts >= ROUGH_PARTS else before.rough_at
-        if early and readings >= max(RESTART_GROWTH * restarted_at, FIRST_RESTART):
-            guess = Ellipse.of(*update.sample(particles))
-            # Smoothing misjudges the thin parts of a posterior, where later readings may move it.
-            undo = particles.accuracy.smoothings and 2 * with_unknowns < readings
-            restarted_at = readings if undo else restarted_at
-            if undo and (again := self._reweighed(update, guess, early, job)):
-                (particles, values), rough_at = again, 0
-            elif guess.narrowest < VAGUE and readings <= READINGS_KEPT:
-                particles, values = self._restarted(update, guess, early, job)
-                restarted_at, rough_at = readings, readings * (update.parts >= ROUGH_PARTS)
+        before = before or Memory(update.started(self._count))
+        readings = before.readings + 1
+        memory, values = self._step(update, before, update.refreshed(before.particles), table, job)
+        early = (*before.early, table) if readings <= self._kept else ()
+        memory = dataclasses.replace(memory, early=early)
+        if early and memory.particles.accuracy.smoothings:
+            first = memory.smoothed_for or Ellipse.of(*update.sample(before.particles))
+            memory = dataclasses.replace(memory, smoothed_for=first)
+            memory, values = self._renewed(update, memory, values, job)
 
+        particles, rough_at = memory.particles, memory.rough_at
         rows = rng.permutation(systematic(particles.shares, draws, rng))
         columns = self._columns(table, particles.parameters | values, rows, rng, job)
         accuracy = update.checked(particles)
-        ess = accuracy.effective_draws(update.effective_particles(particles))
+        ess = update.effective_draws(particles, accuracy)
         warnings = accuracy.warnings(ess, self._count)
         if readings < FADES * rough_at:
             warnings += (
@@ -144,13 +143,19 @@ class ParticleFilter:
         found = {"ess": ess, "particles": self._count, "smoothings": accuracy.smoothings}
         exact = not (accuracy.smoothings or warnings)
         particles = dataclasses.replace(particles, accuracy=accuracy)
-        memory = Memory(particles, readings, with_unknowns, early, restarted_at, rough_at)
+        memory = dataclasses.replace(memory, particles=particles)
         return memory, Answer(columns, warnings, {"method": FILTER, **found}, exact)
 
     def _step(
-        self, update: Update, particles: Particles, table: Table, job: Job, at_once: bool = False
-    ) -> tuple[Particles, Columns]:
-        """The particles after a reading, and the values of their step's sites."""
+        self,
+        update: Update,
+        before: Memory,
+        particles: Particles,
+        table: Table,
+        job: Job,
+        at_once: bool = False,
+    ) -> tuple[Memory, Columns]:
+        """The memory after these particles have taken a reading, and the values of their step."""
         program = self._programs(tuple(table.lengths.items()))
         given = [site.index for site in self._parameters + program.states * bool(particles.state)]
         stage = Stage(program, table, program.inside, given, job)
@@ -164,34 +169,54 @@ class ParticleFilter:
         )
         pairs = zip(program.states, program.next_states, strict=True)
         state = {own.name: values[following.name] for own, following in pairs}
-        return dataclasses.replace(particles, state=state), values
-
-    def _restarted(
-        self, update: Update, guess: Ellipse, tables: tuple[Table, ...], job: Job
-    ) -> tuple[Particles, Columns]:
-        """From the start again, with the guess in place of the prior until the end."""
+        readings = before.readings + 1
+        after = dataclasses.replace(
+            before,
+            particles=dataclasses.replace(particles, state=state),
+            readings=readings,
+            with_unknowns=before.with_unknowns + update.had_unknowns,
+            rough_at=readings if update.parts >= ROUGH_PARTS else before.rough_at,
+        )
         update.parts = 1
-        particles = update.started(self._count, guess)
-        for table in tables:
-            particles, values = self._step(update, update.resampled(particles), table, job)
-        return update.under_prior(particles, guess), values
+        return after, values
 
-    def _reweighed(
-        self, update: Update, guess: Ellipse, tables: tuple[Table, ...], job: Job
-    ) -> tuple[Particles, Columns] | None:
-        """A restart by importance sampling alone, unless that leaves too few particles.
+    def _renewed(
+        self, update: Update, memory: Memory, values: Columns, job: Job
+    ) -> tuple[Memory, Columns]:
+        """After a replay, if one is due and turns out well."""
+        if memory.readings < max(REPLAY_GROWTH * memory.replayed_at, FIRST_REPLAY):
+            return memory, values
+        assert memory.smoothed_for is not None
+        guide = Guide.towards(*update.sample(memory.particles))
+        # Only unknowns in the steps need resampling. A replay without it is cheap, so always due.
+        ways = [False] * (2 * memory.with_unknowns < memory.readings)
+        ways += [True] * (guide.guess.divergence(memory.smoothed_for) >= STALE)
+        for resampling in ways:
+            memory = dataclasses.replace(memory, replayed_at=memory.readings)
+            with contextlib.suppress(InvalidValueError):  # no particle was left
+                again, own = self._replayed(update, memory, guide, resampling, job)
+                new, old = (
+                    update.effective_draws(each.particles, update.checked(each.particles))
+                    for each in (again, memory)
+                )
+                if new >= min(old / 2, GOOD_REPLAY):
+                    return again, own
+        return memory, values
 
-        Resampling on the way would follow the early readings, and lose what the later ones favour.
-        """
-        try:
-            particles = update.started(self._count, guess)
-            for table in tables:
-                particles, values = self._step(update, particles, table, job, at_once=True)
-        except InvalidValueError:  # none was left
-            return None
-        particles = update.under_prior(particles, guess)
-        enough = effective_count(particles.log_weights) >= TEMPER_BELOW * self._count
-        return (particles, values) if enough else None
+    def _replayed(
+        self, update: Update, old: Memory, guide: Guide, resampling: bool, job: Job
+    ) -> tuple[Memory, Columns]:
+        """From the start again, with new particles."""
+        particles = update.started(self._count, guide)
+        memory = Memory(particles, early=old.early, replayed_at=old.readings)
+        for table in old.early:
+            if resampling:
+                particles, guide = update.guided(particles, guide, memory.readings / old.readings)
+            memory, values = self._step(update, memory, particles, table, job, not resampling)
+            particles = memory.particles
+        particles = update.unguided(particles, guide)
+        smoothed_for = guide.guess if particles.accuracy.smoothings else None
+        return dataclasses.replace(memory, particles=particles, smoothed_for=smoothed_for), values
 
     def _columns(
         self,

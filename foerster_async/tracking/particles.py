@@ -18,6 +18,7 @@ from foerster_async.model.supports import Array
 from foerster_async.samplers.weights import systematic
 from foerster_async.tracking import kernel, neighbours, tilts
 from foerster_async.tracking.accuracy import Accuracy
+from foerster_async.tracking.guide import Guide
 from foerster_async.tracking.proposals import effective_count
 from foerster_async.tracking.step import Columns, Stage
 
@@ -60,6 +61,11 @@ class Particles:
         """Of the posterior itself."""
         return _normalised(self.log_weights - self.log_tilts)
 
+    @property
+    def even(self) -> bool:
+        """Whether the weights are so alike that resampling would not pay."""
+        return bool(1 / np.square(self.tilted_shares).sum() >= RESAMPLE_BELOW * len(self.ancestors))
+
     def effective_ancestors(self, shares: Array) -> float:
         return float(1 / np.square(np.bincount(self.ancestors, shares)).sum())
 
@@ -98,18 +104,18 @@ class Update:
         self.parts = 1
         """The most parts in which any data were taken."""
         self.had_unknowns = False
-        """Whether any step needed noise."""
+        """Whether the latest step needed noise."""
         unknown = [site for site in prior.sites if site.name in prior.rows]
         real = list(filter(prior.program.is_continuous, unknown))
         self._real_rows = prior.rows_of(real)
         self._whole = [site.name for site in unknown if site not in real]
         """The parameters that are counts or labels, and so never move."""
 
-    def started(self, count: int, guess: tilts.Ellipse | None = None) -> Particles:
-        """From the prior, or from a `guess` in its place; weighed by the data outside the scan."""
+    def started(self, count: int, guide: Guide | None = None) -> Particles:
+        """From the prior, times any `guide`; weighed by the data outside the scan."""
         noise = self.rng.standard_normal((self._prior.width, count))
-        if guess:
-            noise[self._real_rows] = guess.student_draws(count, self.rng)
+        if guide:
+            noise[self._real_rows] = guide.starts(count, self.rng)
         equal = np.zeros(count)
         particles = self._with_parameters(
             Particles(noise, {}, {}, equal, tilts.level, equal, np.arange(count))
@@ -124,7 +130,7 @@ class Update:
     def refreshed(self, particles: Particles) -> Particles:
         """Resampled if the weights are uneven, and smoothed if few ancestors are left."""
         shares, count = particles.tilted_shares, len(particles.log_weights)
-        if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
+        if particles.even:
             return particles
         if self._real_rows:
             rows = systematic(shares, SAMPLE, self.rng)
@@ -140,8 +146,8 @@ class Update:
     def noise(self, particles: Particles, width: int) -> Array:
         """For a step. It is balanced among like particles."""
         noise = np.empty((width, len(particles.log_weights)))
+        self.had_unknowns = bool(width)
         if width:
-            self.had_unknowns = True
             rows, balanced = self._order(particles), neighbours.noise(*noise.shape, self.rng)
             for own, numbers in zip(noise, balanced, strict=True):
                 own[rows] = numbers
@@ -155,19 +161,25 @@ class Update:
         rows = self._order(particles)
         return rows[systematic(particles.tilted_shares[rows], len(rows), self.rng)]
 
-    def resampled(self, particles: Particles) -> Particles:
-        """`refreshed` for a restart, which knows where it will end, and smooths only if it must."""
-        shares, count = particles.tilted_shares, len(particles.log_weights)
-        if particles.effective_ancestors(shares) < TEMPER_BELOW * count:
-            return self.refreshed(particles)
-        if 1 / np.square(shares).sum() >= RESAMPLE_BELOW * count:
-            return particles
-        return particles.taken(self._survivors(particles))
+    def guided(
+        self, particles: Particles, guide: Guide, progress: float
+    ) -> tuple[Particles, Guide]:
+        """`refreshed` for a replay, which moves its guide on first, and smooths only if it must."""
+        if particles.even:
+            return particles, guide
+        points, count = particles.noise[self._real_rows], len(particles.log_weights)
+        own = particles.log_weights - guide(points)
+        guide = dataclasses.replace(guide, progress=progress)
+        guide = guide.centring(points, _normalised(own + guide(points)))
+        particles = dataclasses.replace(particles, log_weights=own + guide(points))
+        if particles.effective_ancestors(particles.tilted_shares) < TEMPER_BELOW * count:
+            return self._smoothed(particles, np.zeros((0, count)), 0.0)[0], guide
+        return particles if particles.even else particles.taken(self._survivors(particles)), guide
 
-    def under_prior(self, particles: Particles, guess: tilts.Ellipse) -> Particles:
-        """Particles that were started from a guess, with the prior put back in its place."""
-        excess = guess.student_over_prior(particles.noise[self._real_rows])
-        return dataclasses.replace(particles, log_weights=particles.log_weights - excess)
+    def unguided(self, particles: Particles, guide: Guide) -> Particles:
+        """With the guide divided out."""
+        log_weights = particles.log_weights - guide(particles.noise[self._real_rows])
+        return dataclasses.replace(particles, log_weights=log_weights)
 
     def _tilted(self, particles: Particles, tilt: tilts.Tilt) -> Particles:
         log_tilts = tilt(self._points(particles))
@@ -208,11 +220,11 @@ class Update:
             "the values and their units. If outliers are real, give the site heavier tails."
         )
 
-    def effective_particles(self, particles: Particles) -> float:
-        """Since the last smoothing. A state forgets its ancestors, and a parameter never does."""
+    def effective_draws(self, particles: Particles, accuracy: Accuracy) -> float:
+        """A state forgets its ancestors, and a parameter never does."""
         if self._prior.width:
-            return particles.effective_ancestors(particles.shares)
-        return effective_count(particles.log_weights)
+            return accuracy.effective_draws(particles.effective_ancestors(particles.shares))
+        return accuracy.effective_draws(effective_count(particles.log_weights))
 
     def checked(self, particles: Particles) -> Accuracy:
         """The particles' accuracy, which has now seen where their parameters lie."""

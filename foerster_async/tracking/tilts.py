@@ -19,8 +19,6 @@ TAIL_POWER, THINNEST_TAIL = 0.6, 1e-4
 """Where the posterior has the mass m further out, the tilt is (m + THINNEST_TAIL) ** -TAIL_POWER.
 That costs the share TAIL_POWER ** 2 of the effective particles, in any number of dimensions."""
 KNOTS = 16
-DEGREES, WIDER = 4, 1.5
-"""A restart draws from a Student t with these degrees of freedom, so much wider than its guess."""
 
 
 def level(points: Array) -> Array:
@@ -45,23 +43,19 @@ class Ellipse:
         lengths = np.sqrt(variances.clip(1e-9))
         return cls(mean, sds * axes * lengths, (axes / lengths / sds).T)
 
-    @property
-    def narrowest(self) -> float:
-        """The least standard deviation in any direction."""
-        return float(np.linalg.svd(self.root, compute_uv=False).min(initial=np.inf))
+    def standard(self, points: Array) -> Array:
+        """In coordinates in which the ellipse is the unit sphere."""
+        return np.asarray(self.inverse @ (points[: len(self.mean)] - self.mean))
 
     def squared_distances(self, points: Array) -> Array:
-        standard = self.inverse @ (points[: len(self.mean)] - self.mean)
+        standard = self.standard(points)
         return np.asarray(np.einsum("ij,ij->j", standard, standard))
 
-    def student_draws(self, count: int, rng: np.random.Generator) -> Array:
-        normal = self.root @ rng.standard_normal((len(self.root), count))
-        return self.mean + WIDER * normal * np.sqrt(DEGREES / rng.chisquare(DEGREES, count))
-
-    def student_over_prior(self, points: Array) -> Array:
-        """The log density of `student_draws` over the standard normal one, up to a constant."""
-        spread = np.log1p(self.squared_distances(points) / (DEGREES * WIDER**2))
-        return np.asarray(((points**2).sum(0) - (DEGREES + len(points)) * spread) / 2)
+    def divergence(self, earlier: "Ellipse") -> float:
+        """That of Kullback and Leibler between their normals. It counts moving and narrowing."""
+        root = earlier.inverse @ self.root
+        squares = earlier.squared_distances(self.mean)[0] + np.square(root).sum() - len(root)
+        return float(squares / 2 - np.linalg.slogdet(root)[1])
 
 
 def towards_tails(points: Array, shares: Array) -> Tilt:

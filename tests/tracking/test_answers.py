@@ -191,6 +191,15 @@ async def test_later_readings_may_move_the_posterior_into_a_thin_corner():
         assert_near(posterior[name], centre, sd)
 
 
+async def test_a_hidden_cycle_is_found_after_a_start_that_misleads():
+    series = models.sunspots()[:100]
+    task = await models.task_of(models.cycle)
+    posterior = await last(task, models.as_readings(series), particles=None)
+    for error, ratio in models.errors(posterior, truths.cycle(series, [100])[100]).values():
+        assert abs(error) < 0.25
+        assert ratio == pytest.approx(1, abs=0.25)
+
+
 async def test_it_warns_of_too_few_particles_and_of_a_series_that_changes(monkeypatch):
     monkeypatch.setattr("foerster_async.tracking.filter.MOST_KEPT", 64)
     level = models.as_readings(models.level_series(60, np.random.default_rng(0)))

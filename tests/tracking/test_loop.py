@@ -16,7 +16,7 @@ import pytest
 import foerster_async as fa
 from examples.benchmarks.tracking_models import level
 from foerster_async import deterministic, dist, result, sample
-from foerster_async.tracking.filter import READINGS_KEPT, ParticleFilter
+from foerster_async.tracking.filter import ParticleFilter
 from tests.inference.untrained import untrained
 from tests.models import gaussian
 
@@ -154,8 +154,8 @@ async def test_it_can_be_cancelled_while_the_feed_is_silent(track):
 @pytest.mark.parametrize("state_is_seen", [False, True])
 async def test_no_reading_is_kept_for_long(track, state_is_seen, monkeypatch):
     monkeypatch.setattr("foerster_async.tracking.filter.MOST_KEPT", 80)
-    names, kept = (["y", "level"], 80) if state_is_seen else (["y"], READINGS_KEPT)
-    tracker = track([dict.fromkeys(names, 0.1 * day) for day in range(kept + 3)])
+    names = ["y", "level"] if state_is_seen else ["y"]
+    tracker = track([dict.fromkeys(names, 0.1 * day) for day in range(83)])
     tables = [weakref.ref(posterior.observation) async for posterior in tracker]
     gc.collect()
     assert not any(table() for table in tables[1:-1])
