@@ -12,7 +12,7 @@ TITLES = {
     "bayesflow": "BayesFlow",
     "black-box": "Ours, black box",
     "simulator": "Ours, from the simulator",
-} | {f"stream-{seconds}": f"{seconds} s" for seconds in (15, 60, 120, 600)}
+} | {f"stream-{seconds}": f"{seconds} s" for seconds in (15, 60)}
 STREAMS = [method for method in TITLES if method.startswith("stream")]
 BANKS = [method for method in TITLES if method not in STREAMS]
 
@@ -44,6 +44,8 @@ def print_tables(runs):
 
     table("Training seconds / C2ST", runs, BANKS, lambda run: both([run]), both)
     table("C2ST on fresh simulations", runs, STREAMS, *alone("c2st"))
+    untuned = [run | {"c2st": run["c2st"][5:]} for run in runs if len(run["c2st"]) > 5]
+    table("C2ST on observations 6 to 10", untuned, TITLES, *alone("c2st"))
     judged = [run for run in runs if "published_c2st" in run]
     table("C2ST by the paper's classifier", judged, BANKS, *alone("published_c2st"))
     timed = [*BANKS, STREAMS[0]]
