@@ -83,7 +83,7 @@ class Emulator:
         sds = cls(mean, log_variance, least_sd, None)._noise_sd(inputs)
         root = _fit_correlation(errors / sds, weights)
         usual = np.sqrt(precisions**2 @ sds**2 / precisions.sum())  # the noise of a coefficient
-        noisy = np.minimum(weights @ (errors / sds) ** 2 / weights.sum(), 1).sum()
+        noisy = weights @ (errors / sds) ** 2 > weights.sum() / 2  # and not far below `least_sd`
         mean = mean.pooled(usual if root is None else usual[:, None] * root, noisy)
         errors, variances = mean.left_out(inputs, values, precisions)
         emulator = cls(mean, log_variance, least_sd, root)

@@ -115,23 +115,24 @@ class Regression:
         regression = cls(centres, length, basis, coefficients, variances)
         return Solution(regression, float(evidence.max(0).sum()))
 
-    def pooled(self, noise_root: Array, noisy: float) -> "Regression":
+    def pooled(self, noise_root: Array, noisy: Array) -> "Regression":
         """With the outputs' slopes shrunk together, as by Efron and Morris (1972).
 
         Each output's slope has an error of its own, even along a direction that moves no output.
         Over hundreds of outputs those errors add up to a false dependence. `noise_root` is the
-        Cholesky factor of the noise's covariance, or the sds of independent noise. `noisy` is the
-        number of outputs that really have such noise: a constant one adds no error.
+        Cholesky factor of the noise's covariance, or the sds of independent noise. `noisy` marks
+        the outputs that really have such noise. The others, such as constants, are left alone.
         """
-        inputs, outputs = self.centres.shape[1], self.coefficients.shape[1]
-        if not 0 < inputs < noisy - 2:
+        inputs, outputs = self.centres.shape[1], int(noisy.sum())
+        if not 0 < inputs < outputs - 2:
             return self
         own, independent = slice(1, 1 + inputs), noise_root.ndim == 1
         slopes = self.coefficients[own]
         white = slopes / noise_root if independent else np.linalg.solve(noise_root, slopes.T).T
-        shared = white.mean(1, keepdims=True)
-        axes, sizes, _ = np.linalg.svd(white - shared, full_matrices=False)
-        kept = np.maximum(1 - (noisy - inputs - 2) / (sizes**2 + 1e-300), 0)[:, None]
+        shared = white[:, noisy].mean(1, keepdims=True)
+        axes, sizes, _ = np.linalg.svd(white[:, noisy] - shared, full_matrices=False)
+        kept = np.maximum(1 - (outputs - inputs - 2) / (sizes**2 + 1e-300), 0)[:, None]
+        kept = np.where(noisy, kept, 1)
         shared = axes.T @ shared * (noise_root if independent else noise_root.sum(1))
         basis, coefficients = self.basis.copy(), self.coefficients.copy()
         variances = self.variances.copy()

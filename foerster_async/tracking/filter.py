@@ -1,4 +1,4 @@
-"""A particle filter of the parameters and the state together, at a fixed cost for each reading.
+"""A particle filter of the parameters and the state together, at a bounded cost for a reading.
 
 Smoothing misjudges the thin parts of a posterior, and later readings may move it into one. So the
 filter keeps its first readings. When the posterior has changed much since it was smoothed, they are
@@ -25,7 +25,7 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.samplers.weights import systematic
 from foerster_async.tracking.accuracy import CHECK_IT
 from foerster_async.tracking.guide import Guide
-from foerster_async.tracking.particles import Particles, Update, taken
+from foerster_async.tracking.particles import TEMPER_BELOW, Particles, Update, taken
 from foerster_async.tracking.posterior import FILTER, Answer
 from foerster_async.tracking.proposals import Proposal
 from foerster_async.tracking.step import Columns, Stage, StepProgram, is_observed
@@ -36,13 +36,13 @@ USUAL_NUMBERS, MOST_NUMBERS = 2**22, 2**27
 """Particles times the numbers in each: by default, and at most."""
 FIRST_REPLAY, FEWEST_KEPT, MOST_KEPT = 4, 64, 512
 REPLAYED_NUMBERS = 2**29
-"""Between those, readings are kept while particles times numbers times readings are below this."""
+"""Between the fewest and the most, this bounds particles times numbers times readings kept."""
 STALE = 1.0
 """The divergence from the posterior that was smoothed, in nats, at which a replay is due."""
 REPLAY_GROWTH = 1.25
 """The readings grow by this factor between two replays, which bounds the cost of them all."""
 GOOD_REPLAY = 256
-"""A replay is used if it is worth so many draws, or half as many as the particles before it."""
+"""A replay of a stale posterior is used if it is worth so many draws, or more than before."""
 ROUGH_PARTS = 3
 """A reading that is taken in so many parts leaves only a guess."""
 FADES = 4
@@ -63,7 +63,7 @@ class Memory:
     """The posterior of the parameters when these particles were first smoothed."""
     replayed_at: int = 0
     rough_at: int = 0
-    """The position of the last reading that was taken in `ROUGH_PARTS`, from one, or else zero."""
+    """How many readings there were when one last took `ROUGH_PARTS`. Zero if none has."""
 
 
 class ParticleFilter:
@@ -125,9 +125,9 @@ class ParticleFilter:
         early = (*before.early, table) if readings <= self._kept else ()
         memory = dataclasses.replace(memory, early=early)
         if early and memory.particles.accuracy.smoothings:
-            first = memory.smoothed_for or Ellipse.of(*update.sample(before.particles))
-            memory = dataclasses.replace(memory, smoothed_for=first)
-            memory, values = self._renewed(update, memory, values, job)
+            shape = memory.smoothed_for or Ellipse.of(*update.sample(before.particles))
+            memory = dataclasses.replace(memory, smoothed_for=shape)
+            memory, values = self._replayed_if_due(update, memory, values, job)
 
         particles, rough_at = memory.particles, memory.rough_at
         rows = rng.permutation(systematic(particles.shares, draws, rng))
@@ -180,26 +180,29 @@ class ParticleFilter:
         update.parts = 1
         return after, values
 
-    def _renewed(
+    def _replayed_if_due(
         self, update: Update, memory: Memory, values: Columns, job: Job
     ) -> tuple[Memory, Columns]:
         """After a replay, if one is due and turns out well."""
         if memory.readings < max(REPLAY_GROWTH * memory.replayed_at, FIRST_REPLAY):
             return memory, values
         assert memory.smoothed_for is not None
-        guide = Guide.towards(*update.sample(memory.particles))
-        # Only unknowns in the steps need resampling. A replay without it is cheap, so always due.
-        ways = [False] * (2 * memory.with_unknowns < memory.readings)
-        ways += [True] * (guide.guess.divergence(memory.smoothed_for) >= STALE)
-        for resampling in ways:
+        sample = update.sample(memory.particles)
+        attempts: list[tuple[bool, float]] = []
+        # Only a hidden state needs resampling. A replay without it is cheap, and so always due.
+        if 2 * memory.with_unknowns < memory.readings:
+            attempts.append((False, TEMPER_BELOW * self._count))
+        if Ellipse.of(*sample).divergence(memory.smoothed_for) >= STALE:
+            attempts.append((True, GOOD_REPLAY))
+        for resampling, enough in attempts:
             memory = dataclasses.replace(memory, replayed_at=memory.readings)
             with contextlib.suppress(InvalidValueError):  # no particle was left
-                again, own = self._replayed(update, memory, guide, resampling, job)
+                again, own = self._replayed(update, memory, Guide.towards(*sample), resampling, job)
                 new, old = (
                     update.effective_draws(each.particles, update.checked(each.particles))
                     for each in (again, memory)
                 )
-                if new >= min(old / 2, GOOD_REPLAY):
+                if new >= min(old, enough):
                     return again, own
         return memory, values
 

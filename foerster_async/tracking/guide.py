@@ -2,7 +2,8 @@
 
 Left alone, the particles would follow the early readings, and lose what the later ones favour. A
 guide is a known factor in their weights that is divided out at the end, so a poor guess costs
-precision and adds no bias. Points are (real parameters, particles), in the noise of their priors.
+only precision, unless it forces a smoothing. Points are (real parameters, particles), in the noise
+of their priors.
 """
 
 import dataclasses
@@ -18,6 +19,8 @@ DEGREES, WIDER = 4, 1.5
 """Particles start from a Student t with these degrees of freedom, so much wider than the guess."""
 RIDGE = 0.05
 """Keeps the slope finite along features in which the particles hardly vary."""
+MOST_PAIRED = 8
+"""More parameters get only their squares, since all pairs would take too much memory."""
 REACH = 4
 """In standard deviations: where the slope levels off, since far away a likelihood may too."""
 
@@ -28,7 +31,7 @@ class Guide:
 
     guess: Ellipse
     tails: Tilt
-    wanted: Array
+    targets: Array
     """The means of the features under the guess, with its tails filled."""
     slope: Array
     """Cancels the pull of the readings so far, which the later ones will take back."""
@@ -39,8 +42,8 @@ class Guide:
     def towards(cls, points: Array, shares: Array) -> Self:
         guess, tails = Ellipse.of(points, shares), towards_tails(points, shares)
         tilted = shares * np.exp(tails(points))
-        wanted = _features(guess, points) @ tilted / tilted.sum()
-        return cls(guess, tails, wanted, np.zeros(len(wanted)))
+        targets = _features(guess, points) @ tilted / tilted.sum()
+        return cls(guess, tails, targets, np.zeros(len(targets)))
 
     def starts(self, count: int, rng: np.random.Generator) -> Array:
         """Draws from the prior times the guide, before any reading."""
@@ -59,8 +62,8 @@ class Guide:
         features = _features(self.guess, points)
         mean = features @ shares
         covariance = (features * shares) @ features.T - np.outer(mean, mean)
-        step = np.linalg.solve(covariance + RIDGE * np.eye(len(mean)), self.wanted - mean)
-        step /= max(np.sqrt(step @ (self.wanted - mean)), 1)
+        step = np.linalg.solve(covariance + RIDGE * np.eye(len(mean)), self.targets - mean)
+        step /= max(np.sqrt(step @ (self.targets - mean)), 1)
         return dataclasses.replace(self, slope=self.slope + step)
 
 
@@ -68,5 +71,7 @@ def _features(guess: Ellipse, points: Array) -> Array:
     """Bounded offsets from the guess, and their products in pairs."""
     standard = guess.standard(points)
     offsets = standard / np.sqrt(1 + (standard**2).sum(0) / REACH**2)
+    if len(points) > MOST_PAIRED:
+        return np.vstack([offsets, offsets**2])
     rows, columns = np.triu_indices(len(points))
     return np.vstack([offsets, offsets[rows] * offsets[columns]])

@@ -58,7 +58,7 @@ class Particles:
 
     @functools.cached_property
     def shares(self) -> Array:
-        """Of the posterior itself."""
+        """Of the posterior itself, which during a replay is times the guide."""
         return _normalised(self.log_weights - self.log_tilts)
 
     @property
@@ -167,6 +167,7 @@ class Update:
         """`refreshed` for a replay, which moves its guide on first, and smooths only if it must."""
         if particles.even:
             return particles, guide
+        self.check()
         points, count = particles.noise[self._real_rows], len(particles.log_weights)
         own = particles.log_weights - guide(points)
         guide = dataclasses.replace(guide, progress=progress)

@@ -181,12 +181,16 @@ def test_sampling_and_smoothing_keep_two_narrow_modes(rng):
     assert np.abs(smooth(points).log_prob(points) - log_density(points)).mean() < 0.1
 
 
-def test_constant_columns_do_not_flatten_a_slope(rng):
+@pytest.mark.parametrize(("count", "slope"), [(1, 0.5), (200, 0.06)])
+def test_constant_columns_do_not_flatten_a_slope(count, slope, rng):
     inputs = rng.normal(size=(300, 1))
-    values = np.column_stack([0.5 * inputs + rng.normal(size=(300, 1)), np.zeros((300, 200))])
-    emulator, _ = Emulator.fit(inputs, values, np.ones(300), np.full(201, 0.4))
+    noisy = slope * inputs + rng.normal(size=(300, count))
+    values = np.column_stack([noisy, np.zeros((300, 200))])
+    emulator, _ = Emulator.fit(inputs, values, np.ones(300), np.full(count + 200, 0.4))
     found = np.diff(emulator.predict(np.array([[0.0], [1]]))[0], axis=0)[0]
-    assert found[0] == pytest.approx(stats.linregress(inputs[:, 0], values[:, 0]).slope, abs=0.03)
+    expected = stats.linregress(inputs[:, 0], noisy.mean(1)).slope
+    assert found[:count].mean() == pytest.approx(expected, rel=0.06)
+    assert found[count:] == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("telling", [False, True])

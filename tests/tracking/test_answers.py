@@ -11,6 +11,7 @@ from examples.benchmarks import tracking_models as models
 from examples.benchmarks import tracking_truths as truths
 from foerster_async import deterministic, dist, result, sample
 from foerster_async.tracking import kernel, neighbours
+from foerster_async.tracking.guide import Guide
 
 STEPS = range(1, 6)
 
@@ -238,3 +239,8 @@ def test_noise_is_normal_and_cancels_among_neighbours():
     assert sorted(rows) == list(range(9999))
     # Independent noise would give sums of about 100.
     assert np.abs(points[:, rows] @ noise.T).max() < 30
+
+
+def test_a_guide_grows_no_faster_than_its_parameters():
+    points = np.random.default_rng(0).normal(size=(100, 1000))
+    assert len(Guide.towards(points, np.full(1000, 1e-3)).slope) == 200
