@@ -32,7 +32,7 @@ async def test_equal_readings_are_like_any_others():
 
 @pytest.mark.parametrize("name", ["group", "hidden"])
 async def test_many_missing_members_have_the_right_joint_spread(name):
-    missing = (await trained(name, 1500))["trial", "y"][:, 2:]
+    missing = (await trained(name, 3000))["trial", "y"][:, 2:]
     assert_moments(missing.mean(1), 1.4 / 3, (1 / 3 + 1 / 500) ** 0.5, 0.15, 0.15)
     assert missing.std(1).mean() == pytest.approx(1, abs=0.05)
 

@@ -117,7 +117,7 @@ async def test_gaps_covariates_labels_and_targets_that_only_the_prior_makes_alik
 
 async def test_a_stalled_source_explores_its_way_out():
     async def cubic():
-        theta = yield sample("theta", dist.Normal(3, 0.7))
+        theta = yield sample("theta", dist.Normal(3, 0.5))
         yield sample("x", dist.Normal(theta**3 / 3 - theta, 0.1))
 
     # Downhill from the start is a trough at theta = 1, where x is -2/3. The data lie far below.

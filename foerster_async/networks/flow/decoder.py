@@ -115,7 +115,9 @@ class Decoder:
         )
         """The number of targets that it inherits."""
         self.shrinkage = None
-        if self.targets_above and len(self._continuous) and not level.sequential:
+        # A loop of two members is too short to pool, and is left to the network.
+        pooled = not level.sequential and (level.plate.fewest is not None or level.plate.length > 2)
+        if self.targets_above and len(self._continuous) and pooled:
             self.shrinkage = Shrinkage(scope.prefix, slots, self.targets_above)
             self._evidence = Linear(scope / "evidence", inputs, 2, gain=0)
 
