@@ -12,7 +12,7 @@ from foerster_async.model.distributions.base import has_mass, has_mass_formula
 from foerster_async.model.distributions.namespaces import arrays
 from foerster_async.runtime.jax_settings import double_jax
 from tests.density.harness import UNOPTIMISED
-from tests.model.test_distributions import DISCRETE, NOT_BY_QUANTILE, UNIVARIATE, over
+from tests.model.distribution_cases import DISCRETE, NOT_BY_QUANTILE, UNIVARIATE, over
 
 INF = np.inf
 

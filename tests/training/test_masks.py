@@ -3,7 +3,7 @@ import pytest
 
 from foerster_async.data.layout import CONTEXT, FREE, KNOWN, TARGET, PlateSlots
 from foerster_async.data.masks import MaskSampler
-from tests.networks.test_flow import layout_of
+from tests.networks.layouts import layout_of
 
 SERIES = layout_of((TARGET, (2,), 0), (FREE, (14,), 0))
 
