@@ -115,7 +115,7 @@ class Decoder:
         )
         """The number of targets that it inherits."""
         self.shrinkage = None
-        # A loop of two members is too short to pool, and is left to the network.
+        # Saved flows of format 3 hold no shrinkage for a loop of one or two members.
         pooled = not level.sequential and (level.plate.fewest is not None or level.plate.length > 2)
         if self.targets_above and len(self._continuous) and pooled:
             self.shrinkage = Shrinkage(scope.prefix, slots, self.targets_above)
