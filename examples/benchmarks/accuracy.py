@@ -29,6 +29,14 @@ async def flat_bank(task, seed):
     return {site: rows[site].reshape(SIMULATIONS, -1) for site in ("theta", "x")}
 
 
+async def black_box(task, seed):
+    """A task that knows only the supports, and the peers' rows as its bank."""
+    rows = await fa.simulate(task, SIMULATIONS, seed=seed)
+    schema = {site: task.schema[site].support for site in ("theta", "x")}
+    box = fa.boundary(None, id="black box", schema=schema, targets=["theta"])
+    return box, fa.Bank.from_columns(box, {site: rows[site] for site in schema})
+
+
 async def theirs(name, method, observations, seed):
     task = await references.compiled(name)
     return peers.run(
@@ -47,10 +55,7 @@ async def ours(name, method, observations, seed, budget):
     if method == "simulator":
         simulations = SIMULATIONS
     elif method == "black-box":
-        rows = await fa.simulate(task, SIMULATIONS, seed=seed)
-        schema = {site: task.schema[site].support for site in ("theta", "x")}
-        task = fa.boundary(None, id=name, schema=schema, targets=["theta"])
-        simulations = fa.Bank.from_columns(task, {site: rows[site] for site in schema})
+        task, simulations = await black_box(task, seed)
     began = time.perf_counter()
     fitted = await fa.train(
         task, simulations=simulations, budget=fa.Budget(seconds=budget), seed=seed

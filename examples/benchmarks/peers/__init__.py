@@ -11,7 +11,8 @@ import numpy as np
 import foerster_async as fa
 
 ENVIRONMENTS = {"sbi": ["sbi"], "bayesflow": ["bayesflow", "jax"]}
-LIBRARIES = {"npe": "sbi", "fmpe": "sbi", "bayesflow": "bayesflow"}
+LIBRARIES = {"npe": "sbi", "fmpe": "sbi", "simformer": "sbi", "bayesflow": "bayesflow"}
+SCRIPTS = LIBRARIES | {"simformer": "simformer"}
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 
 
@@ -38,7 +39,7 @@ def run(method, cache, **job):
     milliseconds that 1,000 draws take, the peak memory in megabytes, and the library's version.
     """
     library = LIBRARIES[method]
-    script = Path(__file__).with_name(f"with_{library}.py")
+    script = Path(__file__).with_name(f"with_{SCRIPTS[method]}.py")
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "job.npz"), method=method, **job)
         finished = subprocess.run(
