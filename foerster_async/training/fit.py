@@ -156,6 +156,7 @@ def fit(
         out_of_time = timer.is_up(run.last.step, holdout.updates * (3 if widen else 1))
         if run.outcome is None and (run.last.step == due or out_of_time):
             run = checked(run)
+            schedule = schedule.after(run.history)
         run = _with_outcome(run, schedule, out_of_time)
         on_chunk(run, lambda run=run: result(run, without_refit(run)))  # type: ignore[misc]
     if widen and run.outcome != FAILURE:
@@ -213,7 +214,8 @@ def _replaces_best(run: Run, schedule: Schedule) -> bool:
 
 
 def _with_outcome(run: Run, schedule: Schedule, out_of_time: bool) -> Run:
-    spent = EXHAUSTED if run.last.step >= schedule.end else TIME_LIMIT if out_of_time else None
+    ended = EXHAUSTED if schedule.flat_at is None else PLATEAU
+    spent = ended if run.last.step >= schedule.end else TIME_LIMIT if out_of_time else None
     outcome = run.outcome or spent
     # Ending with a risen loss is a failure, unless the rates were the default ones and there is a
     # trained state to go back to: a short resumed run may not recover from its warm-up in time.

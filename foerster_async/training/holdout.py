@@ -95,13 +95,17 @@ class HoldoutLoss:
     def widened(self, snapshot: Snapshot, earlier: float) -> Snapshot:
         """A network is overconfident on rows that it was not trained on, and this corrects that.
 
-        If time runs out first, it keeps at least the `earlier` widening.
+        It is most so under the commonest mask, under which it met each row many times unchanged. So
+        a gain on those cases is enough. If time runs out, it keeps at least the `earlier` widening.
         """
+        assert self._cases is not None
+        usual = self._cases.kind == np.bincount(self._cases.kind).argmax()
         for amount in WIDENINGS:
             wider = self.scored(Snapshot(with_widening(snapshot.state, amount), snapshot.step))
             if wider.losses is None or snapshot.losses is None:
                 return snapshot.widened_to(earlier)
-            if not wider.loss < snapshot.loss:
+            gains = snapshot.losses - wider.losses
+            if not (gains.mean() > 0 or gains[usual].mean() > 0):
                 break
             snapshot = wider
         return snapshot

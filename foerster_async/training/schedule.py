@@ -1,12 +1,15 @@
 """The learning rate of each update, when to check the holdout, and when to stop."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from foerster_async.fitted.model import Check
 from foerster_async.model.supports import Array
 from foerster_async.networks.contract import Hyperparameters
 from foerster_async.training.budget import Budget
@@ -15,8 +18,11 @@ WARM_UP = 50
 OVERFITTED_CHECKS, OVERFITTED_RATIO = 4, 1.4
 """A bank is overfitted after so many checks with no better holdout loss, once the run is also this
 many times as long as it was at the best."""
-CHECKS_PER_GAP = 6
-"""On a bank, the gap between checks doubles after so many."""
+PASSES_TO_CHECK, CHECKS_PER_GAP = 4, 6
+"""The passes over a bank between its first checks, and the checks after which that gap doubles."""
+FLAT_GAIN, EARLIEST_FLAT, COOLDOWN = 0.04, 0.15, 1.5
+"""The holdout loss is flat once doubling a run has gained fewer nats than the first number, past
+the second as a share of its length. The run then ends at the third times its length so far."""
 NEARLY_AFFORDABLE = 0.8
 """The usual number of updates is made in full if this fraction of it can be afforded."""
 
@@ -47,6 +53,8 @@ class Schedule:
     """The updates between checks, if the user has chosen."""
     affordable: int | None = None
     """The most updates to make where the budget sets no length."""
+    flat_at: int | None = None
+    """The step at which the holdout loss was found flat. From there the rate falls to zero."""
 
     @functools.cached_property
     def _given_length(self) -> int | None:
@@ -64,10 +72,15 @@ class Schedule:
         return self._default_length < self.hyperparameters.updates
 
     @property
+    def _length(self) -> float:
+        return self._given_length or (math.inf if self.budget.seconds else self._default_length)
+
+    @property
     def end(self) -> float:
-        """The step at which the budget is spent. It is infinite if only time limits the run."""
-        default = math.inf if self.budget.seconds else self._default_length
-        return self.start + (self._given_length or default)
+        """The step at which the run ends. It is infinite if only time limits the run."""
+        if self.flat_at is None:
+            return self.start + self._length
+        return self.start + math.ceil(COOLDOWN * (self.flat_at - self.start))
 
     @property
     def stops_by_itself(self) -> bool:
@@ -100,10 +113,12 @@ class Schedule:
             age = steps if warm else steps - self.start
             ramp = np.clip((age + 1) / WARM_UP, 0, 1)
             return ramp * np.take([stage.rate for stage in stages], stage, mode="clip")
-        usual, length = self.hyperparameters, self.end - self.start
+        usual, length = self.hyperparameters, self._length
         ramp = (steps - self.start + 1) / min(WARM_UP, 1 + length / 5)
         spent = np.maximum((steps - self.start) / length, time_spent)
         envelope = np.clip(np.minimum(ramp, (1 - spent) / usual.annealed), 0, 1)
+        if self.flat_at is not None:
+            envelope *= np.clip((self.end - steps) / (self.end - self.flat_at), 0, 1)
         # The usual rate suits the usual length. A longer run gains from less noise.
         return usual.rate * envelope * np.sqrt(np.minimum(usual.updates / np.maximum(steps, 1), 1))
 
@@ -112,10 +127,22 @@ class Schedule:
         usual = self.hyperparameters
         gap = longest_gap(usual.updates, self._given_length or self._default_length)
         if self.rows is not None:
-            first = max(2 * self.rows // usual.batch, 50)
+            first = max(PASSES_TO_CHECK * self.rows // usual.batch, 50)
             gap = min(first << (step // (CHECKS_PER_GAP * first)).bit_length(), gap)
         gap = self.every or gap
         return int(min((step // gap + 1) * gap, self.end))
+
+    def after(self, history: Sequence[Check]) -> Self:
+        """The same, or with an earlier end if these checks show that a bank has no more to teach."""
+        done = history[-1].step - self.start
+        losses = {c.step - self.start: c.holdout for c in history if c.holdout is not None}
+        halfway = max((step for step in losses if 0 < step <= done / 2), default=None)
+        free = self.stops_by_itself and self.rows is not None and self.flat_at is None
+        if not (free and EARLIEST_FLAT <= done / self._length < 1 / COOLDOWN):
+            return self
+        if halfway and done in losses and losses[halfway] - losses[done] < FLAT_GAIN:
+            return dataclasses.replace(self, flat_at=history[-1].step)
+        return self
 
     def stall_after(self, stall: Stall, step: int, loss: float) -> Stall:
         if loss < stall.loss - self.budget.min_delta:

@@ -12,11 +12,11 @@ import numpy as np
 
 from foerster_async.data.layout import Layout, columns_per_slot
 from foerster_async.networks.contract import Hyperparameters, Lengths
-from foerster_async.networks.flow.levels import Level, levels_of
+from foerster_async.networks.flow.levels import Level, levels_of, root_inputs
 
 _ENDLESS = 100_000
 """A stream counts as a bank of so many rows."""
-_PASSES, _MOST_UPDATES = 100, 8000
+_PASSES, _WIDE_ROW, _MOST_UPDATES = 100, 128, 8000
 _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
 _BATCH_VALUES = 160_000
 """More would outgrow the working memory that the C library keeps from one update to the next."""
@@ -98,7 +98,9 @@ def default_hyperparameters(
         return Hyperparameters(batch, rate, updates, average_span=500, annealed=0.95, parts=parts)
     if rows is None:
         return Hyperparameters(batch, rate, updates, parts=parts)
-    updates = min(max(_PASSES * rows // batch, 300), 2 * updates)
+    # Many numbers tell one row from another, so a network learns their noise in fewer passes.
+    passes = _PASSES / max(len(root_inputs(layout, levels)[0]) / _WIDE_ROW, 1) ** 0.5
+    updates = min(max(int(passes * rows / batch), 300), 2 * updates)
     # The penalty is a normal prior on the weights. Unlike decay, it yields to sharp posteriors.
     precision = float(np.clip(_PRECISION_A_TARGET * targets, *_PRECISIONS))
     return Hyperparameters(batch, rate, updates, penalty=precision / rows, parts=parts)
