@@ -4,4 +4,5 @@
 batches (`feed`) and keeps the checkpoint. `fit` is the loop, which source estimation uses too. It
 follows a `schedule`, runs the compiled `updates`, and scores its states on the `holdout`. `soap` is
 the default optimizer, and `cost` says how many updates training can afford without a budget.
+`emulation` spends spare seconds on the rows of an `emulator`.
 """

@@ -15,7 +15,7 @@ from foerster_async.networks.contract import Batch, MaskedRows
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
-SCALING, WEIGHTS, MASKS, ORDER, SPREAD, HOLDOUT = range(6)
+SCALING, WEIGHTS, MASKS, ORDER, SPREAD, HOLDOUT, EMULATED = range(7)
 """Keys of the independent generators within `Stream.NETWORK`. `SPREAD` shuffles a plate's members
 and adds the noise that makes discrete values continuous."""
 ENCODED_AT_ONCE = 2**20

@@ -141,7 +141,10 @@ def carry_on(
         updated = _with_dropped(provenance, list(rows_of.dropped.values()))
         return dataclasses.replace(fitted, provenance=updated)
 
-    return run_training(start, network, batches, cases, schedule, completed, path, job, began)
+    widen = rows is not None and budget.restore_best
+    return run_training(
+        start, network, batches, cases, schedule, completed, path, job, began, widen
+    )
 
 
 def run_training(
@@ -154,6 +157,7 @@ def run_training(
     path: Path | None,
     job: Job,
     began: float,
+    widen: bool = False,
 ) -> Fitted:
     """`fit` with checkpoints. `completed` brings the rest of a model up to date with its state."""
     budget = schedule.budget
@@ -164,12 +168,7 @@ def run_training(
         if budget.patience is not None and cases is None:
             notes += (NO_PATIENCE,)
         fitted = completed(dataclasses.replace(start, notes=notes, **trained._asdict()))
-        try:
-            checkpoint.write(lambda: freeze(fitted), progressed)
-        except StorageError as error:
-            error.fitted = fitted  # type: ignore[attr-defined]
-            error.add_note("The model so far is this error's `fitted`.")
-            raise
+        write(fitted, checkpoint, progressed)
         return fitted
 
     def keep_unfinished() -> None:
@@ -196,10 +195,19 @@ def run_training(
             seed=start.provenance.seed,
             job=job,
             began=began,
-            widen=schedule.rows is not None and budget.restore_best,
+            widen=widen,
             on_chunk=on_chunk,
         )
     return keep(trained, _notes(start, trained, schedule))
+
+
+def write(fitted: Fitted, checkpoint: Checkpoint, progressed: bool = True) -> None:
+    try:
+        checkpoint.write(lambda: freeze(fitted), progressed)
+    except StorageError as error:
+        error.fitted = fitted  # type: ignore[attr-defined]
+        error.add_note("The model so far is this error's `fitted`.")
+        raise
 
 
 def _notes(start: Fitted, trained: Trained, schedule: Schedule) -> tuple[str, ...]:

@@ -143,8 +143,10 @@ async def train(
             )
 
         def learn(data: Data, began: float) -> Fitted:
-            from foerster_async.training import session
+            from foerster_async.training import emulation, session
 
+            if optimizer is None and emulation.suits(task, backend, provenance, data, limits):
+                return emulation.train(task, backend, provenance, data, limits, path, job, began)
             start, encoded = session.begin(task, backend, data, provenance, limits, job)
             start = _with_optimizer(start, optimizer)
             seconds = _most_work(task, chosen=backend is not None or simulations is not None)

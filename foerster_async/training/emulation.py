@@ -1,0 +1,121 @@
+"""Spends spare seconds on a bank: a second flow learns from an emulator's endless rows.
+
+The data given their causes are often far simpler than the causes given the data, and so take fewer
+rows to learn. Where they are not, the holdout of real rows shows it, and the first flow is kept.
+"""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from foerster_async.compiler.task import Task
+from foerster_async.data.codec import Slots
+from foerster_async.data.layout import CONTEXT, FREE, TARGET
+from foerster_async.fitted.model import FAILURE, Fitted, Provenance
+from foerster_async.model.supports import Array
+from foerster_async.networks.choice import default_backend
+from foerster_async.networks.contract import Backend
+from foerster_async.networks.flow import Flow
+from foerster_async.runtime.jobs import Job
+from foerster_async.runtime.seeds import Stream, generator
+from foerster_async.training import feed, session
+from foerster_async.training.batches import TrainingBatches
+from foerster_async.training.budget import Budget
+from foerster_async.training.checkpoints import Checkpoint
+from foerster_async.training.data import Data
+from foerster_async.training.emulator import Emulator
+from foerster_async.training.feed import Encoded, Feed, Supply
+from foerster_async.training.schedule import Schedule
+from foerster_async.training.updates import parts_of, rows_per_batch
+
+FEWEST_SECONDS, ROWS_A_SECOND = 60, 160
+"""Three networks are trained in turn, which takes at least this long, and longer on a large bank."""
+MOST_DATA = 48
+"""An emulator of more numbers than this would be too slow to keep a network supplied."""
+BANK_SHARE, EMULATOR_SHARE = 0.3, 0.2
+"""The most of the seconds that the first flow and the emulator get."""
+POOL_PASSES = 8
+
+
+def suits(
+    task: Task, backend: Backend | None, provenance: Provenance, data: Data, budget: Budget
+) -> bool:
+    """Whether the budget has time to spare, and the rows are of a kind that can be emulated."""
+    layout, rows, seconds = Slots(task.problem).layout, provenance.simulations, budget.seconds
+    if not (rows and seconds and data.holdout and budget == Budget(seconds=seconds)):
+        return False
+    return (
+        seconds >= max(FEWEST_SECONDS, rows / ROWS_A_SECOND)
+        and isinstance(backend or default_backend(layout, rows), Flow)
+        and task.problem.conditionings is None
+        and not layout.plates
+        and TARGET in layout.role
+        and CONTEXT not in layout.role
+        and 0 < np.count_nonzero(layout.role == FREE) <= MOST_DATA
+    )
+
+
+def train(
+    task: Task,
+    backend: Backend | None,
+    provenance: Provenance,
+    data: Data,
+    budget: Budget,
+    path: Path | None,
+    job: Job,
+    began: float,
+) -> Fitted:
+    """The better of the two flows. Until it is known, the checkpoint at `path` has the first."""
+    seconds = budget.seconds
+    assert seconds is not None and data.holdout is not None
+    share = Budget(seconds=BANK_SHARE * seconds)
+    start, bank = session.begin(task, backend, data, provenance, share, job)
+    first = session.carry_on(start, bank, data, share, seconds, path, job, began)
+    # Compiling may have taken far more than its share.
+    if first.outcome == FAILURE or job.seconds - began > (BANK_SHARE + EMULATOR_SHARE) * seconds:
+        return first
+    rng = generator(provenance.seed, Stream.NETWORK, feed.HOLDOUT)
+    holdout = Encoded.of(first.codec, data.holdout, first.backend.dtype, rng, job)
+    emulator = Emulator.trained(first, bank, holdout, EMULATOR_SHARE * seconds, job)
+    second = _on_emulated_rows(emulator, backend or Flow(), data, seconds, job, began)
+
+    observed, _ = feed.mask_sampler(first.codec.slots).draw(rng, len(holdout.seen))
+    better = second.outcome != FAILURE and (
+        _loss(second, holdout, observed) < _loss(first, holdout, observed)
+    )
+    chosen = second if better else first
+    receipt = dataclasses.replace(chosen.receipt, seconds=job.seconds - began)
+    fitted = dataclasses.replace(chosen, receipt=receipt)
+    session.write(fitted, Checkpoint(path, job))
+    return fitted
+
+
+def _on_emulated_rows(
+    emulator: Emulator, backend: Backend, data: Data, seconds: float, job: Job, began: float
+) -> Fitted:
+    """A flow that is sized and trained as for a stream, and checked on the real holdout."""
+    first, bank, layout = emulator.model, emulator.bank, emulator.model.codec.layout
+    seed, backend = first.provenance.seed, backend.sized(layout, None, seconds)
+    rng = generator(seed, Stream.NETWORK, feed.WEIGHTS)
+    start = session.untrained(first.codec, backend, bank, first.provenance, rng)
+    start = dataclasses.replace(start, task=first.task)
+    network, usual = start.network, start.network.hyperparameters(None)
+    size, masks = rows_per_batch(network, usual), feed.mask_sampler(first.codec.slots)
+    pool = functools.partial(emulator.pool, job=job)
+    batches = Feed([Supply(layout, pool, POOL_PASSES, masks, size, seed)], network.batches, seed)
+    cases = TrainingBatches(start, data, bank, size, job).holdout(parts_of(network, usual))
+    schedule = Schedule(Budget(seconds=seconds), usual, None, every=first.provenance.every)
+    return session.run_training(
+        start, network, batches, cases, schedule, lambda same: same, None, job, began, widen=True
+    )
+
+
+def _loss(fitted: Fitted, rows: Encoded, observed: Array) -> float:
+    """The mean negative log density of the targets."""
+    targets = np.broadcast_to(fitted.codec.layout.role == TARGET, observed.shape)
+    values = rows.masked(np.arange(len(observed)), observed)
+    logs = fitted.network.log_prob(fitted.parameters, values, observed, targets)
+    assert logs is not None
+    return -float(logs.mean())
