@@ -18,7 +18,7 @@ RESULTS |= {"Posteriors", "Progress", "Receipt", "Source", "Summary", "Task", "W
 # Members that other parts of the library use.
 INTERNAL = {"state", "record", "notes", "parameters", "posterior_warnings", "ordered_sites"}
 INTERNAL |= {"noise_width", "plan"}
-INTERNAL |= {"needs_loop", "unseen_from", "observation", "without_absent", "draws_of", "trials"}
+INTERNAL |= {"needs_loop", "unseen_from", "observation", "draws_of", "trials"}
 
 
 def signature(function):

@@ -33,6 +33,8 @@ class ConditionedRuns:
     fixed: Columns
     fresh: Mapping[Name, Array]
     """For a fixed site, the members that are drawn all the same."""
+    priors: Mapping[Name, Distribution]
+    """What those members are drawn from, where the posterior replaced the simulator's prior."""
     groups: Groups
     shown: Sequence[Name]
     failures: Failures
@@ -68,7 +70,9 @@ class ConditionedRuns:
         noise = noise_from(task.ordered_sites[0], task, seeding, count)
         run = Replay(task, noise, self.job, self.shown, None, seeding, phase="predict")
         plan = task.plan(None, [name for name in fixed if name not in fresh])
-        made = run.everything(plan, lambda rows: _Holding(rows, fixed, fresh, self.groups), fail)
+        made = run.everything(
+            plan, lambda rows: _Holding(rows, fixed, fresh, self.priors, self.groups), fail
+        )
         made = made if succeeded.all() else {name: c[succeeded] for name, c in made.items()}
         raw = {name: column for name, column in made.items() if task.sites[name].raw}
         return np.flatnonzero(succeeded), made | in_own_types(task, raw, self.job)
@@ -98,15 +102,22 @@ class _Holding(FiniteCheck):
     """Holds the `fixed` sites at their values, except for the members that `fresh` marks."""
 
     def __init__(
-        self, rows: Rows, fixed: Columns, fresh: Mapping[Name, Array], groups: Groups
+        self,
+        rows: Rows,
+        fixed: Columns,
+        fresh: Mapping[Name, Array],
+        priors: Mapping[Name, Distribution],
+        groups: Groups,
     ) -> None:
         super().__init__(rows, {n: c for n, c in fixed.items() if n not in fresh}, groups.ragged)
         self._fixed = fixed
         self._fresh = fresh
+        self._priors = priors
 
     def sample(self, site: Site, distribution: Distribution, noise: Any) -> Any:
         if site.name in self._fresh and not self.in_part(self._fresh[site.name], 0).any():
             return self.select(self._fixed[site.name])
+        distribution = self._priors.get(site.name, distribution)
         return self._mixed(site, super().sample(site, distribution, noise))
 
     def deterministic(self, site: Site, value: Any) -> Any:

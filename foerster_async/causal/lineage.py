@@ -75,7 +75,7 @@ class Lineage:
         sites = [site for site in task.ordered_sites if not site.given]
         informed = self.graph.ancestors(site.index for site in sites if site.name in seen)
         unknown: dict[int, str] = {}
-        while True:  # once more, as long as a scan's state carries news back to earlier sites
+        while True:  # to a fixed point: through a scan's state, earlier sites read later ones
             before, unknown = unknown, {}
             for site in sites:
                 name, index = site.name, site.index

@@ -174,8 +174,11 @@ class NewDesign:
             return
         before, is_new = self.carried_over(name, self._old.table.values[name])
         value, missing = before, np.broadcast_to(with_axes(is_new[None], before.ndim), before.shape)
+        exists = self.groups.members.exists(name)
         if name in self._constants:
-            value = np.where(missing | (not self._ahead), self._constants[name], before)
+            # A forecast sets it for the new members. With none, it is meant for the observed ones.
+            only_new = bool(self._ahead) and bool((is_new & exists).any())
+            value = np.where(missing | (not only_new), self._constants[name], before)
             missing = np.zeros(before.shape, bool)
         elif name in (table := self._new.table).values:
             source = self._matches_of(name).given
@@ -183,7 +186,6 @@ class NewDesign:
             present &= with_axes((source != NONE)[None], before.ndim)
             value = np.where(present, _gathered(table.values[name], source), before)
             missing = missing & ~present
-        exists = self.groups.members.exists(name)
         if (missing := missing & with_axes(exists[None], before.ndim)).any():
             where, _ = member_of(
                 self.problem, self.table, name, 0, np.argwhere(missing)[0, 1:].tolist()

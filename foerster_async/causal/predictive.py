@@ -9,10 +9,10 @@ from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.finite_check import FiniteCheck
 from foerster_async.causal.groups import Groups
 from foerster_async.causal.lifting import Columns, lift
-from foerster_async.causal.replicating import replicate as replicate
+from foerster_async.causal.replicating import replicate
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.drawing import derive
-from foerster_async.inference.posterior import Posterior, require_whole_series
+from foerster_async.inference.posterior import UNTRACKED, Posterior, require_whole_series, untracked
 from foerster_async.model.names import Name, NameIndex, Names
 from foerster_async.runtime import jobs
 from foerster_async.runtime.arguments import instance, whole_number
@@ -97,7 +97,9 @@ def _everything(posterior: Posterior, job: jobs.Job) -> Draws:
     """All that the posterior settles. A name that it lacks is an error, never a prior draw."""
     problem, groups = posterior.problem, Groups(posterior.members)
     columns = {name: groups.padded(name, column) for name, column in posterior.columns.items()}
-    if posterior.task is not None and (missing := [n for n in problem.derived if n not in columns]):
+    lost = untracked(posterior)
+    missing = [name for name in problem.derived if name not in columns and name not in lost]
+    if posterior.task is not None and missing:
         variables = {name: columns[name] for name in problem.schema if name in columns}
         columns |= derive(
             posterior.task.resized(groups.members.table.lengths), variables, missing, job
@@ -105,6 +107,7 @@ def _everything(posterior: Posterior, job: jobs.Job) -> Draws:
     reasons = {
         **dict.fromkeys(problem.schema, "an embedding or a list is never drawn."),
         **dict.fromkeys(problem.derived, "it is derived, so load the model with task=."),
+        **dict.fromkeys(lost, UNTRACKED),
         **dict.fromkeys(problem.hidden, "it is hidden. Take it out of hidden=, and train again."),
     }
     absent = {name: why for name, why in reasons.items() if name not in columns}

@@ -18,6 +18,7 @@ from foerster_async.data.bank import stems_of
 from foerster_async.data.failures import Failures
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
+from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name, Names
 from foerster_async.model.supports import Array
 from foerster_async.runtime.jobs import Job
@@ -64,7 +65,8 @@ def replicate(
         fresh = _with_affected(task, graph, design, fresh, ahead)
         warnings += _untraced_inputs(task, graph, design, fresh)
         _require_known_causes(task, graph, fixed, fresh, shown, observed_sites(posterior), ahead)
-    runs = ConditionedRuns(task, fixed, fresh, design.groups, shown, failures, job)
+    priors = _replaced_priors(task, posterior, fresh)
+    runs = ConditionedRuns(task, fixed, fresh, priors, design.groups, shown, failures, job)
     columns = runs.columns(posterior.draws, seed)
     columns = {name: design.shown(problem.plates_of[name], columns[name]) for name in shown}
     why = "it was not asked for. Name it in targets=."
@@ -81,6 +83,22 @@ def _runnable(posterior: Posterior) -> Task:
     if task.simulator is None and task.program is None:
         raise UnsupportedError(f"This task has no simulator to run. {SECOND_SIMULATOR}")
     return task
+
+
+def _replaced_priors(
+    task: Task, posterior: Posterior, fresh: Mapping[Name, Array]
+) -> dict[Name, Distribution]:
+    """Those of `infer(priors=)` from which some new member has to be drawn."""
+    priors = {n: prior for n, prior in posterior.priors.items() if n in fresh and fresh[n].any()}
+    for name, prior in priors.items():
+        site = task.sites[name]
+        batch = site.shape[: len(site.shape) - len(prior.event_shape)]
+        if batch + prior.noise_shape != site.noise_shape:
+            raise UnsupportedError(
+                f"New values of {name!r} cannot be drawn from {prior!r}, which takes other noise "
+                "than the simulator's own prior. Write the new prior in the simulator."
+            )
+    return priors
 
 
 def _outcomes(posterior: Posterior) -> list[Name]:

@@ -10,13 +10,14 @@ import dataclasses
 import numpy as np
 
 from foerster_async.checks.losses import chance_of_less, excess_variance
-from foerster_async.checks.points import Points, flat
+from foerster_async.checks.points import Points
 from foerster_async.checks.tested_model import TestedModel, family
 from foerster_async.checks.verdict import Finding
 from foerster_async.data.codec import Columns
 from foerster_async.density.factorization import Factorization
 from foerster_async.density.pointwise import scorable, site_terms
 from foerster_async.density.runs import Runner
+from foerster_async.inference.drawing import flat
 from foerster_async.inference.query import Query
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array

@@ -1,6 +1,5 @@
 """Each row's truth beside its draws, for the checks that treat them alike."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,8 +36,3 @@ class Points:
             return np.broadcast_to(truth, (len(truth), 1 + count, *truth.shape[2:]))
         drawn = self.tested.elements(self.drawn, name)[:, None]
         return np.concatenate([truth, np.where(drawn, self.draws[name][:, :most], truth)], 1)
-
-
-def flat(columns: Mapping[Name, Array]) -> dict[Name, Array]:
-    """With the rows and the points on one axis."""
-    return {name: column.reshape(-1, *column.shape[2:]) for name, column in columns.items()}

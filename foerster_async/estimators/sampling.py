@@ -1,7 +1,7 @@
 """Draws from a cheap density, by adaptive importance sampling and a few Metropolis moves.
 
 An estimated posterior is sampled in every round, so the work here has a fixed bound. The samplers
-of exact answers go on until their diagnostics hold, which an estimate does not deserve.
+of exact answers go on until their diagnostics hold, a precision that an estimate lacks.
 """
 
 import math

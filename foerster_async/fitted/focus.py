@@ -211,4 +211,11 @@ class Question:
 
     def shares_inputs(self, other: "Question | Experiment") -> bool:
         alike = self.lengths == other.lengths and self.inputs.shape == other.inputs.shape
-        return alike and bool(np.allclose(self.inputs, other.inputs, 1e-6, 0))
+        if not alike:
+            return False
+        # Either may have passed through single precision. A wider tolerance would confuse inputs
+        # that are large beside their differences, such as times.
+        with np.errstate(over="ignore"):
+            own, theirs = self.inputs.astype(np.float32), other.inputs.astype(np.float32)
+        close = np.isclose(self.inputs, other.inputs, 1e-12, 0)
+        return bool((close | (own == other.inputs) | (self.inputs == theirs)).all())

@@ -20,6 +20,10 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.simulation.replay import Replay, replay
 
 REDRAWS, FEWEST_REDRAWN = 8, 256
+OUT_OF_BOUNDS = (
+    "Few or no draws respect the bounds that sites set for each other, so this observation is all "
+    "but impossible under the simulator."
+)
 Possible = Callable[[Mapping[Name, Array]], Any]
 """For columns of draws, which of them the simulator could have made."""
 
@@ -52,10 +56,7 @@ def draw(
         for row in np.flatnonzero(~inside.all(1)).tolist():
             one, columns = table.part(slice(row, row + 1)), {n: c[row] for n, c in own.items()}
             if not _redraw(fitted, one, columns, inside[row], possible, rngs[row], job):
-                warnings.setdefault(row, []).append(
-                    "Few or no draws respect the bounds that sites set for each other, so this "
-                    "observation is all but impossible under the simulator."
-                )
+                warnings.setdefault(row, []).append(OUT_OF_BOUNDS)
         return own
 
     if fitted.problem.has_bounds:
@@ -68,7 +69,7 @@ def draw(
         if task is None or task.plan() is None:
             raise
     values = redrawn(
-        lambda flat: _runs(task, flat, derived, job) & fitted.problem.within_bounds(flat)
+        lambda each: _runs(task, each, derived, job) & fitted.problem.within_bounds(each)
     )
     return Drawn(table, with_derived(fitted.runnable, values, derived, job), warnings)
 
@@ -83,6 +84,11 @@ def _no_noise(task: Task, values: Mapping[Name, Array]) -> Array:
     return np.broadcast_to(0.0, (len(next(iter(values.values()))), task.noise_width))
 
 
+def flat(columns: Mapping[Name, Array]) -> dict[Name, Array]:
+    """Columns of (rows, draws, ...), with the rows and the draws on one axis."""
+    return {name: column.reshape(-1, *column.shape[2:]) for name, column in columns.items()}
+
+
 def with_derived(
     task: Task | None, values: dict[Name, Array], names: Sequence[Name], job: Job
 ) -> dict[Name, Array]:
@@ -90,8 +96,7 @@ def with_derived(
     if not names or task is None:
         return values
     leading = next(iter(values.values())).shape[:2]
-    flat = {name: column.reshape(-1, *column.shape[2:]) for name, column in values.items()}
-    found = derive(task, flat, names, job)
+    found = derive(task, flat(values), names, job)
     return values | {name: c.reshape(*leading, *c.shape[1:]) for name, c in found.items()}
 
 
@@ -157,8 +162,7 @@ def joined(problem: Problem, table: Table, name: Name, drawn: Array | None, draw
 
 def _each_draw(possible: Possible, values: Mapping[Name, Array]) -> Array:
     """(rows, draws) from columns of (rows, draws, ...)."""
-    flat = {name: column.reshape(-1, *column.shape[2:]) for name, column in values.items()}
-    return np.reshape(possible(flat), next(iter(values.values())).shape[:2])
+    return np.reshape(possible(flat(values)), next(iter(values.values())).shape[:2])
 
 
 def _redraw(

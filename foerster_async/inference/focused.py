@@ -19,6 +19,8 @@ from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
 NEAREST_TRIED = 3
+SAME = 1e-6
+"""The squared distance, in standardised data, within which two observations count as one."""
 SMOOTHED_DRAWS, FEWEST_SMOOTHED, DEQUANTISED = 8000, 50, 64
 REPAIR = (
     "Train for it with fa.train(task, observed=..., simulations=...), which also takes a list, or "
@@ -138,7 +140,8 @@ def _answer(fitted: Fitted, row: Table, job: Job) -> _Answer:
         return float(((own - other) ** 2).sum())
 
     for each in sorted(alike, key=distance)[:NEAREST_TRIED]:
-        if np.allclose(question.data, each.estimate.data, 1e-6, 0):
+        # Rounding alone is no test for data whose spread is small beside their size.
+        if np.allclose(question.data, each.estimate.data, 1e-6, 0) and distance(each) < SAME:
             return _Answer(numbers, experiment, each, each.estimate)
         rng = generator(0, Stream.FOCUS)
         estimate = each.estimate.adapted(question.data, rng, job.check)

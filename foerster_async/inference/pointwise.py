@@ -51,8 +51,10 @@ def log_likelihood(posterior: Posterior, job: Job) -> dict[Name, Array]:
 
 def log_prior(posterior: Posterior, job: Job) -> dict[Name, Array]:
     """The terms of the sites of which nothing was observed."""
-    data = _data_elements(posterior)
-    return {n: term for n, term in log_densities(posterior, job).items() if n not in data}
+    left_out = set(_data_elements(posterior))
+    if posterior.fitted and posterior.fitted.provenance.from_source:
+        left_out.update(posterior.problem.targets)  # their prior is not the simulator's
+    return {n: term for n, term in log_densities(posterior, job).items() if n not in left_out}
 
 
 def _data_elements(posterior: Posterior) -> dict[Name, Array]:

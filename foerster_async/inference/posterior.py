@@ -33,6 +33,7 @@ UNCORRECTED = {
     GIVEN: "Given: draws that were made elsewhere.",
     PRIOR: "Not a posterior: draws from the prior, since no better ones were found.",
 }
+UNTRACKED = "it may depend on earlier steps, which a posterior from fa.track does not hold."
 METHODS = {
     "direct": "drawn directly from the joint density",
     "importance": "weighed against the joint density",
@@ -132,6 +133,8 @@ class Posterior(Displayed):
             raise UnknownNameError(f"{name!r} was left out by targets=. Add it there.")
         if name in self.columns:
             return self.members.shown(name, self.columns[name])
+        if name in untracked(self):
+            raise UnknownNameError(f"The posterior has no value for {name!r}: {UNTRACKED}")
         if name in self.problem.derived and self.fitted:
             self.fitted.require_task(f"The derived value {name!r}")
         if not isinstance(
@@ -190,10 +193,6 @@ class Posterior(Displayed):
             return ~observed
         exists = self.members.exists(name)
         return ~observed & exists[..., *[None] * (observed.ndim - exists.ndim)]
-
-    def without_absent(self, name: Name, column: Array) -> Array:
-        """A site's draws, without the members that the observation does not have."""
-        return self.members.without_absent(name, column)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -296,6 +295,15 @@ class Posterior(Displayed):
 
     def __repr__(self) -> str:
         return self._card().text()
+
+
+def untracked(posterior: Posterior) -> list[Name]:
+    """The derived values in a scan that a posterior from `track` lacks, and cannot compute."""
+    if "readings" not in posterior.own_diagnostics:
+        return []
+    problem = posterior.problem
+    lacking = (name for name in problem.derived if name not in posterior.columns)
+    return [name for name in lacking if any(plate.ordered for plate in problem.plates_of[name])]
 
 
 def require_whole_series(posterior: Posterior, action: str) -> None:

@@ -10,7 +10,7 @@ from foerster_async.compiler.problem import Plate
 from foerster_async.data.tables import Table
 from foerster_async.errors import UnsupportedError
 from foerster_async.fitted.model import Fitted
-from foerster_async.inference.drawing import derive, joined, unusual
+from foerster_async.inference.drawing import OUT_OF_BOUNDS, derive, joined, unlike_designs, unusual
 from foerster_async.inference.query import Query
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
@@ -70,6 +70,8 @@ class LearnedFilter:
         if not np.isfinite(values).all():
             raise UnsupportedError("The network's draws are not finite. Train it again.")
         warnings = unusual(whole, query, "the learned posterior is an extrapolation").get(0, [])
+        for _, sentences in unlike_designs(whole, window.table):
+            warnings += sentences
         if window.readings > scan.most:
             warnings.append(
                 f"The network was trained on at most {scan.most:,} steps, so these draws rest on "
@@ -77,6 +79,8 @@ class LearnedFilter:
                 "with a higher count= to use more."
             )
         columns = self._columns(latest, table, values, rng, job)
+        if latest.problem.has_bounds and not latest.problem.within_bounds(columns).all():
+            warnings.append(OUT_OF_BOUNDS)
         return window, Answer(columns, tuple(warnings), {}, False)
 
     def _axis(self, name: Name) -> int:

@@ -1,4 +1,4 @@
-"""Puts like particles next to each other, so that the luck of one can make up for another's.
+"""Orders particles along a space-filling curve, and gives neighbours antithetic noise.
 
 Resampling along that order gives each small region its share almost exactly, and the noise of a
 step is spread evenly over each few neighbours. Every particle is still drawn from the right

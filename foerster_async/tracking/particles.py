@@ -222,7 +222,7 @@ class Update:
         )
 
     def effective_draws(self, particles: Particles, accuracy: Accuracy) -> float:
-        """A state forgets its ancestors, and a parameter never does."""
+        """With parameters, copies of one ancestor count once, since no step moves them apart."""
         if self._prior.width:
             return accuracy.effective_draws(particles.effective_ancestors(particles.shares))
         return accuracy.effective_draws(effective_count(particles.log_weights))

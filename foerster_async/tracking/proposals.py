@@ -1,4 +1,4 @@
-"""Draws the unknowns of one step with an eye on its reading, so that the weights stay even.
+"""Proposes the unknowns of one step given its reading, so that the weights stay even.
 
 A few labels are summed over. A few real numbers are drawn from a normal fit to their posterior,
 which each particle makes for itself by finite differences in the noise.

@@ -31,7 +31,7 @@ from foerster_async.training.schedule import Schedule
 from foerster_async.training.updates import parts_of, rows_per_batch
 
 FEWEST_SECONDS, ROWS_A_SECOND = 60, 160
-"""Three networks are trained in turn, which takes at least this long, and longer on a large bank."""
+"""Training three networks in turn takes at least this long, and longer on a large bank."""
 MOST_DATA = 48
 """An emulator of more numbers than this would be too slow to keep a network supplied."""
 BANK_SHARE, EMULATOR_SHARE = 0.3, 0.2

@@ -24,7 +24,7 @@ from foerster_async.training.schedule import Schedule
 from foerster_async.training.updates import rows_per_batch
 
 DEPTH = 3
-"""Its inputs are few and never missing, so it bears more depth than a posterior on the same rows."""
+"""Its inputs are never missing, so it can be deeper than a posterior on the same rows."""
 INPUTS, DRAWS = 256, 128
 """A pool has the known inputs of so many rows of the bank, and so many targets for each."""
 
@@ -48,9 +48,8 @@ class Emulator:
         usual, masks = network.hyperparameters(rows), MaskSampler(layout, None)
 
         def feed_of(pool: Encoded) -> Feed:
-            supply = Supply(
-                layout, lambda _: pool, None, masks, rows_per_batch(network, usual), seed
-            )
+            size = rows_per_batch(network, usual)
+            supply = Supply(layout, lambda _: pool, None, masks, size, seed)
             return Feed([supply], network.batches, seed)
 
         first = network.initialize(generator(seed, Stream.NETWORK, feed.EMULATED), bank.drawn)

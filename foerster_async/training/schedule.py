@@ -133,7 +133,7 @@ class Schedule:
         return int(min((step // gap + 1) * gap, self.end))
 
     def after(self, history: Sequence[Check]) -> Self:
-        """The same, or with an earlier end if these checks show that a bank has no more to teach."""
+        """The same, or with an earlier end if these checks show a flat holdout loss."""
         done = history[-1].step - self.start
         losses = {c.step - self.start: c.holdout for c in history if c.holdout is not None}
         halfway = max((step for step in losses if 0 < step <= done / 2), default=None)

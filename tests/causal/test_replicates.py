@@ -144,3 +144,21 @@ async def test_a_censored_fact_stays_inside_its_interval():
     wrong = explaining(task, observed, {"level": [0], "y": [[0, 1, -0.7]]})
     with pytest.raises(fa.UnsupportedError, match="outside its observed interval"):
         await world(wrong, {})
+
+
+async def test_a_new_group_is_drawn_from_a_replaced_prior():
+    async def group():
+        level = yield sample("level", dist.Normal(0, 1))
+        yield sample("y", dist.Normal(level, 1))
+
+    async def study():
+        yield fa.repeat("group", group, count=range(1, 5))
+
+    task = await fa.compile(study, targets=["level"])
+    table, priors = (
+        {"group": ["a", "b"], "y": [9.0, 11.0]},
+        {("group", "level"): dist.Normal(10, 2)},
+    )
+    posterior = await fa.infer(task, table, priors=priors, draws=4000, seed=0)
+    y = (await fa.predictive(posterior, given={"group": ["new"]}, seed=0))["group", "y"]
+    assert (y.mean(), y.std()) == pytest.approx((10, np.sqrt(5)), abs=0.15)

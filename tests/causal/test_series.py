@@ -172,3 +172,22 @@ async def test_a_forecast_needs_the_state():
         assert (await fa.predictive(facts))[Y].shape == (2, 3)
         with pytest.raises(fa.UnsupportedError, match=r"Hidden randomness|does not hold"):
             await fa.predictive(facts, ahead=1)
+
+
+async def test_a_forecast_does_not_ignore_a_new_constant_for_the_observed_groups():
+    async def step(x, dose):
+        x = yield sample("x", dist.Normal(x + dose, 0.001))
+        yield fa.result(x)
+
+    async def subject():
+        yield fa.scan("day", step, 0.0, (yield fa.given("dose")), count=range(1, 4))
+
+    async def study():
+        yield repeat("subject", subject, count=range(1, 3))
+
+    table = {"subject": [0, 0], "day": [0, 1], "dose": [1.0, 1.0], "x": [1.0, 2.0]}
+    facts = explaining(await fa.compile(study, causal=True, design=table), table, {})
+    same = await fa.predictive(facts, ahead=1, given={"dose": 1.0})
+    np.testing.assert_allclose(same["subject", "day", "x"], 3, atol=0.02)
+    with pytest.raises(ValueError, match="dose"):
+        await fa.predictive(facts, ahead=1, given={"dose": 5.0})

@@ -233,3 +233,17 @@ def test_batches_always_add_up_to_the_allowance():
         assert sum(sizes) == total
         assert min(sizes) > 0
         assert len(sizes) < 40
+
+
+async def test_large_numbers_that_differ_little_are_not_taken_for_the_same():
+    async def clock():
+        start = yield sample("start", dist.Uniform(1.6e9, 1.8e9))
+        mean = yield sample("mean", dist.Normal(1e7, 10))
+        yield sample("y", dist.Normal(mean + (start - 1.7e9) / 1000, 1))
+
+    task = await fa.compile(clock, targets=["mean"], known_inputs=["start"])
+    fitted = await fa.train(task, observed={"start": 1.7e9, "y": 1e7}, simulations=200)
+    near = await fa.infer(fitted, {"start": 1.7e9, "y": 1e7 + 1}, exact=False, seed=0)
+    assert near["mean"].mean() - 1e7 == pytest.approx(1, abs=0.4)
+    with pytest.raises(fa.FoersterError, match="Train for it"):
+        await fa.infer(fitted, {"start": 1.7e9 + 1000, "y": 1e7}, exact=False)

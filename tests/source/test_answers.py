@@ -161,3 +161,9 @@ async def test_baselines_find_a_normal_source(method):
     assert len(source.history) == (2 if method.endswith("-it") else 1)
     with pytest.raises(fa.UnsupportedError, match="learns no posterior"):
         _ = source.fitted
+
+
+async def test_the_simulators_prior_is_not_exported_as_that_of_a_source(three_rounds):
+    data = await fa.to_arviz(await fa.infer(three_rounds.fitted, {"x": 1.0}, draws=50, seed=0))
+    assert "theta" in data.posterior
+    assert "theta" not in getattr(data, "log_prior", ())

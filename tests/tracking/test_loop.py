@@ -227,3 +227,26 @@ async def test_without_a_density_the_network_is_asked_about_the_latest_readings(
     for model, exact in (fitted, True), (fitted.task, None):
         with pytest.raises(fa.UnsupportedError, match="no density"):
             await anext(fa.track(model, readings, exact=exact))
+
+
+async def test_a_learned_step_warns_of_its_inputs_and_derives_nothing_from_a_false_state():
+    async def day(before):
+        total = yield deterministic("total", before + (yield sample("rain", dist.Normal(0, 1))))
+        yield sample("y", dist.Normal(total + (yield fa.given("push")), 1))
+        yield result(total)
+
+    async def season():
+        yield fa.scan("day", day, 0.0, count=range(1, 5))
+
+    async def tomorrow(draw):
+        yield deterministic("copy", draw["day", "total"])
+
+    fitted = await untrained(season, targets=["rain"], design={"push": [0, 1, -1, 2]})
+    readings = [{"y": 0, "push": 1}, {"y": 0, "push": 0}, {"y": 0, "push": 5000}]
+    _, usual, far = [each async for each in fa.track(fitted, readings, exact=False, seed=0)]
+    assert not usual.warnings
+    assert any("design" in warning for warning in far.warnings)
+    with pytest.raises(fa.FoersterError, match="earlier steps"):
+        usual["day", "total"]
+    with pytest.raises(fa.FoersterError, match="earlier steps"):
+        await fa.predictive(usual, tomorrow)

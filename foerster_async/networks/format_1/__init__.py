@@ -1,7 +1,7 @@
 """The flow that files of formats 1 and 2 hold. No new model uses it.
 
-It knows nothing of plates, and its layers for groups, series and images have no counterpart in
-today's flow. So its forward pass is kept, and serves its draws, its densities and further training.
+It takes a plate for a group of fixed size, and its layers for groups, series and images have no
+counterpart in today's flow. So its forward pass is kept, for draws, densities and further training.
 The names of its parameters are part of those formats.
 """
 

@@ -66,7 +66,10 @@ def grouped(questions: Sequence[Question]) -> list[list[Question]]:
     groups: list[list[Question]] = []
     for question in questions:
         group = next((each for each in groups if question.shares_inputs(each[0])), None)
-        groups.append([question]) if group is None else group.append(question)
+        if group is None:
+            groups.append([question])
+        else:
+            group.append(question)
     return groups
 
 
