@@ -23,7 +23,7 @@ def owner_of(cell: int) -> int:
 
 
 def by_owner(cells: Array) -> list[tuple[int, Array, Array]]:
-    """Each owner, in order of first appearance, with the flat places that it fills and whence."""
+    """Each owner in order of first appearance: its flat places in `cells`, and in its own array."""
     flat = np.ravel(cells)
     owners, positions = flat >> _SHIFT, flat & ((1 << _SHIFT) - 1)
     if not flat.size or owners.min() == owners.max():

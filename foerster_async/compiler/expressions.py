@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foerster_async.compiler.interpreter import Site
-from foerster_async.compiler.operations import Operation as Operation
+from foerster_async.compiler.operations import Operation
 from foerster_async.model.axes import Axes, Axis, lengths_of, with_axes
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
@@ -155,6 +155,11 @@ class Law:
     template: Distribution | None
     parameters: Mapping[str, Node]
 
+    @property
+    def moving(self) -> list[str]:
+        """The names of the parameters that are not constants."""
+        return [name for name, node in self.parameters.items() if not node.constant]
+
 
 @dataclass(frozen=True, eq=False)
 class Choice:
@@ -199,6 +204,11 @@ def outline(rule: Rule) -> tuple[Hashable, list[Node]]:
         return (rule.key, tuple(rule.parameters)), list(rule.parameters.values())
     (true, true_nodes), (false, false_nodes) = outline(rule.true), outline(rule.false)
     return (true, false), [rule.condition, *true_nodes, *false_nodes]
+
+
+def roots_of(rules: Iterable[Rule]) -> list[Node]:
+    """The expressions that these rules read directly, in order."""
+    return [node for rule in rules for node in outline(rule)[1]]
 
 
 def ancestry(roots: Iterable[Node], limit: float = float("inf")) -> list[Node] | None:

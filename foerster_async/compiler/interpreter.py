@@ -92,6 +92,11 @@ def laid_out(sites: Collection[Site], axes: Mapping[Name, Axis]) -> list[Site]:
     return placed
 
 
+def axes_in(sites: Iterable[Site]) -> dict[Name, Axis]:
+    """The plates that any of these sites lies in, by name."""
+    return {axis.name: axis for site in sites for axis in site.plates}
+
+
 def design_of(sites: Iterable[Site]) -> DesignSampler | None:
     return next((site.design for site in sites if site.given), None)
 
@@ -251,7 +256,7 @@ class RowHandler(Handler):
 
     def axis(self, declared: Axis) -> Axis:
         if self._axes is None:
-            self._axes = {axis.name: axis for site in self._sites.values() for axis in site.plates}
+            self._axes = axes_in(self._sites.values())
         return self._axes.get(declared.name, declared)
 
     def finish(self) -> None:

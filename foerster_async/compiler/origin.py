@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from foerster_async.compiler.bytecode import UserCode
-from foerster_async.compiler.expressions import Expressions, Node, ancestry, laws, outline
+from foerster_async.compiler.expressions import Expressions, Node, ancestry, laws, outline, roots_of
 from foerster_async.compiler.identity.contents import Inspector
 from foerster_async.compiler.identity.programs import traced
-from foerster_async.compiler.interpreter import Site, laid_out
+from foerster_async.compiler.interpreter import Site, axes_in, laid_out
 from foerster_async.compiler.probe import Probe, Setup
 from foerster_async.compiler.prober import Prober
 from foerster_async.compiler.program import Program
@@ -37,7 +37,7 @@ class Origin:
     row_seconds: float = 0.0
     """What a plain run costs."""
     spare_seconds: float = 0.0
-    """The time that spot checks have earned and not used, over all calls."""
+    """What is left of the time allowed for spot checks, carried from call to call."""
 
     @property
     def probe(self) -> Probe:
@@ -51,8 +51,7 @@ class Origin:
 
     def prober(self, job: Job) -> Prober:
         """For plain runs at the lengths of `sites`, of a simulator that never waits."""
-        axes = {axis.name: axis for site in self.sites for axis in site.plates}
-        setup = dataclasses.replace(Setup.of(self.sites), axes=axes)
+        setup = dataclasses.replace(Setup.of(self.sites), axes=axes_in(self.sites))
         prober = Prober(self.simulator, self.args, setup, job)
         prober.never_waits = True
         return prober
@@ -75,8 +74,8 @@ class Origin:
         again = dataclasses.replace(self).trace(job).program
         before, after = _forms(program), _forms(again)
         if before == after:
-            in_jax = any(node.operation.jaxpr for node in program.expressions.nodes)
-            return self.sites[-1] if in_jax and not self._same_jax(program, again) else None
+            changed = program.runs_jax and not self._same_jax(program, again)
+            return self.sites[-1] if changed else None
         alike = (old == new for old, new in zip(before, after, strict=False))
         index = next((i for i, same in enumerate(alike) if not same), len(after) - 1)
         return self.sites[min(index, len(self.sites) - 1)]
@@ -89,9 +88,9 @@ class Origin:
 
 def _forms(program: Program) -> list[int]:
     """A hash of each rule, and one of the guards and states. Two traces of one code share them."""
-    roots = [node for rule in program.rules for node in outline(rule)[1]]
+    roots = [*roots_of(program.rules), *program.guards]
     hashes: dict[Node, int] = {}
-    for node in sorted(ancestry([*roots, *program.guards]) or (), key=lambda node: node.index):
+    for node in sorted(ancestry(roots) or (), key=lambda node: node.index):
         hashes[node] = hash((_text(node.operation.key), *map(hashes.get, node.inputs)))
     rules = [
         hash((*(_text(law.key) for law in laws(rule)), *map(hashes.get, outline(rule)[1])))

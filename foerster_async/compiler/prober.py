@@ -44,11 +44,9 @@ class Prober:
         self.setup = setup
         self._succeeded = False
 
-    def run(
-        self, number: int, spread: float = 1.0, fixed: Mapping[Name, Any] | None = None
-    ) -> Probe:
-        """One run. `number` picks the noise, `spread` widens it, and `fixed` sets sites."""
-        probe = self.attempt(number, spread, fixed)
+    def run(self, number: int, fixed: Mapping[Name, Any] | None = None) -> Probe:
+        """One run. `number` picks the noise, and `fixed` sets sites."""
+        probe = self.attempt(number, fixed=fixed)
         if probe.error is not None:
             raise probe.error
         return probe
@@ -60,7 +58,7 @@ class Prober:
         fixed: Mapping[Name, Any] | None = None,
         row: Array | None = None,
     ) -> Probe:
-        """As `run`, but the simulator's own error is a result, and is kept in the probe."""
+        """As `run`, but the simulator's error is kept in the probe. `spread` widens the noise."""
         probe = Probe(number, spread, fixed or {}, self.setup, row)
         probe.has_loop = self.needs_loop or self.never_waits
         try:

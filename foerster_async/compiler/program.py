@@ -72,9 +72,14 @@ class Program:
         program.origin = self.origin and self.origin.resized(axes)
         return program
 
+    @property
+    def runs_jax(self) -> bool:
+        """Whether some step is the user's own JAX code."""
+        return any(node.operation.jaxpr for node in self.expressions.nodes)
+
     def require_runnable(self) -> None:
         """Call before a batch, whose own errors only send its rows to the generator."""
-        if not jax_is_usable() and any(node.operation.jaxpr for node in self.expressions.nodes):
+        if not jax_is_usable() and self.runs_jax:
             require_jax("A simulator written in JAX")
 
     def opaque_sites(self) -> list[int]:

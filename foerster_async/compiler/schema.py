@@ -158,8 +158,7 @@ class SchemaReader:
 def _widest(law: Law, shape: Shape) -> Support:
     """A law's support, whatever values its bounds take."""
     assert law.template is not None
-    moving = [key for key, node in law.parameters.items() if not node.constant]
-    return law.template.widest_support(shape, moving)
+    return law.template.widest_support(shape, law.moving)
 
 
 def _join(site: Site, traced: Sequence[Support], seen: Sequence[Support]) -> Support:

@@ -11,7 +11,7 @@ from typing import Any
 from foerster_async.compiler.graph import Edges
 from foerster_async.compiler.identity import rows
 from foerster_async.compiler.identity.record import Identified
-from foerster_async.compiler.interpreter import Site, laid_out
+from foerster_async.compiler.interpreter import Site, axes_in, laid_out
 from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.problem import SIZES_KEPT, Problem, Variable, changed_axes
 from foerster_async.compiler.program import Program
@@ -127,7 +127,7 @@ class Task(Displayed):
     @functools.cached_property
     def axes(self) -> Mapping[Name, Axis]:
         """Every plate by its name, those with only hidden sites included."""
-        return {axis.name: axis for site in self.sites.values() for axis in site.plates}
+        return axes_in(self.sites.values())
 
     def resized(self, lengths: Mapping[Name, int]) -> "Task":
         """The same model with other counts, which runs at a cost that follows them.

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from foerster_async.compiler.expressions import Node, outline
+from foerster_async.compiler.interpreter import axes_in
 from foerster_async.compiler.task import Task
 from foerster_async.density.censoring import Censoring
 from foerster_async.density.factorization import Factorization
@@ -43,7 +44,7 @@ def evaluation_for(original: Task, terms: Factorization, unknowns: Unknowns) -> 
     """`terms` and `unknowns` are those of the `original` task at one observation's lengths."""
 
     def shared() -> Evaluation:
-        axes = {axis.name: axis for site in terms.sites for axis in site.plates}
+        axes = axes_in(terms.sites)
         lengths = {name: padded_length(axes[name].most, original.axes[name]) for name in axes}
         padded = terms
         if any(length != axes[name].most for name, length in lengths.items()):
@@ -147,7 +148,7 @@ class Evaluation:
 
     @functools.cached_property
     def _may_raise(self) -> bool:
-        """Whether the user's JAX code may. Only the compiled density's values are spared that."""
+        """Whether the user's JAX code may raise. Compiled values give NaN then; gradients raise."""
         if not self._jaxprs:
             return False
         from foerster_async.density.solver_errors import calls_back  # imports JAX

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any, TypeVar
 
 from foerster_async.compiler import graph
-from foerster_async.compiler.expressions import Choice, Law, Node, Rule, ancestry, laws, outline
+from foerster_async.compiler.expressions import Choice, Law, Node, Rule, ancestry, laws, roots_of
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.plan import Plan
 from foerster_async.compiler.program import Program
@@ -145,7 +145,7 @@ class Factorization:
 
     @functools.cached_property
     def runs_jax(self) -> bool:
-        return any(node.operation.jaxpr for node in self.program.expressions.nodes)
+        return self.program.runs_jax
 
     def plan(self, wanted: Iterable[int], given: Iterable[int] = ()) -> Plan | None:
         return self.program.plan(frozenset(wanted), frozenset(given))
@@ -183,7 +183,7 @@ def with_noise_of(prior: Distribution, site: Site) -> Site:
 
 def _separate_guards(program: Program) -> list[Node]:
     """The compiler merges its guards for speed. Apart, each bears on only a few sites."""
-    roots = [node for rule in program.rules for node in outline(rule)[1]] if program.guards else []
+    roots = roots_of(program.rules) if program.guards else []
     used = set(ancestry(roots) or ())
     found, stack = [], list(program.guards)
     while stack:

@@ -21,7 +21,7 @@ from foerster_async.model.distributions.composite import limit_parameters
 from foerster_async.model.supports import Array, Shape
 
 MOST_SETTINGS, MOST_ENTRIES = 4096, 2**22
-"""Of the colours; and in the tables of one row, whose memory must stay modest."""
+"""Limits on the joint settings of the colours, and on the entries in the tables of one row."""
 _LOOKED_UP: Mapping[str | None, slice] = {
     "assemble": slice(None),
     "select": slice(None),

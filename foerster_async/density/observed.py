@@ -7,11 +7,12 @@ import numpy as np
 
 from foerster_async.compiler.problem import Problem
 from foerster_async.data.tables import Table
-from foerster_async.density.censoring import Censoring
+from foerster_async.density.censoring import IN_THE_SIMULATOR, Censoring
 from foerster_async.density.padding import like_first
 from foerster_async.density.roles import Role, Unknowns
+from foerster_async.errors import UnsupportedError
 from foerster_async.model.names import Name
-from foerster_async.model.supports import Array, limits
+from foerster_async.model.supports import Array, ZeroOr, limits
 
 
 class Observed(NamedTuple):
@@ -36,8 +37,15 @@ class Observed(NamedTuple):
 def _bounds(problem: Problem, role: Role, low: Array, high: Array) -> tuple[Array, Array]:
     low, high = np.where(role.censored, low[0], -np.inf), np.where(role.censored, high[0], np.inf)
     if role.censoring is not Censoring.INTEGRATED:
-        least, most = limits(problem.schema[role.site.name].support)
+        support = problem.schema[role.site.name].support
+        least, most = limits(support)
         low, high = np.maximum(low, least), np.minimum(high, most)
+        # A continuous coordinate would never land on the mass at zero.
+        if isinstance(support, ZeroOr) and (role.free & (low <= 0) & (high >= 0)).any():
+            raise UnsupportedError(
+                f"{role.site.name!r} at {role.site.location} may be exactly zero in one of its "
+                f"intervals or gaps, which fa.between cannot sample here. {IN_THE_SIMULATOR}"
+            )
     if role.censoring is Censoring.SAMPLED_COUNT:
         low, high = np.ceil(low), np.floor(high) + 1
     return np.asarray(low), np.asarray(high)

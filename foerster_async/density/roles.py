@@ -31,7 +31,7 @@ class Role:
     has_children: bool
     """Some observed value depends on it."""
     observed: bool
-    """It has a term for data. That may be so with nothing seen, if it is like its neighbours."""
+    """It has a term for data. So has an unobserved site in a loop whose other sites are seen."""
     whole: bool
     """Every element is seen, or else every one is free."""
     transform: Transform | None = None

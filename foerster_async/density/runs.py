@@ -69,6 +69,7 @@ class Runner:
         whole = (
             len(pieces) == 1 and isinstance(pieces[0][0], slice) and pieces[0][0] == slice(0, count)
         )
+        # `join` takes a lone part for all rows, so one that is not is given twice.
         return join(count, pieces if whole else [*pieces, pieces[0]])
 
     def _user_settings(self) -> contextlib.AbstractContextManager[Any]:

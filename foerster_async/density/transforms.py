@@ -43,7 +43,7 @@ class Transform(enum.Enum):
     ORDERED = enum.auto()
     """The first number and the logs of the gaps after it."""
     ORDERED_ABOVE = enum.auto()
-    """The same of the coordinates that `ABOVE` gives the numbers, and so on for the next two."""
+    """`ORDERED`, and then `ABOVE` on each number. The next two use `BELOW` and `BETWEEN`."""
     ORDERED_BELOW = enum.auto()
     ORDERED_BETWEEN = enum.auto()
     SIMPLEX = enum.auto()

@@ -17,14 +17,15 @@ from foerster_async.compiler.expressions import (
     Expressions,
     Law,
     Node,
-    Operation,
     Rule,
     ancestry,
     given_law,
     laws,
     outline,
+    roots_of,
 )
 from foerster_async.compiler.interpreter import Interpreter, Site, laid_out
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.problem import Plate
 from foerster_async.compiler.program import Program
 from foerster_async.compiler.report import Compilation
@@ -127,7 +128,7 @@ class Trials:
             sites[site.index] = dataclasses.replace(site, noise_shape=None, shape=site.lengths)
         return dataclasses.replace(
             self.task,
-            compilation=Compilation(True, False, False, False, ()),
+            compilation=Compilation(vectorized=True, dense=False),
             simulator=None,
             sites={site.name: site for site in laid_out(sites, self.task.axes)},
             program=Program(self.expressions, [rules[index] for index in range(len(sites))]),
@@ -227,7 +228,7 @@ def _require_learnable(trials: Trials) -> None:
         raise NotLearnable(f"a trial reads more than {MOST_INPUTS} numbers")
     if sum(output.size for output in trials.outputs) > MOST_OUTPUTS:
         raise NotLearnable(f"a trial gives more than {MOST_OUTPUTS} numbers")
-    roots = [*last.inputs, *(node for rule in trials.rules.values() for node in outline(rule)[1])]
+    roots = [*last.inputs, *roots_of(trials.rules.values())]
     if any(node.inputs and not node.operation.apply for node in ancestry(roots) or ()):
         raise NotLearnable("a step outside its trials cannot run in batches")
 

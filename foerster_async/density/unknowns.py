@@ -173,11 +173,12 @@ def _role(
 
 
 def _transform(terms: Factorization, index: int) -> Transform | None:
-    """A batch and a plain run must agree on it, so it is open only if there can be no batch."""
+    """None leaves the choice to each row, which is safe only for a site that no batch can run."""
     law = terms.law(index)
     if law and law.template:
-        moving = [name for name, node in law.parameters.items() if not node.constant]
-        return Transform.NOISE if _may_lose_a_bound(law) else transform_for(law.template, moving)
+        if _may_lose_a_bound(law):
+            return Transform.NOISE
+        return transform_for(law.template, law.moving)
     is_choice = index < len(terms.rules) and isinstance(terms.rules[index], Choice)
     return Transform.NOISE if is_choice else None
 

@@ -7,7 +7,7 @@ the labels must not contradict. Series that share an axis, of rows or of trials,
 import datetime
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,11 @@ def counts_up(labels: object) -> bool:
     return array.ndim == 1 and bool((array == np.arange(len(array))).all())
 
 
+def are_dates(labels: Iterable[Any]) -> bool:
+    """Whether all are dates, times or pandas' periods."""
+    return all(isinstance(each, datetime.date) or hasattr(each, "ordinal") for each in labels)
+
+
 def _names_all(names: NameIndex, stem: Name, index: Index) -> bool:
     return not is_default(index) and all(names.under(stem, each) for each in index)
 
@@ -148,7 +153,7 @@ class Orders:
             if numbered[0][1] and sorted(numbers) == list(range(len(numbers))):
                 return taken(values, np.argsort(numbers))
             _require_ascending(name, labels, numbers)
-        elif all(isinstance(each, datetime.date) or hasattr(each, "ordinal") for each in labels):
+        elif are_dates(labels):
             _require_ascending(name, labels, labels)
         first, order = self._seen.setdefault(frozenset(texts), (name, texts))
         if order != texts:

@@ -22,7 +22,7 @@ from foerster_async.parsing.containers import (
     opened,
 )
 from foerster_async.parsing.group_labels import children_of, positions_within, ranked, tidy
-from foerster_async.parsing.labels import aligned, is_default, taken
+from foerster_async.parsing.labels import aligned, are_dates, is_default, taken
 from foerster_async.parsing.ragged import Level, Ragged, TooFlat
 from foerster_async.parsing.sites import Place, Sites
 
@@ -162,7 +162,7 @@ class Grouper:
         """The values of the sites of one plate, where no labels say which member is which."""
         values, index = _aligned(columns, "trials")
         ordered = self._sites.plates[plate][-1].ordered
-        dated = ordered and index is not None and index.dtype.kind in "Mm"
+        dated = ordered and index is not None and (index.dtype.kind in "Mm" or are_dates(index))
         if dated and not index.is_monotonic_increasing:
             raise InvalidValueError(
                 f"The steps of {plate!r} are labelled with dates that are out of order. Sort "

@@ -166,7 +166,7 @@ class Description:
         self._queue.extend((key, pool) for key in keys if isinstance(items, Mapping))
 
     def _has_grown(self, entry: _Entry) -> bool:
-        """A log's old lines are no more a setting than its new ones."""
+        """Whether running changed a list's length. It is then a log, and its items are skipped."""
         earlier = self._earlier.digests.get(entry.path) if self._earlier and entry.parts else None
         return earlier is not None and earlier != entry.digester.digest()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.expressions import Choice, Law, Node, Rule, ancestry, outline
+from foerster_async.compiler.expressions import Choice, Law, Node, Rule, ancestry, roots_of
 from foerster_async.compiler.identity.contents import Inspector
 from foerster_async.compiler.identity.description import data_digest
 from foerster_async.compiler.identity.digests import SCALARS, Digest, Digester
@@ -17,7 +17,7 @@ from foerster_async.compiler.program import Program
 
 def traced(program: Program, vectorized: bool, inspector: Inspector) -> Traced:
     writer = _Writer(inspector)
-    roots = [node for rule in program.rules for node in outline(rule)[1]] + list(program.guards)
+    roots = [*roots_of(program.rules), *program.guards]
     # In the order of discovery, so that the order of the simulator's lines does not matter.
     nodes = [node for node in ancestry(roots) or () if not node.constant]
     numbers = {node: number for number, node in enumerate(nodes)}

@@ -83,7 +83,7 @@ def restored(program: StoredProgram, problem: Problem) -> Task:
         task = Task(
             problem,
             {},
-            Compilation(True, False, False, False, ()),
+            Compilation(vectorized=True, dense=False),
             None,
             {site.name: site for site in sites},
             program=Program(reader.expressions, rules, guards),

@@ -6,14 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.expressions import (
-    Choice,
-    Node,
-    Rule,
-    ancestry,
-    laws,
-    outline,
-)
+from foerster_async.compiler.expressions import Choice, Node, Rule, ancestry, laws, roots_of
 from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.stored.costs import MOST_NODES
@@ -53,7 +46,7 @@ def _written(task: Task) -> StoredProgram:
     program = task.program
     if program is None or task.plan() is None or any(site.raw for site in task.sites.values()):
         raise Unstorable
-    roots = [*program.guards, *(node for rule in program.rules for node in outline(rule)[1])]
+    roots = [*program.guards, *roots_of(program.rules)]
     if (nodes := ancestry(roots, MOST_NODES)) is None:
         raise Unstorable
     nodes.sort(key=lambda node: node.index)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.cells import by_owner, new_cells, owner_of
-from foerster_async.compiler.expressions import Expressions, Node, Operation, static_key
+from foerster_async.compiler.expressions import Expressions, Node, static_key
+from foerster_async.compiler.operations import Operation
 from foerster_async.model.supports import Array
 
 

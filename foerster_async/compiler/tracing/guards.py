@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.compiler.expressions import Expressions, Law, Node, Operation
+from foerster_async.compiler.expressions import Expressions, Law, Node
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.program import Branch, Check
 from foerster_async.compiler.tracing.branches import Decision
 from foerster_async.compiler.tracing.intervals import LARGEST, Intervals, Range
@@ -147,7 +148,7 @@ class Guards:
         return covered
 
     def _may_raise(self, python: Callable[..., Any], node: Node) -> bool:
-        """Python's functions have intervals for domains, but for poles, so the ends decide."""
+        """Apart from poles, each function's domain is an interval, so trying the ends is enough."""
         intervals = [self.intervals.of(source) for source in node.inputs]
         name, last = node.operation.key, node.inputs[-1]
         if name in ("divide", "floor_divide", "remainder"):

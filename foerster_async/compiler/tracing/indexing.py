@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foerster_async.compiler.expressions import Operation
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.compiler.tracing.proxy import Proxy
 

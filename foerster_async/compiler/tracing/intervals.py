@@ -65,10 +65,9 @@ class Intervals:
 
     def _support(self, node: Node) -> Range:
         law = self.laws[node]
-        moving = [key for key, parameter in law.parameters.items() if not parameter.constant]
         if law.template is None or not type(law.template).__module__.startswith("foerster_async"):
             return ANYTHING  # nothing holds a user's distribution to the support that it claims
-        low, high = limits(law.template.widest_support(node.shape, moving))
+        low, high = limits(law.template.widest_support(node.shape, law.moving))
         low, high = float(np.min(low)), float(np.max(high))
         if (low, high) == ANYTHING:
             return -LARGEST, LARGEST

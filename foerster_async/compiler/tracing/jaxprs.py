@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from foerster_async.compiler.expressions import Expressions, Node, Operation, static_key
+from foerster_async.compiler.expressions import Expressions, Node, static_key
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.model.supports import Array
 

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from scipy import special
 
-from foerster_async.compiler.expressions import Operation, static_key
+from foerster_async.compiler.expressions import static_key
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.tracing import indexing
 from foerster_async.compiler.tracing.escape import Escape
 from foerster_async.compiler.tracing.proxy import Proxy

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.bytecode import UserCode
-from foerster_async.compiler.expressions import Expressions, Node, Operation
+from foerster_async.compiler.expressions import Expressions, Node
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.tracing import cells, indexing, numpy_rules
 from foerster_async.compiler.tracing.branches import MAX_PATHS, Decision, possible_values
 from foerster_async.compiler.tracing.escape import Escape, MeetsJax, UsesLabels

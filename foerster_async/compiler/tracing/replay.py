@@ -9,13 +9,8 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.bytecode import UserCode, raised_by_statement, steps
-from foerster_async.compiler.expressions import (
-    Law,
-    Node,
-    Operation,
-    Rule,
-    given_law,
-)
+from foerster_async.compiler.expressions import Law, Node, Rule, given_law
+from foerster_async.compiler.operations import Operation
 from foerster_async.compiler.probe import Visit
 from foerster_async.compiler.reach import Reach
 from foerster_async.compiler.tracing.branches import MAX_PATHS
@@ -242,8 +237,7 @@ def _few_values(law: Law, visit: Visit) -> Sequence[Any] | None:
         return None
     if not isinstance(visit.distribution.support(shape), Finite | Count):
         return None
-    moving = [key for key, node in law.parameters.items() if not node.constant]
-    support = template.widest_support(shape, moving)
+    support = template.widest_support(shape, law.moving)
     if isinstance(support, Count) and not support.signed and np.max(support.high) < MAX_PATHS:
         return range(int(np.max(support.high)) + 1)
     return support.values if isinstance(support, Finite) else None

@@ -27,6 +27,7 @@ _SAME_FORM = (
     "Give every step's result the same form: a number, an array, a label, or a tuple or dictionary "
     "of those."
 )
+_CHANGES_FORM = "The state of a scan changes its form.", _SAME_FORM
 
 
 @dataclass
@@ -53,7 +54,7 @@ class StateLeaf:
         node, dtype = recorder.node(value), np.asarray(self.shadow).dtype
         if not np.can_cast(node.dtype, dtype, "same_kind"):
             if node.dtype.kind not in "iuf":
-                raise Escape("The state of a scan changes its form.", _SAME_FORM)
+                raise Escape(*_CHANGES_FORM)
             dtype = np.result_type(dtype, node.dtype)
             self.shadow = typed(np.array(self.shadow, dtype)[()], self.builtin)
             self.values, self.widenings = None, self.widenings + 1
@@ -78,7 +79,7 @@ class StateForm:
     def leaves_of(self, state: Any) -> list[Any]:
         """In the order of `leaves`."""
         if _form(state) != _form(self.example):
-            raise Escape("The state of a scan changes its form.", _SAME_FORM)
+            raise Escape(*_CHANGES_FORM)
         return list(map(leaves_by_path(state).get, self.leaves))
 
     def filled(self, values: Sequence[Any]) -> Any:
@@ -119,7 +120,7 @@ def _form_of(seen: Sequence[tuple[int, Any]]) -> StateForm:
     later = [state for steps, state in seen if steps]
     form = _form(later[0])
     if any(_form(state) != form for state in later):
-        raise Escape("The state of a scan changes its form.", _SAME_FORM)
+        raise Escape(*_CHANGES_FORM)
     otherwise = any(_form(state) != form for state in starts)
     states = [leaves_by_path(state) for state in (later if otherwise else starts + later)]
     leaves = {path: _leaf([state[path] for state in states]) for path in form}
