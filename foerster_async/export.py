@@ -107,7 +107,7 @@ def _reported(values: Array, low: Array, high: Array) -> Array:
 
 
 def _replicates(posterior: Posterior, seed: int, job: jobs.Job) -> Columns:
-    """None where the simulator is not at hand, or cannot be run at the draws."""
+    """Empty where the simulator is not at hand, or cannot be run at the draws."""
     try:
         return replicate(posterior, seed, job).columns
     except UnsupportedError:

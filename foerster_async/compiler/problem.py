@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from foerster_async.compiler.identity.record import Identified, Identity, differ
 from foerster_async.compiler.migration import problem_from_2
 from foerster_async.model.axes import Axis
 from foerster_async.model.names import Name, NameIndex, parts
-from foerster_async.model.supports import Array, Shape, Support
+from foerster_async.model.supports import Array, Finite, Shape, Support
 from foerster_async.runtime.arguments import whole_number
 
 SIZES_KEPT = 32
@@ -153,6 +153,28 @@ class Problem:
     @functools.cached_property
     def has_bounds(self) -> bool:
         return any(variable.low or variable.high for variable in self.schema.values())
+
+    @property
+    def member_columns(self) -> int:
+        """The numbers and labels in a row, if each plate has one member."""
+        return sum(
+            math.prod(v.shape[len(self.plates_of[name]) :])
+            * (len(v.support.values) if isinstance(v.support, Finite) else 1)
+            for name, v in self.schema.items()
+        )
+
+    def without_groups_of(self, names: Collection[Name]) -> "Problem":
+        """The same, less the exchangeable groups that hold any of these variables."""
+        places = {place for place, name in enumerate(self.schema) if name in names}
+        groups = tuple(
+            group
+            for group in self.structure.exchangeable
+            if places.isdisjoint(variable for member in group for variable, _ in member)
+        )
+        if groups == self.structure.exchangeable:
+            return self
+        structure = dataclasses.replace(self.structure, exchangeable=groups)
+        return dataclasses.replace(self, structure=structure)
 
     def difference(self, other: Identified) -> str | None:
         """A sentence on why `other` is of another simulator; None if it is of the same."""

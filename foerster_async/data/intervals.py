@@ -61,7 +61,10 @@ def between(low: object, high: object) -> Any:
 def _end(which: str, given: object, unlimited: float) -> Array:
     array = np.asarray(given.tolist() if np.ma.isMaskedArray(given) else given, object)
     items = [unlimited if is_gap(item) else item for item in array.flat]
-    if not any(isinstance(item, str | bytes | complex | np.datetime64) for item in items):
+    # As objects, times in nanoseconds have become plain integers.
+    times = isinstance(given, np.ndarray | np.generic) and given.dtype.kind in "mM"
+    refused = str, bytes, complex, np.datetime64, np.timedelta64
+    if not times and not any(isinstance(item, refused) for item in items):
         try:
             return np.array(items, float).reshape(array.shape)
         except (TypeError, ValueError, OverflowError):

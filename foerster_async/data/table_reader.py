@@ -320,7 +320,7 @@ class TableReader:
             member, depth = member_of(self._problem, self._table, name, row, element)
             at = (row, *element[:depth], ...)
             where = "" if self._single else f"I{self._row(row)[2:]}, "
-            # A model says nothing of an input that it does not allow, but it rules such data out.
+            # `OutsideSupport` means that the data have zero likelihood. A known input has none.
             error = InvalidValueError if name in self._problem.known_inputs else OutsideSupport
             raise error(where + outside(name, values[at], support, bad[at], member))
         filler = np.nan if isinstance(support, Sequence) else 0

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.data.encoding import embed as embed
 from foerster_async.data.intervals import Between, IntervalEnd
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import MOST_AXES, Name

@@ -64,13 +64,7 @@ class Runner:
             else:
                 pieces += self._batch(plan, interpret, totals, rows, rng, keep)
         totals[np.isnan(totals)] = -np.inf
-        if not keep or not pieces:
-            return {}
-        whole = (
-            len(pieces) == 1 and isinstance(pieces[0][0], slice) and pieces[0][0] == slice(0, count)
-        )
-        # `join` takes a lone part for all rows, so one that is not is given twice.
-        return join(count, pieces if whole else [*pieces, pieces[0]])
+        return join(count, pieces) if keep and pieces else {}
 
     def _user_settings(self) -> contextlib.AbstractContextManager[Any]:
         """The user's own JAX steps run as they do in a simulation. Nothing else needs them."""

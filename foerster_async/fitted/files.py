@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from foerster_async.backends import GSDM, Flow, TrialLikelihood
-from foerster_async.compiler.probe import MAX_ELEMENTS
 from foerster_async.compiler.problem import Problem
 from foerster_async.compiler.stored import StoredProgram, Unstorable, stored
 from foerster_async.compiler.task import Task
@@ -199,14 +198,10 @@ def joined(stored: Problem, task: Task, source: str, job: Job | None = None) -> 
 
 
 def _check_size(problem: Problem, scaling: Scaling) -> None:
-    """Before anything is built for each element: the file's own arrays vouch for their number."""
-    sizes = [
-        (math.prod(v.shape), len(v.support.values) if isinstance(v.support, Finite) else 1)
-        for v in problem.schema.values()
-    ]
-    elements = sum(size for size, _ in sizes)
-    require(elements <= min(MAX_ELEMENTS, 4 * scaling.centre.size), "size")
-    require(sum(size * labels for size, labels in sizes) <= MAX_COLUMNS, "size")
+    """Refuse shapes far larger than the file's own arrays, before memory is taken for them."""
+    elements = sum(math.prod(variable.shape) for variable in problem.schema.values())
+    require(elements <= 4 * scaling.centre.size, "size")
+    require(problem.member_columns <= MAX_COLUMNS, "size")
 
 
 def _check_records(fitted: Fitted) -> None:

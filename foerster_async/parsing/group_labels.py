@@ -85,6 +85,7 @@ def require_order(plate: Name, distinct: Sequence[Any]) -> None:
         return
     pieces = [_DIGITS.split(text) for text in texts]
     alike = len(texts) == len(distinct) and len({tuple(p[::2]) for p in pieces}) == 1
+    alike &= not pieces[0][0].endswith(" -")  # "day -3" would be read as day 3
     # One number, as in "day 3", or a date that starts with its year.
     if not (alike and all(len(p) == 3 or (len(p) > 3 and len(p[1]) == 4) for p in pieces)):
         raise InvalidValueError(

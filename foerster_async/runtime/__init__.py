@@ -1,1 +1,1 @@
-"""The one place that knows threads, cancellation, progress and seeds."""
+"""Jobs and their threads, cancellation, progress, seeds and the envelope of files."""

@@ -14,9 +14,12 @@ def whole_number(name: str, value: object, *, low: int = 0, high: float = math.i
     """`value` as an int. `1e4` counts as whole; `True` does not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{name} must be a whole number, not {value!r}.")
-    if not math.isfinite(value) or value != math.floor(value):
+    if isinstance(value, numbers.Integral):  # `math.floor` rounds a NumPy integer above 2**53
+        whole = int(value)
+    elif math.isfinite(value) and value == math.floor(value):
+        whole = int(math.floor(value))  # noqa: RUF046
+    else:
         raise InvalidValueError(f"{name} must be a whole number, not {value!r}.")
-    whole = int(math.floor(value))  # noqa: RUF046
     if not low <= whole <= high:
         limit = f"at least {low}" if whole < low else f"at most {high:,}"
         raise InvalidValueError(f"{name} must be {limit}, not {whole:,}.")

@@ -27,8 +27,7 @@ from anyio.lowlevel import RunVar, checkpoint_if_cancelled
 from foerster_async.errors import InvalidTypeError
 from foerster_async.runtime import exits
 from foerster_async.runtime.bars import Show, default_bar
-from foerster_async.runtime.interrupts import Interrupter
-from foerster_async.runtime.interrupts import Stopped as Stopped
+from foerster_async.runtime.interrupts import Interrupter, Stopped
 from foerster_async.runtime.progress import OnProgress, Progress
 from foerster_async.runtime.thread_pool import QuickPool
 from foerster_async.runtime.user_settings import UserSettings

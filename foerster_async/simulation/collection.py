@@ -8,8 +8,9 @@ import numpy as np
 
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import Bank
+from foerster_async.data.encoding import embed
 from foerster_async.data.failures import KEPT_EXAMPLES, Dropped, FailedRow
-from foerster_async.data.values import embed, typed
+from foerster_async.data.values import typed
 from foerster_async.errors import SimulationError, UnsupportedError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Embedding, Sequence

@@ -106,7 +106,8 @@ class Replay:
         """These rows, from the plain generator.
 
         `on_error(row, error)` may raise the error or forgive it. A forgiven row, like one that its
-        interpreter ended early, holds a copy of another row's values.
+        interpreter ended early, holds a copy of another row's values. A block that has only such
+        rows gives no part.
         """
 
         async def run(index: int, has_loop: bool) -> Mapping[Name, object] | None:
@@ -163,8 +164,8 @@ def as_column(values: Sequence[Any], single: bool) -> Array:
 
 
 def join(count: int, parts: Sequence[Part]) -> dict[Name, Array]:
-    """Whole columns. A later part overwrites an earlier one."""
-    if len(parts) == 1:
+    """Whole columns. A later part overwrites an earlier one, and a row in no part is arbitrary."""
+    if len(parts) == 1 and len(np.arange(count)[parts[0][0]]) == count:
         return dict(parts[0][1])
     columns = {}
     for name, first in parts[0][1].items():

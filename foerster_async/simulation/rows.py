@@ -183,6 +183,11 @@ def outputs_by_name(
                 "every name in the schema, or adapt the result with project=."
             )
         as_it_is = site.raw or (type(found[name]) in PLAIN_NUMBERS and not rows + site.shape)
+        if not as_it_is and np.ma.is_masked(found[name]):
+            raise SimulatorError(
+                f"The boundary gave {name!r} with masked entries, and a simulation has no gaps. "
+                "Fill them in, or declare a fa.support.Sequence for a list of varying length."
+            )
         values[name] = found[name] if as_it_is else np.array(found[name])
         if not as_it_is and values[name].shape != rows + site.shape:
             raise SimulatorError(

@@ -65,6 +65,6 @@ class _Replaying(Interpreter):
 
     def sample(self, site: Site, distribution: Distribution, noise: Array) -> Array:
         if "scipy" in type(distribution).__module__ or isinstance(distribution, Implicit):
-            raise UnsupportedError("Some of SciPy's used their noise otherwise in format 1.")
+            raise UnsupportedError("Format 1 may have drawn this site from its noise differently.")
         value = super().sample(site, distribution, noise)
         return rows.nudge(value) if self._nudged else value

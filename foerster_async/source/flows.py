@@ -26,18 +26,12 @@ Noise = Callable[[int], list[np.random.Generator]]
 def under_any_source(problem: Problem) -> Problem:
     """The problem without the symmetries of its priors, which a source need not share."""
     targets = {i for i, name in enumerate(problem.schema) if name in problem.targets}
-    groups = tuple(
-        group
-        for group in problem.structure.exchangeable
-        if targets.isdisjoint(variable for member in group for variable, _ in member)
-    )
+    problem = problem.without_groups_of(problem.targets)
     mechanisms = tuple(
         i if targets & {i, shared} else shared
         for i, shared in enumerate(problem.structure.mechanisms)
     )
-    structure = dataclasses.replace(
-        problem.structure, parents=None, mechanisms=mechanisms, exchangeable=groups
-    )
+    structure = dataclasses.replace(problem.structure, parents=None, mechanisms=mechanisms)
     return dataclasses.replace(problem, structure=structure)
 
 

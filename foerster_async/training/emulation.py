@@ -81,9 +81,11 @@ def train(
     emulator = Emulator.trained(first, bank, holdout, EMULATOR_SHARE * seconds, job)
     second = _on_emulated_rows(emulator, backend or Flow(), data, seconds, job, began)
 
-    observed, _ = feed.mask_sampler(first.codec.slots).draw(rng, len(holdout.seen))
-    better = second.outcome != FAILURE and (
-        _loss(second, holdout, observed) < _loss(first, holdout, observed)
+    # A gain on data with gaps must not pay for a loss on complete data.
+    usual, _ = feed.mask_sampler(first.codec.slots).draw(rng, len(holdout.seen))
+    complete = np.broadcast_to(first.codec.layout.role != TARGET, usual.shape)
+    better = second.outcome != FAILURE and all(
+        _loss(second, holdout, mask) < _loss(first, holdout, mask) for mask in (complete, usual)
     )
     chosen = second if better else first
     receipt = dataclasses.replace(chosen.receipt, seconds=job.seconds - began)

@@ -45,6 +45,8 @@ PREPARATION_SECONDS = 1e-4
 """For each number in a row: scaling, initialising, and the test for unusual observations."""
 FEW_UPDATES, FEW_OF_THE_USUAL = 100, 0.1
 """A network is undertrained below this count, or this share of the usual if time ran out."""
+FEW_DROPPED = 0.01
+"""Dropping up to this share of the rows changes their distribution by no more than that share."""
 _UNFINISHED = "This checkpoint is of unfinished training. Continue it with fa.resume."
 _SHORTENED = "Training without a budget is kept short"
 
@@ -58,10 +60,15 @@ def begin(
     job: Job,
 ) -> tuple[Fitted, Encoded]:
     """An untrained model for these rows, and the rows encoded."""
-    lengths, rng = sample_lengths(task.problem, backend), _rng(provenance, feed.SPREAD, 0)
-    columns = cut_to(task.problem.resized(lengths), data.training, rng)
-    sample = Codec.fit(task.problem.resized(lengths), columns, _rng(provenance, feed.SCALING))
-    codec, rows = sample.for_problem(task.problem), _bank_rows(provenance, data.training)
+    problem = task.problem
+    if data.dropped.count > FEW_DROPPED * data.dropped.attempted:
+        # The rows that are left need not share the prior's symmetry: a simulator may raise unless
+        # its parameters are in order.
+        problem = problem.without_groups_of(problem.targets or problem.schema)
+    lengths, rng = sample_lengths(problem, backend), _rng(provenance, feed.SPREAD, 0)
+    columns = cut_to(problem.resized(lengths), data.training, rng)
+    sample = Codec.fit(problem.resized(lengths), columns, _rng(provenance, feed.SCALING))
+    codec, rows = sample.for_problem(problem), _bank_rows(provenance, data.training)
     # Beside a count of updates, seconds are only a safety limit.
     seconds = None if budget.updates or budget.stages else budget.seconds
     backend = (backend or default_backend(codec.layout, rows)).sized(codec.layout, rows, seconds)

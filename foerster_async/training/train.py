@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import math
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from foerster_async.density.trials import Trials, find_trials
 from foerster_async.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from foerster_async.fitted.files import freeze, require_architecture, require_storable
 from foerster_async.fitted.model import FAILURE, Assessment, Fitted, Provenance
-from foerster_async.model.supports import Finite
 from foerster_async.networks.choice import default_backend
 from foerster_async.networks.contract import SHORTEN_ROWS, Backend
 from foerster_async.networks.devices import find_device
@@ -326,12 +324,7 @@ def _on_rows(
 
 def _require_trainable(task: Task) -> None:
     """A declared plate counts as one member, since its members share their weights."""
-    problem = task.problem.resized({plate.name: 1 for plate in task.problem.plates})
-    columns = sum(
-        math.prod(v.shape) * (len(v.support.values) if isinstance(v.support, Finite) else 1)
-        for v in problem.schema.values()
-    )
-    if columns > MOST_COLUMNS:
+    if (columns := task.problem.member_columns) > MOST_COLUMNS:
         raise UnsupportedError(
             f"The task has {columns:,} numbers and labels in a row, and a network takes at most "
             f"{MOST_COLUMNS:,}. {SHORTEN_ROWS}"

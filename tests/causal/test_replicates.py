@@ -149,16 +149,18 @@ async def test_a_censored_fact_stays_inside_its_interval():
 async def test_a_new_group_is_drawn_from_a_replaced_prior():
     async def group():
         level = yield sample("level", dist.Normal(0, 1))
-        yield sample("y", dist.Normal(level, 1))
+        yield sample("y", dist.Normal(level + (yield fa.given("dose")), 1))
 
     async def study():
         yield fa.repeat("group", group, count=range(1, 5))
 
-    task = await fa.compile(study, targets=["level"])
+    task = await fa.compile(study, targets=["level"], design={"dose": [0.0, 1.0]})
     table, priors = (
-        {"group": ["a", "b"], "y": [9.0, 11.0]},
+        {"group": ["a", "b"], "dose": [0, 1], "y": [9.0, 11.0]},
         {("group", "level"): dist.Normal(10, 2)},
     )
     posterior = await fa.infer(task, table, priors=priors, draws=4000, seed=0)
-    y = (await fa.predictive(posterior, given={"group": ["new"]}, seed=0))["group", "y"]
+    y = (await fa.predictive(posterior, given={"group": ["new"], "dose": [0]}, seed=0))[
+        "group", "y"
+    ]
     assert (y.mean(), y.std()) == pytest.approx((10, np.sqrt(5)), abs=0.15)

@@ -183,10 +183,11 @@ async def test_a_forecast_does_not_ignore_a_new_constant_for_the_observed_groups
         yield fa.scan("day", step, 0.0, (yield fa.given("dose")), count=range(1, 4))
 
     async def study():
+        yield sample("mu", dist.Normal(0, 1))
         yield repeat("subject", subject, count=range(1, 3))
 
     table = {"subject": [0, 0], "day": [0, 1], "dose": [1.0, 1.0], "x": [1.0, 2.0]}
-    facts = explaining(await fa.compile(study, causal=True, design=table), table, {})
+    facts = explaining(await fa.compile(study, causal=True, design=table), table, {"mu": [0]})
     same = await fa.predictive(facts, ahead=1, given={"dose": 1.0})
     np.testing.assert_allclose(same["subject", "day", "x"], 3, atol=0.02)
     with pytest.raises(ValueError, match="dose"):

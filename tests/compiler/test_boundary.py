@@ -161,3 +161,11 @@ def test_priors_are_checked_and_belong_to_the_fingerprint():
     ]:
         with pytest.raises(fa.FoersterError, match=words):
             with_priors(priors)
+
+
+async def test_a_masked_output_is_not_read_without_its_mask():
+    def masked(rng):
+        return {"t": rng.normal(), "x": np.ma.log([1.0, -1.0])}
+
+    with pytest.raises(fa.FoersterError, match="'x' with masked entries"):
+        await fa.simulate(fa.boundary(masked, id="masked", schema=SCHEMA), 2)

@@ -90,6 +90,7 @@ def test_an_interval_follows_its_row_to_its_group():
         ((1, NAN), "One end is NaN"),
         ((INF, INF), "No number"),
         (("1", 2), "low must be a number"),
+        ((np.array([1, 2], "timedelta64[ns]"), INF), "low must be a number"),
         (([1, 2], [3, 4, 5]), "one shape"),
     ],
 )

@@ -152,3 +152,13 @@ async def test_an_interval_is_never_taken_for_a_gap():
     ]:
         with pytest.raises(fa.UnsupportedError, match=f"'{name}'.*censoring into the simulator"):
             await fa.infer(model, {name: interval}, **options)
+
+
+async def test_a_sampled_interval_that_holds_a_mass_at_zero_is_refused():
+    async def simulator():
+        p = yield sample("p", dist.Uniform(0, 1))
+        x = yield sample("x", dist.ZeroInflated(dist.Exponential(rate=1), p))
+        yield sample("y", dist.Normal(x, 0.01))
+
+    with pytest.raises(fa.UnsupportedError, match="may be exactly zero"):
+        await fa.infer(await fa.compile(simulator), {"x": fa.between(0, 1), "y": 0.0})

@@ -191,3 +191,18 @@ async def test_a_bank_of_ragged_groups_trains_without_its_padding(monkeypatch):
         await fa.train(task, simulations=bank)
     largest = max(1 + len(set(table["subject"])) + len(table["y"]) for table in tables)
     assert 4 < max(shown) <= largest
+
+
+async def test_parameters_that_dropped_rows_put_in_order_are_not_interchanged():
+    async def ordered():
+        means = yield sample("means", dist.Normal(0, 1), shape=2)
+        if means[0] > means[1]:
+            raise ValueError("out of order")
+        yield sample("y", dist.Normal(means, 1))
+
+    task = await fa.compile(ordered, targets=["means"])
+    fitted = await fa.train(task, failures=fa.Failures(drop=True), budget=fa.Budget(updates=300))
+    fitted = fa.thaw(fa.freeze(fitted), task)
+    means = (await fa.infer(fitted, {"y": [0, 0]}, exact=False, draws=4000, seed=0))["means"]
+    # The expected order statistics of two normals, each with a variance of one half.
+    np.testing.assert_allclose(means.mean(0), np.array([-1, 1]) / np.sqrt(2 * np.pi), atol=0.06)

@@ -25,6 +25,11 @@ def boundary(function, **options):
     return fa.boundary(function, id="test", schema=SCHEMA, **options)
 
 
+def test_a_large_numpy_integer_is_a_seed(gaussian_task):
+    bank = anyio.run(lambda: fa.simulate(gaussian_task, 2, seed=np.int64(2**62 + 1)))
+    assert bank.seed == 2**62 + 1
+
+
 @on_both_loops
 def test_a_seed_fixes_the_bank_at_any_concurrency(backend, gaussian_task):
     async def main():

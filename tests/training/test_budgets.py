@@ -8,6 +8,7 @@ import pytest
 
 import foerster_async as fa
 from foerster_async import dist, sample
+from foerster_async.fitted.model import Check
 from foerster_async.networks.contract import WIDENING, Hyperparameters
 from foerster_async.runtime.jobs import Job
 from foerster_async.training import feed
@@ -311,3 +312,15 @@ def test_a_bank_is_overfitted_once_the_best_check_lies_far_enough_back(best, sto
                 return step
 
     assert (stops_at(5000), stops_at(None)) == (stop, None)
+
+
+def test_only_a_bank_with_no_set_length_cools_down_once_its_holdout_is_flat():
+    usual = Hyperparameters(batch=100, rate=0.01, updates=3000)
+    flat, falling = ([Check(300, 0, 1, 1.0), Check(600, 0, 1, loss)] for loss in (0.99, 0.9))
+    free = Schedule(fa.Budget(), usual, rows=1000)
+    cooling = free.after(flat)
+    assert (free.end, free.after(falling).end, cooling.end) == (3000, 3000, 900)
+    steps = np.array([600, 750, 900])
+    assert cooling.rates(steps, 0, True) / free.rates(steps, 0, True) == pytest.approx([1, 0.5, 0])
+    for other in Schedule(fa.Budget(updates=3000), usual, 1000), Schedule(fa.Budget(), usual, None):
+        assert other.after(flat).end == 3000

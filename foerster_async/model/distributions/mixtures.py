@@ -214,10 +214,10 @@ class Mixture(_Mixed):
         stack = self._stack(xp)
 
         def parameters(place: int) -> Mapping[str, Array]:
-            arrays = {name: (getattr(stack, name), axes) for name, axes in stack.parameters.items()}
+            given = {name: (getattr(stack, name), axes) for name, axes in stack.parameters.items()}
             return {
                 name: array[(..., place % array.shape[-1 - axes], *[slice(None)] * axes)]
-                for name, (array, axes) in arrays.items()
+                for name, (array, axes) in given.items()
             }
 
         return [Held("each", stack.with_parameters(parameters(k))) for k in range(self.count)]

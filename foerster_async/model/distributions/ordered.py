@@ -145,7 +145,11 @@ class Ordered(Composite):
 
 @functools.cache
 def _subsets(size: int) -> list[tuple[Array, Array]]:
-    """For the subsets with each count of members: those, and the number of each subset less one."""
+    """For each count of members, two arrays of shape (subsets, count).
+
+    The first lists each subset's members. The second has, for each member, the position in the
+    level below of the subset without it.
+    """
     levels, numbers = [], dict[tuple[int, ...], int]({(): 0})
     for count in range(1, size + 1):
         subsets = list(itertools.combinations(range(size), count))

@@ -1,4 +1,4 @@
-"""The families whose values keep to something that no support can say."""
+"""Families whose values have a constraint that no support expresses, such as unit length."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from foerster_async.model.supports import Support
 
 @dataclass(frozen=True)
 class Constraint:
-    """What all of a family's values keep to, and no support of a network's draws does."""
+    """A property of all of a family's values that a network's draws would lack."""
 
     words: str
     repair: str

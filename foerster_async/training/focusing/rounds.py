@@ -15,7 +15,8 @@ from foerster_async.errors import SimulationError
 from foerster_async.estimators.posterior import Check
 from foerster_async.fitted.focus import FocusedObservation, Runs
 from foerster_async.model.supports import Array
-from foerster_async.runtime.jobs import Job, Stopped
+from foerster_async.runtime.interrupts import Stopped
+from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 from foerster_async.training.focusing.aim import FEWEST_RUNS, Aim
 from foerster_async.training.focusing.batches import BatchRunner

@@ -1,0 +1,84 @@
+"""Spare seconds on a bank go to a second network, which learns from an emulator."""
+
+import numpy as np
+import pytest
+
+import foerster_async as fa
+from foerster_async import dist, sample
+from foerster_async.runtime.jobs import Job
+from foerster_async.training import emulation
+from foerster_async.training.emulator import Emulator
+from foerster_async.training.feed import Encoded
+from foerster_async.training.updates import Updater
+
+SECONDS = fa.Budget(seconds=60)
+SMALL = fa.backends.Flow(width=16, depth=1, decoder_width=16, components=4)
+
+
+async def counts():
+    exposure = yield sample("exposure", dist.Uniform(2, 4))
+    rate = yield sample("rate", dist.Gamma(shape=4, rate=2))
+    yield sample("count", dist.Poisson(rate * exposure))
+
+
+@pytest.fixture
+async def task(monkeypatch):
+    """With a clock that only updates move, by 50 ms each."""
+    now, advance = [0.0], Updater.advance
+
+    def timed(*args):
+        state, losses = advance(*args)
+        now[0] += 0.05 * len(losses)
+        return state, losses
+
+    monkeypatch.setattr(Job, "seconds", property(lambda _: now[0]))
+    monkeypatch.setattr(Updater, "advance", timed)
+    return await fa.compile(counts, targets=["rate"], known_inputs=["exposure"])
+
+
+async def assert_conjugate(fitted):
+    rate = (await fa.infer(fitted, {"exposure": 3, "count": 8}, exact=False, seed=0))["rate"]
+    assert (rate.mean(), rate.std()) == pytest.approx((12 / 5, np.sqrt(12) / 5), abs=0.12)
+
+
+async def test_a_network_that_saw_only_emulated_rows_gives_the_posterior(
+    task, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(emulation, "_loss", lambda fitted, *_: -fitted.receipt.updates)
+    fitted = await fa.train(
+        task, SMALL, simulations=2000, budget=SECONDS, checkpoint=tmp_path / "m"
+    )
+    assert fitted.receipt.updates > 500  # the first network had time for 360
+    assert 55 < fitted.receipt.seconds <= 60
+    await assert_conjugate(fitted)
+    loaded = await fa.load(tmp_path / "m", task)
+    np.testing.assert_equal(dict(loaded.state), dict(fitted.state))
+    await assert_conjugate(await fa.resume(loaded, budget=fa.Budget(updates=20)))
+
+
+async def test_the_holdout_rejects_what_a_wrong_emulator_taught(task, monkeypatch):
+    pool = Emulator.pool
+
+    def mirrored(*args, **options):
+        rows = pool(*args, **options)
+        return Encoded(rows.seen * np.float32([1, -1, 1]), rows.drawn * np.float32([1, -1, 1]))
+
+    monkeypatch.setattr(Emulator, "pool", mirrored)
+    phases = set()
+    fitted = await fa.train(
+        task, SMALL, simulations=2000, budget=SECONDS, on_progress=lambda p: phases.add(p.phase)
+    )
+    assert "emulate" in phases
+    assert fitted.receipt.updates <= 360
+    await assert_conjugate(fitted)
+
+
+async def test_an_interruption_leaves_the_first_network_in_the_checkpoint(task, tmp_path):
+    def interrupt(progress):
+        if progress.phase == "emulate":
+            raise ZeroDivisionError
+
+    options = {"simulations": 2000, "budget": SECONDS, "checkpoint": tmp_path / "m"}
+    with pytest.raises(ZeroDivisionError):
+        await fa.train(task, SMALL, on_progress=interrupt, **options)
+    await assert_conjugate(await fa.load(tmp_path / "m", task))
