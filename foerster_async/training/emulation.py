@@ -1,7 +1,7 @@
 """Spends spare seconds on a bank: a second flow learns from an emulator's endless rows.
 
 The data given their causes are often far simpler than the causes given the data, and so take fewer
-rows to learn. Where they are not, the holdout of real rows shows it, and the first flow is kept.
+rows to learn. Where they are not, the holdout of real rows shows it, and the first flow goes on.
 """
 
 import dataclasses
@@ -79,19 +79,32 @@ def train(
     rng = generator(provenance.seed, Stream.NETWORK, feed.HOLDOUT)
     holdout = Encoded.of(first.codec, data.holdout, first.backend.dtype, rng, job)
     emulator = Emulator.trained(first, bank, holdout, EMULATOR_SHARE * seconds, job)
+    if not _is_faithful(emulator, holdout, job):
+        so_far = dataclasses.replace(first, receipt=dataclasses.replace(first.receipt, seconds=0.0))
+        return session.carry_on(so_far, bank, data, budget, seconds, path, job, began)
     second = _on_emulated_rows(emulator, backend or Flow(), data, seconds, job, began)
 
     # A gain on data with gaps must not pay for a loss on complete data.
     usual, _ = feed.mask_sampler(first.codec.slots).draw(rng, len(holdout.seen))
-    complete = np.broadcast_to(first.codec.layout.role != TARGET, usual.shape)
     better = second.outcome != FAILURE and all(
-        _loss(second, holdout, mask) < _loss(first, holdout, mask) for mask in (complete, usual)
+        _loss(second, holdout, mask) < _loss(first, holdout, mask) for mask in (None, usual)
     )
     chosen = second if better else first
     receipt = dataclasses.replace(chosen.receipt, seconds=job.seconds - began)
     fitted = dataclasses.replace(chosen, receipt=receipt)
     session.write(fitted, Checkpoint(path, job))
     return fitted
+
+
+def _is_faithful(emulator: Emulator, holdout: Encoded, job: Job) -> bool:
+    """Whether the first flow finds emulated rows more like fresh ones than it finds its own bank.
+
+    The bank's rows are too easy for it, by as much as it has learned their noise. Emulated rows are
+    too hard, by as much as the emulator blurs them.
+    """
+    rows = emulator.bank, holdout, emulator.pool(0, job)
+    trained, fresh, emulated = (_loss(emulator.model, each, None) for each in rows)
+    return emulated - fresh < fresh - trained
 
 
 def _on_emulated_rows(
@@ -114,9 +127,10 @@ def _on_emulated_rows(
     )
 
 
-def _loss(fitted: Fitted, rows: Encoded, observed: Array) -> float:
-    """The mean negative log density of the targets."""
-    targets = np.broadcast_to(fitted.codec.layout.role == TARGET, observed.shape)
+def _loss(fitted: Fitted, rows: Encoded, observed: Array | None) -> float:
+    """The mean negative log density of the targets, given what is `observed` or else all data."""
+    targets = np.broadcast_to(fitted.codec.layout.role == TARGET, rows.seen.shape)
+    observed = ~targets if observed is None else observed
     values = rows.masked(np.arange(len(observed)), observed)
     logs = fitted.network.log_prob(fitted.parameters, values, observed, targets)
     assert logs is not None
