@@ -149,6 +149,9 @@ def fit(
         run = checked(run)  # so that the run never ends worse than it began
         if schedule.baseline_end:
             run = dataclasses.replace(run, baseline=True, improving=False)
+        elif schedule.stops_by_itself:
+            # The start was annealed. A run at a higher rate stays above it long before it overfits.
+            run = dataclasses.replace(run, stall=Stall())
     while run.outcome is None:
         job.check()
         due = schedule.next_check(run.last.step)
