@@ -1,13 +1,13 @@
-"""Every public call, cold and warm, with the memory that it adds, on both backends.
+"""Every public call that does real work, cold and warm, with the memory that it adds.
 
     taskset -c 1 python -m examples.benchmarks.calls
 
-The model is a drug's concentration after one dose, on which no default was tuned. Each column has
-a fresh process, in which a call's first run is cold and its second warm: the usual size, ten times
-the readings, and ten times the rows, draws and observations.
+Each model and size has a fresh process, in which a call's first run is cold and its second warm.
+Times are CPU seconds. `calls_table` lists the calls, and `calls_models` has the models.
 """
 
 import argparse
+import inspect
 import tempfile
 import threading
 import time
@@ -15,108 +15,103 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import anyio
-import numpy as np
 import psutil
 
 import foerster_async as fa
-from foerster_async import dist, sample
+from examples.benchmarks.calls_table import TABLES, Setting
+from examples.benchmarks.runs import Runs
 
-SIZES = {"usual": (12, 1), "10x readings": (120, 1), "10x job": (12, 10)}
-
-
-def concentration(hour, absorption, clearance, volume):
-    return (np.exp(-clearance * hour) - np.exp(-(clearance + absorption) * hour)) * 100 / volume
-
-
-async def patient(readings):
-    absorption = yield sample("absorption", dist.LogNormal(0, 0.4))
-    clearance = yield sample("clearance", dist.LogNormal(-2, 0.4))
-    volume = yield sample("volume", dist.Gamma(20, rate=1))
-    for i, hour in enumerate(np.linspace(0.5, 24, readings)):
-        level = concentration(hour, absorption, clearance, volume)
-        yield sample(("reading", i), dist.StudentT(5, level, 0.3))
+SIZES = {"usual": (1, 1), "10x data": (10, 1), "10x job": (1, 10)}
+QUICK = 0.1
+"""A call whose warm run is under so many seconds at every size gets no row of its own."""
 
 
-async def next_day(draw):
-    level = concentration(30, draw["absorption"], draw["clearance"], draw["volume"])
-    yield sample("level", dist.Normal(level, 0.3))
+class NotMade(Exception):
+    """A call needs the result of one that has not run."""
 
 
-async def watched(make):
-    """The result of `await make()`, its seconds, and the most megabytes that it added."""
+class Results(dict):
+    def __missing__(self, name):
+        raise NotMade(name)
+
+
+async def watched(call, results):
+    """The call's result, its CPU seconds, and the most megabytes that it added."""
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
     def watch():
-        while not done.wait(0.01):
+        while not done.wait(0.05):
             sizes.append(process.memory_info().rss)
 
     (watcher := threading.Thread(target=watch)).start()
-    began = time.perf_counter()
+    began = time.process_time()
     try:
-        value = await make()
-        spent = time.perf_counter() - began
+        value = call(results)
+        value = await value if inspect.isawaitable(value) else value
+        spent = time.process_time() - began
     finally:
         done.set()
         watcher.join()
     return value, spent, (max(*sizes, process.memory_info().rss) - sizes[0]) / 2**20
 
 
-async def measure(backend, readings, times, updates):
+async def measure(model, size, names=None, backend="Flow"):
+    """For each call, or each of `names`: its cold seconds, warm seconds and megabytes."""
+    results = Results()
+
+    async def run(name):
+        while True:
+            try:
+                results[name], *cost = await watched(calls[name], results)
+                return cost
+            except NotMade as missing:
+                await run(*missing.args)
+
     cells = {}
-
-    async def timed(name, make):
-        (_, cold, megabytes), (value, warm, _) = await watched(make), await watched(make)
-        cells[name] = f"{cold:.3g} / {warm:.3g} / {megabytes:.0f}"
-        return value
-
-    settings, budget = getattr(fa.backends, backend)(), fa.Budget(updates=updates)
-    options = {
-        "args": (readings,),
-        "targets": ["absorption", "clearance", "volume"],
-        "causal": True,
-    }
-    task = await timed("compile", lambda: fa.compile(patient, **options))
-    bank = await timed("simulate", lambda: fa.simulate(task, 10_000 * times, seed=0))
-    fitted = await timed("train", lambda: fa.train(task, settings, simulations=bank, budget=budget))
-    await timed("resume", lambda: fa.resume(fitted, simulations=bank, budget=budget))
-    many = {"reading": bank["reading"][: 1000 * times]}
-    one, few = {"reading": many["reading"][0]}, {"reading": many["reading"][: 100 * times]}
-    posterior = await timed(
-        "infer", lambda: fa.infer(fitted, one, draws=1000 * times, seed=0, exact=False)
-    )
-    await timed("infer_many", lambda: fa.infer_many(fitted, few, draws=10, exact=False))
-    if backend == "Flow":
-        await timed("log_prob", lambda: fa.log_prob(fitted, dict(posterior.items()), one))
-    await timed("refine", lambda: fa.refine(fitted, posterior, seed=0))
-    await timed("worlds", lambda: fa.worlds(fitted, posterior, {"larger": {"volume": fa.shift(5)}}))
-    await timed("predictive", lambda: fa.predictive(posterior, next_day))
-    check = fa.checks.calibration(simulations=100 * times, draws=7)
-    await timed("validate", lambda: fa.validate(fitted, check))
     with tempfile.TemporaryDirectory() as folder:
-        await timed("save", lambda: fa.save(fitted, Path(folder, "model")))
-        await timed("load", lambda: fa.load(Path(folder, "model"), task))
-    if backend == "Flow":
-        rounds = {"rounds": 1, "simulations": 2000 * times}
-        await timed("estimate_source", lambda: fa.estimate_source(task, many, **rounds))
+        setting = Setting(*SIZES[size], Path(folder), getattr(fa.backends, backend)())
+        calls = TABLES[model](setting)
+        for name in filter((names or calls).__contains__, calls):
+            (cold, megabytes), (warm, _) = await run(name), await run(name)
+            cells[name] = [round(cold, 4), round(warm, 4), round(megabytes)]
     return cells
+
+
+def print_table(model, columns):
+    """`columns` has what `measure` gave, by size."""
+    print(f"\n| `{model}` | {' | '.join(columns)} |\n|" + "---|" * (1 + len(columns)))
+    quick = []
+    for name in next(iter(columns.values())):
+        call, comma, rest = name.partition(",")
+        label, cells = f"`{call}`{comma}{rest}", [each[name] for each in columns.values()]
+        if max(warm for _, warm, _ in cells) < QUICK and max(cold for cold, _, _ in cells) < 1:
+            quick.append(f"`{call}` ({rest.strip()})" if rest else label)
+        else:
+            texts = (f"{cold:.2f} / {warm:.3f} / {megabytes}" for cold, warm, megabytes in cells)
+            print(f"| {label} | {' | '.join(texts)} |")
+    if quick:
+        print(f"\nQuick: {', '.join(quick)}.", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--backends", nargs="+", choices=["Flow", "GSDM"], default=["Flow", "GSDM"])
+    parser.add_argument("--models", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--updates", type=int, default=200)
+    parser.add_argument("--calls", nargs="+", help="only these, as calls_table names them")
+    parser.add_argument("--backend", choices=["Flow", "GSDM"], default="Flow")
+    parser.add_argument("--results", type=Path, help="a file that keeps finished columns")
     chosen = parser.parse_args()
-    print("Cold seconds / warm seconds / megabytes added")
-    for name in chosen.backends:
-        columns = []
+    runs, options = Runs(chosen.results), {"names": chosen.calls, "backend": chosen.backend}
+    for model in chosen.models:
         for size in chosen.sizes:
-            with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
-                job = fresh.submit(anyio.run, measure, name, *SIZES[size], chosen.updates)
-                columns.append(job.result())
-        print(f"\n| `{name}` | {' | '.join(chosen.sizes)} |\n|" + "---|" * (1 + len(columns)))
-        for call in columns[0]:
-            print(f"| `{call}` | {' | '.join(column[call] for column in columns)} |", flush=True)
+            if not runs.select(model=model, size=size, **options):
+                with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+                    cells = fresh.submit(anyio.run, measure, model, size, *options.values())
+                runs.add({"model": model, "size": size, **options, "cells": cells.result()})
+    print("\nCold seconds / warm seconds / megabytes added")
+    for model in chosen.models:
+        own = {size: runs.select(model=model, size=size, **options) for size in chosen.sizes}
+        print_table(model, {size: found[0]["cells"] for size, found in own.items()})

@@ -50,7 +50,18 @@ def test_the_score_of_a_normal_against_its_own_draws_is_known():
     assert found == pytest.approx(1 / np.sqrt(np.pi), abs=0.01)
 
 
-async def test_the_benchmark_of_every_call_times_each_twice():
-    cells = await calls.measure("Flow", readings=3, times=1, updates=100)
-    assert len(cells) == 14
-    assert all(min(map(float, cell.split(" / ")[:2])) > 0 for cell in cells.values())
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("kettle", ["simulate", "Bank.from_columns"]),
+        ("survey", ["simulate"]),
+        ("shop", ["simulate", "plots.graph"]),
+        ("queue", ["simulate, from a store"]),
+        ("courier", ["compile"]),
+    ],
+)
+async def test_the_benchmark_of_every_call_runs_what_a_call_needs(model, names, capsys):
+    cells = await calls.measure(model, "usual", names)
+    assert list(cells) == names
+    calls.print_table(model, {"usual": cells})
+    assert "`" + names[-1].partition(",")[0] + "`" in capsys.readouterr().out
