@@ -37,6 +37,8 @@ class Groups:
         column = self.members.cut(name, column)
         if name not in self.ragged:
             return column
+        if len(column) > 1 and not column.strides[0]:  # observed values repeat one row
+            return np.broadcast_to(self.padded(name, column[:1]), column.shape)
         table, problem = self.members.table, self.members.problem
         for axis, plate in reversed(list(enumerate(self.members.plates_of(name), 1))):
             last = np.maximum(table.counts_of(problem, plate) - 1, 0)

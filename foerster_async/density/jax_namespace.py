@@ -4,11 +4,12 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy import linalg, special
 
 from foerster_async.density import jax_tails
 from foerster_async.model.distributions.namespaces import Function, Namespace
-from foerster_async.model.distributions.scores import LOG_ROOT_2PI
+from foerster_async.model.distributions.scores import LOG_ROOT_2PI, deviance_value
 
 _ROOT_HALF = 0x3FE6A09E667F3BCD
 """The bits of the square root of a half."""
@@ -95,6 +96,29 @@ def _log_ndtr(x: jax.Array) -> jax.Array:
     return found - jnp.where(x < -37, far**2 / 2 + LOG_ROOT_2PI, 0.0)
 
 
+@jax.custom_jvp
+def _deviance(count: jax.Array, mean: jax.Array, excess: jax.Array) -> jax.Array:
+    return deviance_value(tracers, count, mean, excess)  # type: ignore[arg-type, return-value]
+
+
+def _deviance_slope(
+    arguments: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The excess follows from the count and the mean, so its own tangent is not read."""
+    (count, mean, excess), (of_count, of_mean, _) = arguments, tangents
+    found = _deviance(*arguments)
+    slope = jnp.zeros_like(found)
+    if not isinstance(of_mean, SymbolicZero):
+        slope += jnp.where(count == 0, 1.0, excess / mean) * of_mean
+    if not isinstance(of_count, SymbolicZero):
+        log_ratio = tracers.log1p(jnp.abs(excess) / jnp.minimum(count, mean))
+        slope -= jnp.where(count == 0, 0.0, jnp.copysign(log_ratio, excess)) * of_count
+    return found, slope
+
+
+_deviance.defjvp(_deviance_slope, symbolic_zeros=True)
+
+
 def _solve_lower(factor: jax.Array, vector: jax.Array) -> jax.Array:
     size = vector.shape[-1]
     if factor.size == size * size:  # one matrix for all: a single call of LAPACK
@@ -118,6 +142,7 @@ tracers: Namespace = Namespace(
     beta_binomial_tails=jax_tails.beta_binomial_tails,
     beta_tails=jax_tails.beta_tails,
     cholesky=_of_lower_triangle(jnp.linalg.cholesky),
+    deviance=_deviance,
     eigvalsh=_of_lower_triangle(jnp.linalg.eigvalsh),
     exp=lambda x: _exp(jnp.asarray(x, jnp.float64)),
     expit=jax.nn.sigmoid,

@@ -194,6 +194,19 @@ async def test_structural_zeros_leave_the_gradient_right():
         await assert_density_is_right(simulator, observed, points=[[-0.7, 0.2], [0.5, -0.4]])
 
 
+async def test_the_gradient_of_huge_counts_does_not_cancel():
+    async def simulator():
+        m = yield sample("m", dist.Normal(0, 1))
+        yield sample("poisson", dist.Poisson(1e12 + 1e6 * m))
+        yield sample("negative", dist.NegativeBinomial(mean=5.0, dispersion=1e9 * np.exp(m)))
+
+    joint = joint_of(await fa.compile(simulator), {"poisson": 10**12, "negative": 3}, in_jax=True)
+    m = np.array([[-2.0], [0.5]])
+    # The first is as good as normal. The second is as good as a Poisson, whatever its dispersion.
+    _, gradients = harness.values_and_gradients(joint, m)
+    np.testing.assert_allclose(gradients, -2 * m, atol=1e-5)
+
+
 async def test_a_bound_that_is_infinite_in_some_runs():
     async def simulator():
         m = yield sample("m", dist.Normal(0, 1))

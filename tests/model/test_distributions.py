@@ -63,6 +63,32 @@ def test_discrete_draws_are_scipys_quantiles(case):
     assert np.where(noise > 0, upper, lower).all()
 
 
+@pytest.mark.parametrize("family", ["poisson", "binomial", "logits", "negative binomial"])
+def test_the_noise_of_a_count_is_uniform_within_its_step_of_the_cdf(family):
+    rng = np.random.default_rng(2)
+    mean, size, logits = *10 ** rng.uniform(-2, 6, (2, 5000)), rng.normal(0, 4, 5000)
+    n, p = np.ceil(size), special.expit(logits)
+    ours, theirs = {
+        "poisson": (dist.Poisson(mean), stats.poisson(mean)),
+        "binomial": (dist.Binomial(n, p), stats.binom(n, p)),
+        "logits": (dist.Binomial(n, logits=logits), stats.binom(n, p)),
+        "negative binomial": negative_binomial(mean, size),
+    }[family]
+    counts = ours.push(rng.uniform(-7, 7, 5000))
+    noise = ours.abduct(counts, rng)
+    np.testing.assert_array_equal(ours.push(noise), counts)
+    below = special.ndtr(noise) - theirs.cdf(counts - 1)
+    above = theirs.sf(counts - 1) - special.ndtr(-noise)
+    shares = np.where(noise < 0, below, above) / theirs.pmf(counts)
+    assert stats.kstest(shares, "uniform").pvalue > 0.001
+
+
+def test_the_mass_of_a_poisson_is_right_for_small_and_large_counts_together():
+    counts, rates = np.array([0, 1, 7, 200, 201, 3000])[:, None], np.array([0, 0.1, 200, 3000])
+    expected = stats.poisson.logpmf(counts, rates)
+    np.testing.assert_allclose(dist.Poisson(rates).log_prob(counts), expected, rtol=1e-11)
+
+
 @pytest.mark.parametrize("family", ["poisson", "binomial", "negative binomial"])
 def test_counts_are_exact_over_the_whole_range_of_parameters(family):
     rng = np.random.default_rng(1)

@@ -19,8 +19,10 @@ from foerster_async.model.distributions.scores import (
     beta_score,
     binomial_deviance,
     binomial_rest,
+    confined_by_cdf,
     deviance,
     gamma_score,
+    log_power,
     search,
     stirling_rest,
 )
@@ -42,6 +44,8 @@ from foerster_async.model.supports import Array, Count, Shape, Support
 SIZE = Range(UNDER_ZERO, math.nextafter(1e18, math.inf), "from 0 to 1e18")
 _ROUNDING = 1e-11
 """More than rounding can change a sum of masses by."""
+_SMALL_COUNT = 200.0
+"""Up to here, the textbook log mass of a Poisson is right to 1e-12."""
 
 
 class _Counts(Discrete):
@@ -58,6 +62,12 @@ class _Counts(Discrete):
     def _size(self, parameters: State) -> Numeric:
         """What the arguments of the log-gamma functions in a mass exceed the count by."""
         return 1.0
+
+    def _confined(self, count: Array, noise: Array, *parameters: Array) -> Array:
+        """From one evaluation of the CDF, unless rounding could give a neighbouring count."""
+        moderate = np.where(count + self._size(parameters) < LARGE_SHAPE, count, np.nan)
+        found = confined_by_cdf(noise, *self._cdf_and_mass(arrays, moderate, *parameters))
+        return arrays.unless(found == found, found, super()._confined, count, noise, *parameters)
 
     def _quantile(
         self, xp: Namespace, noise: Array, mean: Array, fano: Numeric, given: State
@@ -196,6 +206,15 @@ class Poisson(_Counts, rate=SIZE):
         return -gamma_score(count + 1, rate)
 
     def _log_prob(self, xp: Namespace, count: Array, rate: Array) -> Array:
+        if xp is not arrays:
+            return self._log_prob_by_deviance(xp, count, rate)
+        log_mass = log_power(xp, xp.log(rate), count) - rate - xp.gammaln(count + 1)
+        return xp.unless(
+            count <= _SMALL_COUNT, log_mass, self._log_prob_by_deviance, xp, count, rate
+        )
+
+    def _log_prob_by_deviance(self, xp: Namespace, count: Array, rate: Array) -> Array:
+        """Nothing cancels in it, however large the count is."""
         return -deviance(xp, count, rate, rate - count) - stirling_rest(xp, count)
 
     def _log_tails(self, xp: Namespace, count: Array, rate: Array) -> Tails:
@@ -242,8 +261,10 @@ class Binomial(_Counts, ByChance, n=SIZE, p=PROBABILITY):
         rarer = Binomial(n, p)._push(xp, xp.where(chance > 0, -noise, noise), n, p)
         return xp.where(chance > 0, n - rarer, rarer)
 
-    def _cdf_and_mass(self, xp: Namespace, count: Array, n: Array, p: Array) -> tuple[Array, Array]:
-        rest = n - count
+    def _cdf_and_mass(
+        self, xp: Namespace, count: Array, n: Array, chance: Array
+    ) -> tuple[Array, Array]:
+        rest, p = n - count, chance if self.logits is None else xp.expit(chance)
         log_mass = xp.xlogy(count, p) + xp.xlog1py(rest, -p) - xp.betaln(count + 1, rest + 1)
         cdf = xp.where(rest > 0, 1 - xp.betainc(count + 1, rest, p), 1.0)
         return cdf, xp.exp(log_mass) / (n + 1)

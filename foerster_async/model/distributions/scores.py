@@ -22,6 +22,9 @@ LARGE_SHAPE = 1e5
 """Above this, SciPy's incomplete gamma function cuts its series short and the beta one is slow,
 while the saddlepoint score is right to 1e-9."""
 
+CDF_ERROR = 1e-13 * LARGE_SHAPE
+"""More than the error of a CDF or a mass, for shapes and counts up to `LARGE_SHAPE`."""
+
 FARTHEST_NOISE = 40.0
 """Noise whose tail probability rounds to zero."""
 
@@ -56,7 +59,24 @@ def _from_above(
 
 def noise_between(low: Numeric, high: Numeric, rng: np.random.Generator) -> Array:
     """Standard normal noise, drawn given that it is above `low` and at most `high`."""
-    noise = truncate(arrays, rng.standard_normal(np.broadcast(low, high).shape), low, high)
+    return confined(rng.standard_normal(np.broadcast(low, high).shape), low, high)
+
+
+def confined(noise: Array, low: Numeric, high: Numeric) -> Array:
+    """`truncate`, kept above `low` and at most `high` despite rounding. NaN if no number is."""
+    cdf = arrays.ndtr(high)
+    found = confined_by_cdf(noise, cdf, cdf - arrays.ndtr(low))
+    return np.asarray(arrays.unless(found == found, found, _confined_by_logs, noise, low, high))
+
+
+def confined_by_cdf(noise: Array, cdf: Numeric, mass: Numeric) -> Array:
+    """The same, from the CDF at the high end and the mass between. NaN if it is near an end."""
+    above = mass * arrays.ndtr(-noise)
+    return np.where(np.minimum(above, mass - above) > CDF_ERROR, arrays.ndtri(cdf - above), np.nan)
+
+
+def _confined_by_logs(noise: Array, low: Numeric, high: Numeric) -> Array:
+    noise = truncate(arrays, noise, low, high)
     return np.where(low < high, arrays.clip(noise, np.nextafter(low, np.inf), high), np.nan)
 
 
@@ -80,6 +100,15 @@ def log_sum(xp: Namespace, terms: Array) -> Array:
 
 def deviance(xp: Namespace, count: Numeric, mean: Numeric, excess: Numeric) -> Array:
     """`count * log(count / mean) + excess` without cancelling; `excess` is `mean - count`."""
+    return (
+        deviance_value(xp, count, mean, excess)
+        if xp is arrays
+        else xp.deviance(count, mean, excess)
+    )
+
+
+def deviance_value(xp: Namespace, count: Numeric, mean: Numeric, excess: Numeric) -> Array:
+    """JAX's namespace pairs this with a derivative that is far shorter than its own."""
     ratio = excess / (count + mean)
     square = ratio * ratio
     series: Numeric = 1 / 13

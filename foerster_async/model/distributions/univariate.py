@@ -20,6 +20,7 @@ from foerster_async.model.distributions.namespaces import (
 )
 from foerster_async.model.distributions.scores import (
     FARTHEST_NOISE,
+    confined,
     noise_between,
     score_of_log_tails,
 )
@@ -253,9 +254,14 @@ class Discrete(Univariate):
     def abduct(self, value: Any, rng: np.random.Generator) -> Any:
         count, parameters = np.asarray(value, float), self._arrays()
         count = np.where(self._possible(arrays, count, *parameters) & self.valid(), count, np.nan)
+        noise = rng.standard_normal(np.broadcast(count, *parameters).shape)
+        return self._confined(count, noise, *parameters)[()]
+
+    def _confined(self, count: Array, noise: Array, *parameters: Array) -> Array:
+        """`noise`, moved to the same quantile of all the noise that gives `count`."""
         lowest = count == self._limits(*parameters)[0]
         low = np.where(lowest, -np.inf, self._score(count - 1, *parameters))
-        return noise_between(low, self._score(count, *parameters), rng)[()]
+        return confined(noise, low, self._score(count, *parameters))
 
     def _score_of_tails(self, count: Array, *parameters: Array) -> Array:
         score = score_of_log_tails(*self._log_tails(arrays, count, *parameters))
