@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from foerster_async.compiler import graph
 from foerster_async.compiler.expressions import Choice, Law, Node, Rule, ancestry, laws, outline
@@ -21,8 +20,7 @@ from foerster_async.model.effects import Location
 from foerster_async.model.names import Name
 from foerster_async.model.plates import Stacked
 from foerster_async.model.supports import Finite, Real, Support
-
-T = TypeVar("T")
+from foerster_async.runtime.cache import Cache
 
 GUARD = "<guard>"
 REMEMBERED = 64
@@ -64,8 +62,8 @@ class Factorization:
             if (template := next(laws(rule), Law(None, None, {})).template)
         } | {i: prior for i, prior in self.priors.items() if i >= len(self.rules)}
         """A distribution that each random site has had. Plain runs add those with no rule."""
-        self._remembered: dict[Hashable, Any] = {}
-        self._lock = threading.Lock()
+        self.remembered = Cache(REMEMBERED).get
+        """`remembered(key, make)` keeps what is worked out or compiled for an observation."""
 
     @classmethod
     def of(cls, task: Task, priors: Mapping[Name, Distribution] | None = None) -> "Factorization":
@@ -149,15 +147,6 @@ class Factorization:
 
     def plan(self, wanted: Iterable[int], given: Iterable[int] = ()) -> Plan | None:
         return self.program.plan(frozenset(wanted), frozenset(given))
-
-    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make()` gave for this key, among the latest few. All threads get the same."""
-        made = self._remembered.get(key) or make()  # which may be slow, so it holds no lock
-        with self._lock:
-            found = self._remembered[key] = self._remembered.pop(key, made)
-            if len(self._remembered) > REMEMBERED:
-                del self._remembered[next(iter(self._remembered))]
-        return found
 
 
 def parameter_axes(rule: Rule) -> list[int]:

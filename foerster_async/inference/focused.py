@@ -1,20 +1,24 @@
 """Draws and densities from a focused model, which refuses data that it does not hold for."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import scipy  # its submodules load on first use
 
+from foerster_async.compiler.problem import Problem
 from foerster_async.data.numbers import Numbers
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.estimators.posterior import Estimate
-from foerster_async.estimators.smoothing import smooth
-from foerster_async.fitted.focus import Experiment, FocusedObservation, Question
+from foerster_async.estimators.smoothing import NormalMixture, smooth
+from foerster_async.fitted.focus import Experiment, Focus, FocusedObservation, Question
 from foerster_async.fitted.model import Fitted
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
+from foerster_async.runtime.cache import Cache
 from foerster_async.runtime.jobs import Job
 from foerster_async.runtime.seeds import Stream, generator
 
@@ -24,6 +28,9 @@ REPAIR = (
     "Train for it with fa.train(task, observed=..., simulations=...), which also takes a list, or "
     "for every observation with fa.train(task)."
 )
+KEPT_ANSWERS, KEPT_FITS = 16, 64
+_ANSWERS: weakref.WeakKeyDictionary[Focus, Cache] = weakref.WeakKeyDictionary()
+"""An answer and its fits take up to seconds, and follow from the model and the data alone."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,12 @@ class _Answer:
     experiment: Experiment
     focused: FocusedObservation
     estimate: Estimate
+    fits: Cache = field(default_factory=lambda: Cache(KEPT_FITS))
+
+    def sample(self, job: Job) -> Array:
+        """The real values of many draws, which are the same each time."""
+        rng = generator(0, Stream.FOCUS)
+        return _dequantised(self.numbers, self.columns(SMOOTHED_DRAWS, rng, job), rng)[0]
 
     def columns(self, count: int, rng: np.random.Generator, job: Job) -> dict[Name, Array]:
         """Draws of each variable that has unknown elements, in the observation's own counts."""
@@ -69,42 +82,50 @@ def require_held(fitted: Fitted, table: Table, job: Job) -> None:
 
 def log_density(fitted: Fitted, values: Table, observation: Table, job: Job) -> Array:
     """For each row of `values`. It is that of a smooth fit to many of the posterior's draws."""
-    answer, rng = _answer(fitted, observation, job), generator(0, Stream.FOCUS)
-    numbers, drawn = answer.numbers, answer.columns(SMOOTHED_DRAWS, rng, job)
+    answer, rng = _answer(fitted, observation, job), generator(0, Stream.FOCUS, 1)
+    numbers, sample = answer.numbers, functools.cache(lambda: answer.sample(job))
     values = values.resized(fitted.problem, answer.experiment.lengths)
     unknown = answer.experiment.parameters | answer.focused.latent
     patterns, which = np.unique(
         numbers.mask(values.present, values.rows) & unknown, axis=0, return_inverse=True
     )
-    sample = _dequantised(numbers, drawn, rng)[0]
     random = any(numbers.transforms[n].dequantises for n in numbers.names(numbers.continuous))
     versions = [
         _dequantised(numbers, values.values, rng) for _ in range(DEQUANTISED if random else 1)
     ]
     reals, slopes = (np.array(part) for part in zip(*versions, strict=True))
-    density = np.full(values.rows, -np.inf)
+    density = np.empty(values.rows)
     for number, asked in enumerate(patterns):
         discrete, continuous = asked & ~numbers.continuous, asked & numbers.continuous
-        if np.isnan(sample[:, continuous]).any():
-            raise UnsupportedError(
-                "A focused model has no density for a list, or for a value that may be exactly "
-                "zero. Leave it out of the values."
-            )
         rows = np.flatnonzero(which == number)
         keys, group = np.unique(reals[0][rows][:, discrete], axis=0, return_inverse=True)
         for position, key in enumerate(keys):
             job.check()
-            own, matching = rows[group == position], (sample[:, discrete] == key).all(1)
-            if not matching.any():
-                continue
-            density[own] = np.log(matching.mean())
-            if continuous.any():
-                enough = matching.sum() >= FEWEST_SMOOTHED
-                fit = smooth((sample[matching] if enough else sample)[:, continuous])
+            own = rows[group == position]
+            make = functools.partial(_smoothed, sample, discrete, key, continuous)
+            density[own], fit = answer.fits.get((asked.tobytes(), key.tobytes()), make)
+            if fit is not None:
                 logs = [fit.log_prob(version[own][:, continuous]) for version in reals]
                 logs += slopes[:, own][..., continuous].sum(2)
                 density[own] += scipy.special.logsumexp(logs, 0) - np.log(len(reals))
     return density
+
+
+def _smoothed(
+    sample: Callable[[], Array], discrete: Array, key: Array, continuous: Array
+) -> tuple[float, NormalMixture | None]:
+    """The log probability that the `discrete` places hold `key`, and the rest's density if so."""
+    reals = sample()
+    if np.isnan(reals[:, continuous]).any():
+        raise UnsupportedError(
+            "A focused model has no density for a list, or for a value that may be exactly "
+            "zero. Leave it out of the values."
+        )
+    matching = (reals[:, discrete] == key).all(1)
+    if not matching.any():
+        return -np.inf, None
+    chosen = reals[matching] if matching.sum() >= FEWEST_SMOOTHED else reals
+    return np.log(matching.mean()), smooth(chosen[:, continuous]) if continuous.any() else None
 
 
 def _dequantised(
@@ -123,10 +144,17 @@ def _dequantised(
 def _answer(fitted: Fitted, row: Table, job: Job) -> _Answer:
     focus, question = fitted.focus, Question.of(fitted.problem, row)
     assert focus is not None
+    arrays = question.inputs, question.observed, question.data
+    key = *question.lengths.items(), *(each.tobytes() for each in arrays)
+    answers = _ANSWERS.setdefault(focus, Cache(KEPT_ANSWERS))
+    return answers.get(key, lambda: _new_answer(focus, fitted.problem, question, job))
+
+
+def _new_answer(focus: Focus, problem: Problem, question: Question, job: Job) -> _Answer:
     experiment = next((each for each in focus.experiments if question.shares_inputs(each)), None)
     if experiment is None:
         raise _refusal("has other known inputs or counts")
-    numbers = experiment.numbers(fitted.problem)
+    numbers = experiment.numbers(problem)
     alike = [each for each in experiment.observations if (each.observed == question.observed).all()]
     if not alike:
         raise _refusal("has other sites or gaps")

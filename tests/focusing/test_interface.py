@@ -15,6 +15,7 @@ from scipy import stats
 
 import foerster_async as fa
 from foerster_async import dist, sample
+from foerster_async.inference import focused
 from foerster_async.training.focusing.rounds import Allowance, batch_sizes
 from tests.focusing.simulators import (
     OBSERVED,
@@ -85,6 +86,17 @@ async def test_its_density_is_that_of_the_posterior(trained):
     points = truth.ppf([0.1, 0.5, 0.9])
     found = await fa.log_prob(trained[0], {"theta": points}, OBSERVED)
     np.testing.assert_allclose(found, truth.logpdf(points), atol=0.3)
+
+
+async def test_its_density_is_fitted_once_for_each_observation(trained, monkeypatch):
+    fits, smooth = [], focused.smooth
+    monkeypatch.setattr(focused, "smooth", lambda points: fits.append(1) or smooth(points))
+    for values in [2.3, 2.6], [3.0, 3.3], [2.3, 2.6]:
+        truth = stats.norm(*normal_posterior(values))
+        points = truth.ppf([0.2, 0.8])
+        found = await fa.log_prob(trained[0], {"theta": points}, {"x": values})
+        np.testing.assert_allclose(found, truth.logpdf(points), atol=0.3)
+    assert len(fits) == 2
 
 
 async def test_it_is_saved_whole_and_resumed(trained, tmp_path):
