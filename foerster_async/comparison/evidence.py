@@ -49,8 +49,8 @@ def exact_score(
     candidate, log = simulator.candidate, posterior.log_marginal
     assert log is not None
     if modelled := set(candidate.inputs) - set(candidate.task.problem.given):
-        terms = log_densities(posterior, job)
-        log -= sum(float(np.nansum(terms[name][0])) for name in modelled & terms.keys())
+        terms = log_densities(posterior, modelled, job).values()
+        log -= sum(float(np.nansum(term[0])) for term in terms)
     found = _first_misfit(simulator, posterior, rng, job)
     return Score(log, posterior.diagnostics["log_marginal_error"], found, True)
 

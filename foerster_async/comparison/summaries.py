@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # its submodules load on first use
 
 from foerster_async.model.supports import Array
 
@@ -215,7 +216,10 @@ def _plan(observed: Array, simulated: list[Array], rng: np.random.Generator) -> 
 
 def _shuffled(values: Array, present: Array, rng: np.random.Generator) -> Array:
     """Each row's values in another order, with its gaps where they were."""
-    shuffled = np.empty_like(values)
+    shuffled = values.copy()
+    if (present == present[0]).all():  # only lists differ in their gaps, and sorting is slow
+        shuffled[:, present[0]] = rng.permuted(values[:, present[0]], axis=1)
+        return shuffled
     anyhow = np.argsort(rng.random(values.shape) - present, 1)
     places = np.argsort(~present, 1, kind="stable")
     np.put_along_axis(shuffled, places, np.take_along_axis(values, anyhow, 1), 1)
@@ -225,12 +229,14 @@ def _shuffled(values: Array, present: Array, rng: np.random.Generator) -> Array:
 def _components(values: Array, present: Array, rng: np.random.Generator) -> Array:
     """The principal components that stand above those of shuffled rows (parallel analysis)."""
 
-    def decomposed(rows: Array) -> tuple[Array, Array]:
-        return np.linalg.eigh(rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows)
+    def leading(rows: Array, count: int) -> tuple[Array, Array]:
+        gram = rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows
+        wanted = max(len(gram) - count, 0), len(gram) - 1
+        return scipy.linalg.eigh(gram, subset_by_index=wanted, check_finite=False)
 
-    variances, axes = decomposed(values)
-    noise = decomposed(_shuffled(values, present, rng))[0][-1]
-    kept = np.flatnonzero(variances > 1.15 * noise + 1e-6)[::-1][:MOST_COMPONENTS]
+    variances, axes = leading(values, MOST_COMPONENTS)
+    noise = leading(_shuffled(values, present, rng), 1)[0][-1]
+    kept = np.flatnonzero(variances > 1.15 * noise + 1e-6)[::-1]
     if len(values) < values.shape[1]:
         return values.T @ axes[:, kept] / np.sqrt(variances[kept])
     return axes[:, kept]

@@ -4,6 +4,8 @@ All three functions block. They give (draws, *events) arrays, for the sites whos
 program can compute from what the posterior holds. They follow the posterior's own `priors`.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 
 from foerster_async.compiler.task import Task
@@ -20,7 +22,7 @@ from foerster_async.runtime.seeds import Stream
 from foerster_async.simulation.seeding import Seeding
 
 
-def log_densities(posterior: Posterior, job: Job) -> dict[Name, Array]:
+def log_densities(posterior: Posterior, names: Collection[Name], job: Job) -> dict[Name, Array]:
     """Data count as far as they were seen, as in `site_terms`. An absent member has NaN."""
     model, observation = posterior.model, posterior.observation
     task = model if isinstance(model, Task) else model.runnable
@@ -28,7 +30,8 @@ def log_densities(posterior: Posterior, job: Job) -> dict[Name, Array]:
         return {}
     task = task.resized(observation.lengths)
     terms = Factorization.of(task, posterior.priors)
-    if not (sites := scorable(terms, posterior.columns.keys())):
+    sites = [site for site in scorable(terms, posterior.columns.keys()) if site.name in names]
+    if not sites:
         return {}
     runner = Runner(task, terms, job, job.check, Seeding(0, Stream.CHECKS), False)
     found = site_terms(runner, sites, posterior.columns, observation)
@@ -42,17 +45,15 @@ def log_densities(posterior: Posterior, job: Job) -> dict[Name, Array]:
 def log_likelihood(posterior: Posterior, job: Job) -> dict[Name, Array]:
     """The terms of the sites with any observed or censored element. Their gaps have NaN."""
     data, found = _data_elements(posterior), {}
-    for name, term in log_densities(posterior, job).items():
-        if name in data:
-            counted = data[name].reshape(*term.shape[1:], -1).any(-1)
-            found[name] = np.where(counted, term, np.nan)
+    for name, term in log_densities(posterior, data.keys(), job).items():
+        counted = data[name].reshape(*term.shape[1:], -1).any(-1)
+        found[name] = np.where(counted, term, np.nan)
     return found
 
 
 def log_prior(posterior: Posterior, job: Job) -> dict[Name, Array]:
     """The terms of the sites of which nothing was observed."""
-    data = _data_elements(posterior)
-    return {n: term for n, term in log_densities(posterior, job).items() if n not in data}
+    return log_densities(posterior, posterior.columns.keys() - _data_elements(posterior), job)
 
 
 def _data_elements(posterior: Posterior) -> dict[Name, Array]:
