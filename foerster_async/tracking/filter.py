@@ -172,7 +172,7 @@ class ParticleFilter:
         readings = before.readings + 1
         after = dataclasses.replace(
             before,
-            particles=dataclasses.replace(particles, state=state),
+            particles=dataclasses.replace(particles, state=state, in_order=False),
             readings=readings,
             with_unknowns=before.with_unknowns + update.had_unknowns,
             rough_at=readings if update.parts >= ROUGH_PARTS else before.rough_at,

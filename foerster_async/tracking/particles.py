@@ -51,6 +51,8 @@ class Particles:
     ancestors: Array
     """Which particle each one descends from, among those that the last smoothing left."""
     accuracy: Accuracy = field(default_factory=Accuracy)
+    in_order: bool = False
+    """Whether like ones lie together, as they do after resampling and until they move."""
 
     @functools.cached_property
     def tilted_shares(self) -> Array:
@@ -79,6 +81,7 @@ class Particles:
             log_weights=np.zeros(len(rows)),
             log_tilts=self.log_tilts[rows],
             ancestors=self.ancestors[rows],
+            in_order=False,
         )
 
 
@@ -123,7 +126,7 @@ class Update:
         return self.weighed(
             particles,
             np.zeros((0, count)),
-            lambda some, _: self._run_prior(some),
+            lambda some, _: self._run_prior(some) if self._prior.observed else (equal, {}),
             "what is in observed=",
         )[0]
 
@@ -140,17 +143,20 @@ class Update:
             )
         ancestors = particles.effective_ancestors(particles.tilted_shares)
         if not self._real_rows or ancestors >= SMOOTH_BELOW * count:
-            return particles.taken(self._survivors(particles))
+            return self._resampled(particles)
         return self._smoothed(particles, np.zeros((0, count)), 0.0)[0]
 
     def noise(self, particles: Particles, width: int) -> Array:
         """For a step. It is balanced among like particles."""
-        noise = np.empty((width, len(particles.log_weights)))
-        self.had_unknowns = bool(width)
-        if width:
-            rows, balanced = self._order(particles), neighbours.noise(*noise.shape, self.rng)
-            for own, numbers in zip(noise, balanced, strict=True):
-                own[rows] = numbers
+        self.had_unknowns, count = bool(width), len(particles.log_weights)
+        if not width:
+            return np.empty((0, count))
+        balanced = neighbours.noise(width, count, self.rng)
+        if particles.in_order:
+            return balanced
+        noise, rows = np.empty_like(balanced), self._order(particles)
+        for own, numbers in zip(noise, balanced, strict=True):
+            own[rows] = numbers
         return noise
 
     def _order(self, particles: Particles) -> Array:
@@ -160,6 +166,9 @@ class Update:
         """The rows that resampling takes, with like ones together."""
         rows = self._order(particles)
         return rows[systematic(particles.tilted_shares[rows], len(rows), self.rng)]
+
+    def _resampled(self, particles: Particles) -> Particles:
+        return dataclasses.replace(particles.taken(self._survivors(particles)), in_order=True)
 
     def guided(
         self, particles: Particles, guide: Guide, progress: float
@@ -175,7 +184,7 @@ class Update:
         particles = dataclasses.replace(particles, log_weights=own + guide(points))
         if particles.effective_ancestors(particles.tilted_shares) < TEMPER_BELOW * count:
             return self._smoothed(particles, np.zeros((0, count)), 0.0)[0], guide
-        return particles if particles.even else particles.taken(self._survivors(particles)), guide
+        return particles if particles.even else self._resampled(particles), guide
 
     def unguided(self, particles: Particles, guide: Guide) -> Particles:
         """With the guide divided out."""
