@@ -9,7 +9,7 @@ from foerster_async.causal.draws import Draws, require_room
 from foerster_async.causal.finite_check import FiniteCheck
 from foerster_async.causal.groups import Groups
 from foerster_async.causal.lifting import Columns, lift
-from foerster_async.causal.replicating import replicate as replicate
+from foerster_async.causal.replicating import replicate
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.inference.drawing import derive
 from foerster_async.inference.posterior import Posterior, require_whole_series

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 
+from foerster_async.runtime.exits import NAME
+
 
 class QuickPool:
     """Starting a thread would add a fifth to a call's cost, so an idle one waits for the next.
@@ -24,7 +26,7 @@ class QuickPool:
         self._executor: ThreadPoolExecutor | None = None
 
     def start(self, body: Callable[[], None]) -> None:
-        self._executor = self._executor or ThreadPoolExecutor(sys.maxsize, "foerster")
+        self._executor = self._executor or ThreadPoolExecutor(sys.maxsize, NAME)
         self._executor.submit(body)
 
     def enter(self) -> None:

@@ -208,9 +208,8 @@ def _newton_step(target: Target, climbs: Climbs, rows: Array, visited: list[Clim
     log_densities = climbs.log_densities[rows]
     count, size = places.shape
     offsets, (first, second) = _stencil(size)
-    steps = np.maximum(DIFFERENCE_STEP, np.sqrt(1e-10 * np.abs(log_densities)))[
-        :, None
-    ]  # above rounding
+    # A huge log density needs longer steps, or rounding would swamp the differences.
+    steps = np.maximum(DIFFERENCE_STEP, np.sqrt(1e-10 * np.abs(log_densities)))[:, None]
     probes = places[:, None] + steps[..., None] * (offsets @ factors.mT)
     rises = target.log_density(probes.reshape(-1, size)).reshape(count, -1) - log_densities[:, None]
     # Beside a wall of impossible points, take the density to fall steeply but smoothly.

@@ -12,7 +12,7 @@ from foerster_async.samplers.importance import importance_sampling
 from foerster_async.samplers.mixture import Mixture
 from foerster_async.samplers.starts import central
 from foerster_async.samplers.target import Evidence, Sample, Target
-from foerster_async.samplers.weights import systematic
+from foerster_async.samplers.weights import effective_count, systematic
 
 KEPT_SHARE = 0.5
 """Each step of temperature is so large that the effective sample size falls to this share."""
@@ -118,8 +118,7 @@ def _next_rise(log_weights: Array, most: float) -> float:
     finite = finite - finite.max()
 
     def keeps_enough(rise: float) -> bool:
-        weights = np.exp(rise * finite)
-        return bool(weights.sum() ** 2 >= KEPT_SHARE * len(finite) * (weights @ weights))
+        return effective_count(rise * finite) >= KEPT_SHARE * len(finite)
 
     if keeps_enough(most):
         return most

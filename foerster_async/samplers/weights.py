@@ -95,6 +95,14 @@ def _fit_tail(excess: Array) -> tuple[float, float]:
     return (count * shape + 5) / (count + 10), float(-shape / rate)
 
 
+def effective_count(log_weights: Array) -> float:
+    """The number of equally weighted points that these are worth."""
+    if (top := log_weights.max()) == -np.inf:
+        return 0.0
+    weights = np.exp(log_weights - top)
+    return float(weights.sum() ** 2 / np.square(weights).sum())
+
+
 def systematic(shares: Array, count: int, rng: np.random.Generator) -> Array:
     """Systematic resampling: `count` ascending indices, in proportion to `shares`."""
     cumulative = np.cumsum(shares)

@@ -15,11 +15,10 @@ import numpy as np
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.samplers.weights import systematic
+from foerster_async.samplers.weights import effective_count, systematic
 from foerster_async.tracking import kernel, neighbours, tilts
 from foerster_async.tracking.accuracy import Accuracy
 from foerster_async.tracking.guide import Guide
-from foerster_async.tracking.proposals import effective_count
 from foerster_async.tracking.step import Columns, Stage
 
 RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 0.7, 1 / 16, 1 / 50

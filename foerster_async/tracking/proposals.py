@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from foerster_async.model.supports import Array
+from foerster_async.samplers.weights import effective_count
 from foerster_async.tracking.step import Columns, Stage
 
 MOST_LABELS = 16
@@ -121,14 +122,6 @@ class Proposal:
         points = mean + _times(factor, stretched / TAIL)
         log_ratio = (standard**2 - points**2 + np.log1p(stretched**2)).sum(0) / 2 + log_volume
         return placed(points), log_ratio
-
-
-def effective_count(log_weights: Array) -> float:
-    """The number of equally weighted particles that these are worth."""
-    if (top := log_weights.max()) == -np.inf:
-        return 0.0
-    weights = np.exp(log_weights - top)
-    return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
 def _log_sum(terms: Array) -> Array:

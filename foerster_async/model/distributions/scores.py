@@ -190,7 +190,7 @@ def _saddlepoint(
     central = np.copysign(root, excess) + np.where(root < 0.01, skew / (3 * sd), modified)
     square = 2 * (half_square + np.log(np.abs(excess) / variance) + rest - LOG_ROOT_2PI)
     far = np.sqrt(square - np.log(square - np.log(square)))
-    # The nudge outweighs the error of `far`, so that scores rise across the change of method.
+    # The offset outweighs the error of `far`, so that scores rise across the change of method.
     far = np.where(np.isinf(root), root, far + 1e-3)
     is_central = (variance > LARGE_SHAPE / 4) & (np.abs(central) < _UNDERFLOW)
     return np.where(is_central, central, np.copysign(far, excess))
