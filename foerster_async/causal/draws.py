@@ -85,9 +85,7 @@ class Draws(Mapping[Name, Array], Displayed):
         rows: dict[str, Statistics] = {}
         for name in self if names is None else self._names.expand(names, "names"):
             column = self[name]
-            if np.ma.isMaskedArray(
-                column
-            ):  # a boundary's model need not reach a site in every draw
+            if np.ma.isMaskedArray(column):  # a boundary need not reach a site in every draw
                 column = column[~np.ma.getmaskarray(column).reshape(len(column), -1).all(1)]
             if len(column):
                 shown = np.ones(column.shape[1:], bool)

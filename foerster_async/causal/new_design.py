@@ -102,8 +102,7 @@ class NewDesign:
 
     def _around(self, plate: Plate) -> list[Plate]:
         """A plate, after the plates that it lies in."""
-        plates = self._old.problem.plates
-        return [plate] if plate.parent is None else [*self._around(plates[plate.parent]), plate]
+        return [*self._old.problem.plates_around(plate), plate]
 
     def _matches_of(self, name: Name) -> Matches:
         plates = self._old.plates_of(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from foerster_async.checks.points import flat
 from foerster_async.checks.tested_model import DRAWS, TestedModel
 from foerster_async.data.bank import lookup
 from foerster_async.data.codec import Columns
@@ -68,10 +69,7 @@ def answers(
 def reals(tested: TestedModel, values: Columns) -> Array:
     """(rows, draws, slots) on the real line, from (rows, draws, ...) columns."""
     rows, draws = next(iter(values.values())).shape[:2]
-    flat = {
-        name: column.reshape(rows * draws, *column.shape[2:]) for name, column in values.items()
-    }
-    return tested.reals(flat, rows * draws).reshape(rows, draws, -1)
+    return tested.reals(flat(values), rows * draws).reshape(rows, draws, -1)
 
 
 def _ask(

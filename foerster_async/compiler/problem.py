@@ -122,6 +122,13 @@ class Problem:
             found.update({name: (*found[name], plate) for name in plate.sites})
         return found
 
+    def plates_around(self, plate: Plate) -> list[Plate]:
+        """The plates that this one lies in, outermost first."""
+        if plate.parent is None:
+            return []
+        parent = self.plates[plate.parent]
+        return [*self.plates_around(parent), parent]
+
     def resized(self, lengths: Mapping[Name, int]) -> "Problem":
         """The same problem, with room for these numbers of members in the plates named."""
         changed = changed_axes([plate.axis for plate in self.plates], lengths)

@@ -1,6 +1,5 @@
 """`fa.plots.rounds`."""
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,13 +9,13 @@ from foerster_async.errors import InvalidValueError
 from foerster_async.fitted.model import Fitted
 from foerster_async.model.names import Names
 from foerster_async.plots import columns
-from foerster_async.plots.canvas import MAIN, grid, plain
+from foerster_async.plots.canvas import MAIN, panels, plain
 from foerster_async.runtime.arguments import instance, whole_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-USUAL_ELEMENTS, _ACROSS = 8, 4
+USUAL_ELEMENTS = 8
 
 
 def rounds(
@@ -49,14 +48,12 @@ def rounds(
     shown = list(bands)[:USUAL_ELEMENTS] if names is None else list(columns.chosen(bands, names))
     if not shown:
         raise InvalidValueError("The parameters are all labels, which have no intervals to draw.")
-    figure, axes = grid(figure, math.ceil(len(shown) / _ACROSS), min(len(shown), _ACROSS), (3, 2.4))
-    for name, panel in zip(shown, axes.flat, strict=False):
+    figure, axes = panels(figure, len(shown), (3, 2.4))
+    for name, panel in zip(shown, axes, strict=True):
         lowest, low, median, high, highest = np.reshape(bands[name], (len(simulations), -1)).T * 1.0
         for lower, upper in (lowest, highest), (low, high):
             panel.fill_between(simulations, lower, upper, color=MAIN, alpha=0.25, linewidth=0)
         panel.plot(simulations, median, ".-", color=MAIN)
         panel.set_title(plain(name), fontsize=10)
         panel.set_xlabel("simulations")
-    for panel in axes.flat[len(shown) :]:
-        panel.remove()
     return figure

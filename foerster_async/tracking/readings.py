@@ -22,7 +22,7 @@ def scans_of(problem: Problem) -> list[Plate]:
     found = [
         plate
         for plate in problem.plates
-        if plate.ordered and not any(outer.ordered for outer in _around(problem, plate))
+        if plate.ordered and not any(outer.ordered for outer in problem.plates_around(plate))
     ]
     if not found:
         raise InvalidValueError(
@@ -91,7 +91,7 @@ class Reader:
                     f"{key!r} lies outside the scan {self.scan.name!r}, so it is the same for all "
                     "readings. Pass it once, in observed=."
                 )
-        depth = len(_around(problem, self.scan))
+        depth = len(problem.plates_around(self.scan))
         steps = {key: _as_one_step(value, depth) for key, value in given.items()}
         table = read_observations(
             problem, {**self.observed, **steps}, self.nan, job, many=False, intervals=True
@@ -134,16 +134,8 @@ def with_lengths(problem: Problem, table: Table, lengths: Mapping[Name, int]) ->
     return dataclasses.replace(resized, counts=counts)
 
 
-def _around(problem: Problem, plate: Plate) -> list[Plate]:
-    """The plates that this one lies in."""
-    if plate.parent is None:
-        return []
-    parent = problem.plates[plate.parent]
-    return [*_around(problem, parent), parent]
-
-
 def _names_of(problem: Problem, plate: Plate) -> list[Name]:
-    return [each.name for each in (*_around(problem, plate), plate)]
+    return [each.name for each in (*problem.plates_around(plate), plate)]
 
 
 def _names(key: Any, site: Name) -> bool:
