@@ -22,8 +22,8 @@ from examples.benchmarks.calls_table import TABLES, Setting
 from examples.benchmarks.runs import Runs
 
 SIZES = {"usual": (1, 1), "10x data": (10, 1), "10x job": (1, 10)}
-QUICK = 0.1
-"""A call whose warm run is under so many seconds at every size gets no row of its own."""
+QUICK = 0.3
+"""A call gets no row if at every size it takes under so many seconds warm, and one cold."""
 
 
 class NotMade(Exception):
