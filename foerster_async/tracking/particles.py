@@ -15,11 +15,10 @@ import numpy as np
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
-from foerster_async.samplers.weights import systematic
+from foerster_async.samplers.weights import effective_count, systematic
 from foerster_async.tracking import kernel, neighbours, tilts
 from foerster_async.tracking.accuracy import Accuracy
 from foerster_async.tracking.guide import Guide
-from foerster_async.tracking.proposals import effective_count
 from foerster_async.tracking.step import Columns, Stage
 
 RESAMPLE_BELOW, SMOOTH_BELOW, TEMPER_BELOW = 0.7, 1 / 16, 1 / 50
@@ -51,6 +50,8 @@ class Particles:
     ancestors: Array
     """Which particle each one descends from, among those that the last smoothing left."""
     accuracy: Accuracy = field(default_factory=Accuracy)
+    in_order: bool = False
+    """Whether like ones lie together, as they do after resampling and until they move."""
 
     @functools.cached_property
     def tilted_shares(self) -> Array:
@@ -79,6 +80,7 @@ class Particles:
             log_weights=np.zeros(len(rows)),
             log_tilts=self.log_tilts[rows],
             ancestors=self.ancestors[rows],
+            in_order=False,
         )
 
 
@@ -123,7 +125,7 @@ class Update:
         return self.weighed(
             particles,
             np.zeros((0, count)),
-            lambda some, _: self._run_prior(some),
+            lambda some, _: self._run_prior(some) if self._prior.observed else (equal, {}),
             "what is in observed=",
         )[0]
 
@@ -140,17 +142,20 @@ class Update:
             )
         ancestors = particles.effective_ancestors(particles.tilted_shares)
         if not self._real_rows or ancestors >= SMOOTH_BELOW * count:
-            return particles.taken(self._survivors(particles))
+            return self._resampled(particles)
         return self._smoothed(particles, np.zeros((0, count)), 0.0)[0]
 
     def noise(self, particles: Particles, width: int) -> Array:
         """For a step. It is balanced among like particles."""
-        noise = np.empty((width, len(particles.log_weights)))
-        self.had_unknowns = bool(width)
-        if width:
-            rows, balanced = self._order(particles), neighbours.noise(*noise.shape, self.rng)
-            for own, numbers in zip(noise, balanced, strict=True):
-                own[rows] = numbers
+        self.had_unknowns, count = bool(width), len(particles.log_weights)
+        if not width:
+            return np.empty((0, count))
+        balanced = neighbours.noise(width, count, self.rng)
+        if particles.in_order:
+            return balanced
+        noise, rows = np.empty_like(balanced), self._order(particles)
+        for own, numbers in zip(noise, balanced, strict=True):
+            own[rows] = numbers
         return noise
 
     def _order(self, particles: Particles) -> Array:
@@ -160,6 +165,9 @@ class Update:
         """The rows that resampling takes, with like ones together."""
         rows = self._order(particles)
         return rows[systematic(particles.tilted_shares[rows], len(rows), self.rng)]
+
+    def _resampled(self, particles: Particles) -> Particles:
+        return dataclasses.replace(particles.taken(self._survivors(particles)), in_order=True)
 
     def guided(
         self, particles: Particles, guide: Guide, progress: float
@@ -175,7 +183,7 @@ class Update:
         particles = dataclasses.replace(particles, log_weights=own + guide(points))
         if particles.effective_ancestors(particles.tilted_shares) < TEMPER_BELOW * count:
             return self._smoothed(particles, np.zeros((0, count)), 0.0)[0], guide
-        return particles if particles.even else particles.taken(self._survivors(particles)), guide
+        return particles if particles.even else self._resampled(particles), guide
 
     def unguided(self, particles: Particles, guide: Guide) -> Particles:
         """With the guide divided out."""
