@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.causal.finite_check import with_axes
+from foerster_async.density.roles import with_axes_to
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array, Shape
@@ -81,7 +81,7 @@ class Change:
         """The change to only some members of the site's plates."""
         if members is None:
             return self
-        where = self.site.broadcast(with_axes(members, len(self.site.shape)))
+        where = self.site.broadcast(with_axes_to(members, len(self.site.shape)))
         return dataclasses.replace(self, where=where if self.where is None else where & self.where)
 
     def in_part(self, part: tuple[slice, ...], shape: Shape) -> "Change":

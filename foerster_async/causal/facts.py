@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from foerster_async.causal import couplings
-from foerster_async.causal.finite_check import by_row, with_axes
+from foerster_async.causal.finite_check import by_row
 from foerster_async.causal.groups import Groups
 from foerster_async.compiler.task import Task
+from foerster_async.density.roles import with_axes_to
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
 from foerster_async.model.supports import Array
@@ -93,7 +94,7 @@ class Facts(ABC):
     def contradict(self, name: Name, draws: Which, elements: Array, reason: str) -> None:
         """Mark as impossible those of `draws` in which any of a site's `elements` is set."""
         if name in self.groups.ragged:
-            elements = elements & with_axes(self.groups.ragged[name], elements.ndim - 1)
+            elements = elements & with_axes_to(self.groups.ragged[name], elements.ndim - 1)
         if elements.any():
             wrong = self.impossible.setdefault(f"{name!r} {reason}", np.zeros(self.count, bool))
             wrong[draws] |= by_row(elements)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.compiler.interpreter import Interpreter, Rows, Site
+from foerster_async.density.roles import with_axes_to
 from foerster_async.errors import SimulationError
 from foerster_async.model.distributions import Distribution
 from foerster_async.model.names import Name
@@ -61,12 +62,7 @@ class FiniteCheck(Interpreter):
 
     def in_part(self, members: Array, axes: int) -> Array:
         """A mask over a site's members, cut to the step under way and given that many axes."""
-        return with_axes(members[self.part[: members.ndim]], axes)
-
-
-def with_axes(array: Array, axes: int) -> Array:
-    """An array with trailing axes of length one, so that it lines up with a site's first axes."""
-    return array.reshape(array.shape + (1,) * (axes - array.ndim))
+        return with_axes_to(members[self.part[: members.ndim]], axes)
 
 
 def by_row(elements: Array) -> Array:

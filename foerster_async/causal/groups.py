@@ -5,9 +5,9 @@ from numbers import Integral
 
 import numpy as np
 
-from foerster_async.causal.finite_check import with_axes
 from foerster_async.compiler.problem import Plate
 from foerster_async.data.members import Members
+from foerster_async.density.roles import with_axes_to
 from foerster_async.errors import InvalidTypeError, InvalidValueError
 from foerster_async.model.names import Name, label, parts
 from foerster_async.model.supports import Array
@@ -43,7 +43,7 @@ class Groups:
         for axis, plate in reversed(list(enumerate(self.members.plates_of(name), 1))):
             last = np.maximum(table.counts_of(problem, plate) - 1, 0)
             source = np.minimum(np.arange(table.length(plate)), last[..., None])
-            column = np.take_along_axis(column, with_axes(source, column.ndim), axis)
+            column = np.take_along_axis(column, with_axes_to(source, column.ndim), axis)
         return column
 
     def chosen(self, name: Name, at: Mapping[Name, object]) -> Array | None:
@@ -55,7 +55,7 @@ class Groups:
             if plate is None or chosen is None:
                 own = " and ".join(repr(parts(p.name)[-1]) for p in plates) or "no repeat or scan"
                 raise InvalidValueError(f"at= names {key!r}, and {name!r} lies in {own}.")
-            chosen = chosen & with_axes(self._picked(plate, wanted), chosen.ndim)
+            chosen = chosen & with_axes_to(self._picked(plate, wanted), chosen.ndim)
         if chosen is not None and not chosen.any():
             raise InvalidValueError(
                 f"at={at!r} picks no member of {name!r}. A world has only the observed groups and "

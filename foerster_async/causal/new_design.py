@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.causal.finite_check import with_axes
 from foerster_async.causal.groups import Groups, label_key
 from foerster_async.compiler.problem import Plate, Problem
 from foerster_async.data.members import Members, member_of
 from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
+from foerster_async.density.roles import with_axes_to
 from foerster_async.errors import InvalidValueError
 from foerster_async.model.names import Name, parts
 from foerster_async.model.supports import Array
@@ -84,7 +84,7 @@ class NewDesign:
             return column
         observed = (self.matches[scan.name].observed != NONE).sum(-1)
         steps = observed[..., None] + np.arange(self._ahead or 0)
-        return np.take_along_axis(column, with_axes(steps[None], column.ndim), steps.ndim)
+        return np.take_along_axis(column, with_axes_to(steps[None], column.ndim), steps.ndim)
 
     def shown_members(self) -> Members:
         """The members of the result, in a table that also has their inputs."""
@@ -172,7 +172,10 @@ class NewDesign:
         if name not in self._old.table.values:
             return
         before, is_new = self.carried_over(name, self._old.table.values[name])
-        value, missing = before, np.broadcast_to(with_axes(is_new[None], before.ndim), before.shape)
+        value, missing = (
+            before,
+            np.broadcast_to(with_axes_to(is_new[None], before.ndim), before.shape),
+        )
         exists = self.groups.members.exists(name)
         if name in self._constants:
             # A forecast sets it for the new members. With none, it is meant for the observed ones.
@@ -182,10 +185,10 @@ class NewDesign:
         elif name in (table := self._new.table).values:
             source = self._matches_of(name).given
             present = _gathered(table.present[name], source)
-            present &= with_axes((source != NONE)[None], before.ndim)
+            present &= with_axes_to((source != NONE)[None], before.ndim)
             value = np.where(present, _gathered(table.values[name], source), before)
             missing = missing & ~present
-        if (missing := missing & with_axes(exists[None], before.ndim)).any():
+        if (missing := missing & with_axes_to(exists[None], before.ndim)).any():
             where, _ = member_of(
                 self.problem, self.table, name, 0, np.argwhere(missing)[0, 1:].tolist()
             )

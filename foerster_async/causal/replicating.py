@@ -7,7 +7,6 @@ import numpy as np
 
 from foerster_async.causal.conditioned import ConditionedRuns
 from foerster_async.causal.draws import Draws, require_room
-from foerster_async.causal.finite_check import with_axes
 from foerster_async.causal.groups import Groups
 from foerster_async.causal.known import known_columns, observed_sites
 from foerster_async.causal.lineage import SiteGraph
@@ -16,6 +15,7 @@ from foerster_async.compiler.interpreter import Site
 from foerster_async.compiler.task import Task
 from foerster_async.data.bank import stems_of
 from foerster_async.data.failures import Failures
+from foerster_async.density.roles import with_axes_to
 from foerster_async.errors import InvalidValueError, UnsupportedError
 from foerster_async.inference.posterior import Posterior
 from foerster_async.model.distributions import Distribution
@@ -127,7 +127,7 @@ def _with_affected(
     def add(site: Site, mask: Array) -> None:
         axes = max(mask.ndim, len(members.plates_of(site.name)))
         before = affected.get(site.index, np.array(False))
-        affected[site.index] = with_axes(before, axes) | with_axes(mask, axes)
+        affected[site.index] = with_axes_to(before, axes) | with_axes_to(mask, axes)
 
     for name, mask in changed.items():
         # A trial without a label has nothing but its inputs to be known by.

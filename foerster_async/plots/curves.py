@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from foerster_async.data.members import Members
+from foerster_async.density.roles import with_axes_to
 from foerster_async.errors import InvalidValueError, UnknownNameError
 from foerster_async.model.names import Name, label, parts, suggest
 from foerster_async.model.supports import Array
@@ -156,7 +157,7 @@ class Curves:
 
 def _widened(values: Array, shape: tuple[int, ...]) -> Array:
     """With trailing axes added, in `shape`."""
-    return np.broadcast_to(values.reshape(values.shape + (1,) * (len(shape) - values.ndim)), shape)
+    return np.broadcast_to(with_axes_to(values, len(shape)), shape)
 
 
 def _typed(values: Array) -> Array:
