@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from foerster_async.checks.points import flat
 from foerster_async.checks.tested_model import DRAWS, TestedModel
 from foerster_async.data.bank import lookup
 from foerster_async.data.codec import Columns
@@ -14,7 +13,7 @@ from foerster_async.data.members import with_lists
 from foerster_async.data.table_reader import TableReader
 from foerster_async.data.tables import Table
 from foerster_async.errors import InvalidTypeError, InvalidValueError
-from foerster_async.inference.drawing import draw
+from foerster_async.inference.drawing import draw, flat
 from foerster_async.model.names import Name, as_name, parts
 from foerster_async.model.supports import Array
 from foerster_async.parsing.containers import is_container, opened

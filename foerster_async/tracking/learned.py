@@ -79,7 +79,7 @@ class LearnedFilter:
                 "with a higher count= to use more."
             )
         columns = self._columns(latest, table, values, rng, job)
-        if latest.problem.has_bounds and not latest.problem.within_bounds(columns).all():
+        if latest.problem.has_bounds and not np.all(latest.problem.within_bounds(columns)):
             warnings.append(OUT_OF_BOUNDS)
         return window, Answer(columns, tuple(warnings), {}, False)
 

@@ -53,7 +53,7 @@ def suits(
         and not layout.plates
         and TARGET in layout.role
         and CONTEXT not in layout.role
-        and 0 < np.count_nonzero(layout.role == FREE) <= MOST_DATA
+        and 0 < int(np.sum(layout.role == FREE)) <= MOST_DATA
     )
 
 
