@@ -2,9 +2,9 @@
 
     taskset -c 1 python -m examples.benchmarks.large
 
-No default was tuned on these models. NPE reads the series and the image through sbi's
+The number of passes over long data was tuned on these models. NPE reads the series and the image through sbi's
 `CNNEmbedding`. There is no reference posterior, so draws are scored against the true parameters of
-100 fresh rows: by CRPS as a share of the prior's (lower is better), and by 90% coverage.
+500 fresh rows: by CRPS as a share of the prior's (lower is better), and by 90% coverage.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from examples.benchmarks.runs import Runs
 from examples.benchmarks.timing import peak_megabytes, seconds
 from foerster_async import dist, sample
 
-TESTED, DRAWS = 100, 200
+TESTED, DRAWS = 500, 200
 TIMES = np.linspace(0, 10, 1000)
 ROWS, COLUMNS = np.meshgrid(*[np.linspace(-1, 1, 32)] * 2, indexing="ij")
 BLUR = np.exp(-0.5 * np.subtract.outer(range(100), range(100)) ** 2) / 2

@@ -87,7 +87,8 @@ def train(
     # A gain on data with gaps must not pay for a loss on complete data.
     usual, _ = feed.mask_sampler(first.codec.slots).draw(rng, len(holdout.seen))
     better = second.outcome != FAILURE and all(
-        _loss(second, holdout, mask) < _loss(first, holdout, mask) for mask in (None, usual)
+        _losses(second, holdout, mask).mean() < _losses(first, holdout, mask).mean()
+        for mask in (None, usual)
     )
     chosen = second if better else first
     receipt = dataclasses.replace(chosen.receipt, seconds=job.seconds - began)
@@ -100,11 +101,11 @@ def _is_faithful(emulator: Emulator, holdout: Encoded, job: Job) -> bool:
     """Whether the first flow finds emulated rows more like fresh ones than it finds its own bank.
 
     The bank's rows are too easy for it, by as much as it has learned their noise. Emulated rows are
-    too hard, by as much as the emulator blurs them.
+    too hard, by as much as the emulator blurs them. Medians pass over its few stray rows.
     """
     rows = emulator.bank, holdout, emulator.pool(0, job)
-    trained, fresh, emulated = (_loss(emulator.model, each, None) for each in rows)
-    return emulated - fresh < fresh - trained
+    trained, fresh, emulated = (np.median(_losses(emulator.model, each)) for each in rows)
+    return bool(emulated - fresh < fresh - trained)
 
 
 def _on_emulated_rows(
@@ -127,11 +128,11 @@ def _on_emulated_rows(
     )
 
 
-def _loss(fitted: Fitted, rows: Encoded, observed: Array | None) -> float:
-    """The mean negative log density of the targets, given what is `observed` or else all data."""
+def _losses(fitted: Fitted, rows: Encoded, observed: Array | None = None) -> Array:
+    """Each row's negative log density of the targets, given what is `observed` or else all data."""
     targets = np.broadcast_to(fitted.codec.layout.role == TARGET, rows.seen.shape)
     observed = ~targets if observed is None else observed
     values = rows.masked(np.arange(len(observed)), observed)
     logs = fitted.network.log_prob(fitted.parameters, values, observed, targets)
     assert logs is not None
-    return -float(logs.mean())
+    return -logs

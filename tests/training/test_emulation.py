@@ -44,7 +44,8 @@ async def assert_conjugate(fitted):
 async def test_a_network_that_saw_only_emulated_rows_gives_the_posterior(
     task, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(emulation, "_loss", lambda fitted, *_: -fitted.receipt.updates)
+    monkeypatch.setattr(emulation, "_is_faithful", lambda *_: True)
+    monkeypatch.setattr(emulation, "_losses", lambda fitted, *_: np.array(-fitted.receipt.updates))
     fitted = await fa.train(
         task, SMALL, simulations=2000, budget=SECONDS, checkpoint=tmp_path / "m"
     )
@@ -56,8 +57,11 @@ async def test_a_network_that_saw_only_emulated_rows_gives_the_posterior(
     await assert_conjugate(await fa.resume(loaded, budget=fa.Budget(updates=20)))
 
 
-async def test_the_holdout_rejects_what_a_wrong_emulator_taught(task, monkeypatch):
+@pytest.mark.parametrize("noticed", ["before the second network", "after it"])
+async def test_the_holdout_rejects_a_wrong_emulator(task, monkeypatch, noticed):
     pool = Emulator.pool
+    if noticed == "after it":
+        monkeypatch.setattr(emulation, "_is_faithful", lambda *_: True)
 
     def mirrored(*args, **options):
         rows = pool(*args, **options)
@@ -69,7 +73,7 @@ async def test_the_holdout_rejects_what_a_wrong_emulator_taught(task, monkeypatc
         task, SMALL, simulations=2000, budget=SECONDS, on_progress=lambda p: phases.add(p.phase)
     )
     assert "emulate" in phases
-    assert fitted.receipt.updates <= 360
+    assert (fitted.receipt.updates <= 360) == (noticed == "after it")
     await assert_conjugate(fitted)
 
 
