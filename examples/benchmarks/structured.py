@@ -146,10 +146,21 @@ def hierarchy_covariance():
     return state_space.covariance_of(weights)
 
 
+async def answer_seconds(fitted, readings, seed):
+    """The median time that one observation takes."""
+    marks = [time.process_time()]
+    for one in readings:
+        await fa.infer(fitted, {"sensor": one}, draws=1000, nan="missing", seed=seed, exact=False)
+        marks.append(time.process_time())
+    return np.median(np.diff(marks))
+
+
 async def curved_case(steps, backend, seed, draws=256):
     fitted, figures = await timed_fit(curved, (steps,), backend, seed)
     readings = (await fa.simulate(fitted.task, TRAJECTORIES, seed=seed))["sensor"]
+    began = time.process_time()
     await fa.prepare(fitted, draws=1)
+    figures["seconds to prepare"] = time.process_time() - began
     for spacing in 1, 4:
         seen = np.where(np.arange(steps) % spacing, np.nan, readings)
         mean, variance = smoothed(seen)
@@ -164,6 +175,7 @@ async def curved_case(steps, backend, seed, draws=256):
                 "error in sds": np.sqrt(np.mean((drawn.mean(1) - mean) ** 2 / variance)),
                 "variance ratio": np.mean(drawn.var(1, ddof=1) / variance),
                 "ms a draw": 1000 * (time.process_time() - began) / (TRAJECTORIES * draws),
+                "ms for 1,000 draws": 1000 * await answer_seconds(fitted, seen[:5], seed),
             },
         )
     return figures
@@ -181,7 +193,7 @@ CASES = {
     "hierarchy": functools.partial(
         linear_case, hierarchy, (), hierarchy_covariance, {8: FIRST_UNITS}, 256
     ),
-    **{f"curved-{2 * steps}": functools.partial(curved_case, steps) for steps in (8, 32)},
+    **{f"curved-{2 * steps}": functools.partial(curved_case, steps) for steps in (4, 8, 32)},
     "curved-1024": functools.partial(curved_case, 512, draws=32),
 }
 

@@ -1,8 +1,9 @@
 """Brings the records of models and sources from formats 1 and 2 to today's, as plain data.
 
-The reader calls `model_from_2` on each older model, also those inside a source. Format 1 differs
+The reader calls `model_from_2` on each such model, also those inside a source. Format 1 differs
 from format 2 only by fields that it lacks, which take their defaults. The records of the problem
 and the program have their own steps, in `compiler/migration.py`.
+Format 3 needs none: it lacks only two settings of `GSDM`, whose fields give their former values.
 """
 
 from typing import Any

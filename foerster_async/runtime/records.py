@@ -1,7 +1,7 @@
 """Dataclasses as versioned, checksummed msgpack that holds data only.
 
 Reading follows the type annotations, so a file can only ever become the types that were asked for.
-A record of an older version first passes through its class's `from_older`, if it has one, which
+A record of version 1 or 2 first passes through its class's `from_older`, if it has one, which
 changes the plain data in place.
 """
 
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Variants = Mapping[str, tuple[type, Callable[..., object]]]
 """For each stored subclass of an abstract class, by name: the class, and what builds it."""
 
-FORMAT, VERSION = "foerster_async", 3
+FORMAT, VERSION = "foerster_async", 4
 """One version for all kinds of file. A changed field of any stored record raises it."""
 FORMERLY = "formerly"
 """A field that an older file lacks takes its default, or what its metadata hold under this key."""
@@ -94,7 +94,7 @@ def read(
     """What `unseal` gave, as a `kind`."""
     version, plain = unsealed
     with checking(source):
-        return _Reader(variants or {}, older=version < VERSION).read(plain, kind, 0)
+        return _Reader(variants or {}, version).read(plain, kind, 0)
 
 
 @contextlib.contextmanager
@@ -231,9 +231,9 @@ def _former_values(kind: Any) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self, variants: Variants, older: bool) -> None:
+    def __init__(self, variants: Variants, version: int) -> None:
         self._variants = variants
-        self._older = older
+        self._version = version
 
     def read(self, plain: Any, kind: Any, depth: int) -> Any:
         if depth > MAX_DEPTH:
@@ -273,10 +273,11 @@ class _Reader:
         found, build = self._variants.get(_expect(plain["type"], str), (kind, kind))
         if not issubclass(found, kind) or found.__name__ != plain["type"]:
             raise ValueError(f"it has {plain['type']!r} in place of a {kind.__name__}")
-        if self._older and hasattr(found, "from_older"):
+        if self._version <= 2 and hasattr(found, "from_older"):
             found.from_older(plain)
         hints, names = _hints(found), _stored(found)
-        former = _former_values(found) if self._older and names - plain.keys() else {}
+        lacks = self._version < VERSION and names - plain.keys()
+        former = _former_values(found) if lacks else {}
         fields = {n: self.read(plain[n], hints[n], depth + 1) for n in names if n in plain}
         return build(**fields, **{name: former[name] for name in names if name not in plain})
 

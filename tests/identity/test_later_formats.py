@@ -1,4 +1,4 @@
-"""Files that formats 2 and 3 wrote under Python 3.11, for a simulator that runs row by row."""
+"""Files that formats 2 to 4 wrote under Python 3.11, for a simulator that runs row by row."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from tests.identity.samples import make
 MOMENT = fa.Budget(updates=1)
 
 
-@pytest.fixture(params=["v2", "v3"])
+@pytest.fixture(params=["v2", "v3", "v4"])
 def kept(tmp_path, request):
     return shutil.copytree(make.FOLDER / request.param, tmp_path / "kept")
 

@@ -1,6 +1,7 @@
 """What is special to GSDM: its Gaussian base, its attention, its sampler and its settings."""
 
 import dataclasses
+import functools
 import subprocess
 import sys
 
@@ -19,10 +20,15 @@ from foerster_async.networks.choice import default_backend
 from foerster_async.networks.contract import FIXED
 from foerster_async.networks.devices import placed
 from foerster_async.networks.diffusion import GSDM, MOST_CHANNELS
+from foerster_async.networks.diffusion.denoiser import Denoiser
 from foerster_async.networks.diffusion.gaussian import Gaussian
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.regression import Regressions
-from foerster_async.networks.diffusion.sampler import integrate, integrate_in_steps
+from foerster_async.networks.diffusion.sampler import (
+    integrate,
+    integrate_in_steps,
+    integrate_with_pilot,
+)
 from foerster_async.networks.diffusion.tokens import Tokens
 from foerster_async.networks.diffusion.transformer import Transformer
 from tests.models import chain, gaussian, regimes
@@ -169,10 +175,42 @@ async def test_exchangeable_members_are_treated_alike():
         np.testing.assert_allclose(both(data[order]), both(data)[order], atol=1e-4)
 
 
-@pytest.mark.parametrize("heads", [None, 2])
-async def test_absent_trials_have_no_say(heads):
+async def test_the_denoiser_gives_the_same_without_the_observed_tokens():
+    layout = await layout_of(structured.curved, 6, targets=["state"])
+    denoiser = Denoiser(Tokens(layout), 4, far=True, inputs=1, encoded=3, outputs=1)
+    inputs = randomised({"features": (12, 4, 1), "angle": (4,), "encoding": (12, 2, 3)})
+    run = jax.jit(functools.partial(denoiser, randomised(denoiser.shapes), *inputs.values()))
+    latent = np.tile(np.float32([[1, 1], [0, 0]]), (6, 1))
+    targets_only = run(latent)
+    latent[5, 1] = 1  # a gap in the second row, so that all tokens run for both
+    with_gap = run(latent)
+    assert np.all(targets_only[::2]) and not np.any(targets_only[1::2])
+    np.testing.assert_allclose(with_gap[:, :2], targets_only[:, :2], atol=1e-5)
+    assert not np.allclose(with_gap[::2, 2:], targets_only[::2, 2:], atol=1e-3)
+
+
+async def test_with_a_denoiser_a_row_is_drawn_as_if_alone():
+    layout = await layout_of(structured.curved, 4, targets=["state"])
+    network = GSDM(width=4, layers=1, denoiser_width=4).build(layout)
+    values = np.random.default_rng(0).standard_normal((200, layout.slots))
+    base = network.initialize(np.random.default_rng(0), values)
+    parameters = randomised(network.shapes()) | {n: base[n] for n in base if n.startswith(FIXED)}
+    seen = np.tile([False, True], (5, 4))
+    seen[1, 3] = False
+
+    def drawn(rows):
+        rngs = [np.random.default_rng(row) for row in rows]
+        question = values[rows], seen[rows], ~seen[rows]
+        return network.draw(parameters, *question, 41, rngs, lambda: None)
+
+    alone = np.concatenate([drawn([row]) for row in range(5)])
+    np.testing.assert_allclose(drawn(list(range(5))), alone, atol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{"denoiser_width": 0}, {"heads": 2}, {"denoiser_width": 4}])
+async def test_absent_trials_have_no_say(settings):
     layout = await layout_of(trials, range(2, 7), targets=["centre"])
-    network, rng = GSDM(width=8, layers=1, heads=heads).build(layout), np.random.default_rng(0)
+    network, rng = GSDM(width=8, layers=1, **settings).build(layout), np.random.default_rng(0)
     values = rng.standard_normal((500, layout.slots)) + rng.standard_normal((500, 1))
     base = {n: p for n, p in network.initialize(rng, values).items() if n.startswith(FIXED)}
     members = layout.plates[0].slots
@@ -214,23 +252,45 @@ async def test_attention_grows_no_faster_than_the_task(make, small, large):
     assert cost(await make(large)) < 1.1 * cost(await make(small))
 
 
+CENTRES, WEIGHTS = np.array([-1.0, 0.8]), np.array([0.3, 0.7])
+RANKS = np.random.default_rng(0).permutation(np.linspace(0.001, 0.999, 999))[:, None]
+
+
+def flow_of_mixture(sd, _, state, angle):
+    signal, level = np.cos(angle)[:, None], np.sin(angle)[:, None]
+    variance, apart = (signal * sd) ** 2 + level**2, state - signal * CENTRES
+    shares = special.softmax(np.log(WEIGHTS) - apart**2 / (2 * variance), 1)
+    each = signal * level * (1 - sd**2) * apart / variance - level * CENTRES
+    return (shares * each).sum(1, keepdims=True)
+
+
+def assert_quantiles_of_mixture(found, sd):
+    np.testing.assert_allclose(stats.norm.cdf(found, CENTRES, sd) @ WEIGHTS, RANKS[:, 0], atol=0.02)
+
+
 @pytest.mark.parametrize(("sd", "steps"), [(0.5, None), (0.02, None), (0.5, 16), (0.02, 100)])
 def test_the_sampler_follows_the_exact_flow_of_a_mixture(sd, steps):
-    centres, weights = np.array([-1.0, 0.8]), np.array([0.3, 0.7])
-
-    def velocity(_, state, angle):
-        signal, level = np.cos(angle)[:, None], np.sin(angle)[:, None]
-        variance, apart = (signal * sd) ** 2 + level**2, state - signal * centres
-        shares = special.softmax(np.log(weights) - apart**2 / (2 * variance), 1)
-        each = signal * level * (1 - sd**2) * apart / variance - level * centres
-        return (shares * each).sum(1, keepdims=True)
-
-    ranks = np.linspace(0.001, 0.999, 999)[:, None]
+    velocity, start = functools.partial(flow_of_mixture, sd), stats.norm.ppf(RANKS)
     if steps:
-        found = integrate_in_steps(velocity, stats.norm.ppf(ranks), steps)
+        found = integrate_in_steps(velocity, start, steps)
     else:
-        found = integrate(velocity, stats.norm.ppf(ranks), np.ones_like(ranks), GSDM().tolerance)
-    np.testing.assert_allclose(stats.norm.cdf(found, centres, sd) @ weights, ranks[:, 0], atol=0.02)
+        found = integrate(velocity, start, np.ones_like(start), GSDM().tolerance)
+    assert_quantiles_of_mixture(found, sd)
+
+
+def test_a_pilot_gives_few_steps_only_to_smooth_posteriors():
+    sds = np.array([0.5, 0.02, 0.2, 0.05, 0.1, 0.3])
+    passes = np.zeros(len(sds))
+
+    def velocity(which, state, angle):
+        np.add.at(passes, row := which // len(RANKS), 1 / len(RANKS))
+        return flow_of_mixture(sds[row, None], which, state, angle)
+
+    start = np.tile(stats.norm.ppf(RANKS), (len(sds), 1))
+    found = integrate_with_pilot(velocity, start, np.ones_like(start), GSDM().tolerance, len(sds))
+    for own, sd in zip(np.split(found, len(sds)), sds, strict=True):
+        assert_quantiles_of_mixture(own, sd)
+    assert passes[0] < 5 < passes[2] < 9 < passes[1]
 
 
 def test_a_flow_at_rest_takes_one_step():
@@ -250,7 +310,7 @@ async def test_softmax_heads_and_fixed_steps_learn_a_posterior_and_are_saved(
     backend = GSDM(layers=2, heads=3, steps=12, attention="masked")
     trained = await fa.train(gaussian_task, backend, budget=fa.Budget(updates=250))
     fitted = fa.thaw(fa.freeze(trained))
-    assert fitted.backend == dataclasses.replace(backend, width=33)
+    assert fitted.backend == dataclasses.replace(backend, width=33, denoiser_width=0)
     network, passes = fitted.network, []
     velocity = network._compiled_velocity
     monkeypatch.setattr(network, "_compiled_velocity", lambda *a: passes.append(1) or velocity(*a))
@@ -260,6 +320,14 @@ async def test_softmax_heads_and_fixed_steps_learn_a_posterior_and_are_saved(
     drawn = network.draw(fitted.parameters, values, seen, ~seen, 500, rngs, lambda: None)
     z = fitted.codec.decode(drawn, "z")
     assert len(passes) == 12
+    assert z.mean() == pytest.approx(4 / 3, abs=0.15)
+    assert z.std() == pytest.approx(3**-0.5, rel=0.15)
+
+
+async def test_a_denoiser_learns_a_posterior_without_the_base(gaussian_task):
+    backend = GSDM(width=16, layers=1, denoiser_width=16, attention="masked")
+    fitted = await fa.train(gaussian_task, backend, budget=fa.Budget(updates=300))
+    z = (await fa.infer(fitted, {"x": 1.0, "y": 5.0}, seed=0, exact=False))["z"]
     assert z.mean() == pytest.approx(4 / 3, abs=0.15)
     assert z.std() == pytest.approx(3**-0.5, rel=0.15)
 
@@ -300,6 +368,8 @@ async def test_a_task_past_the_limit_is_refused():
         ("width", 0, InvalidValueError),
         ("layers", "4", InvalidTypeError),
         ("heads", 0, InvalidValueError),
+        ("denoiser_width", -1, InvalidValueError),
+        ("pilot", "no", InvalidTypeError),
         ("steps", 2.5, InvalidValueError),
         ("tolerance", float("nan"), InvalidValueError),
         ("dtype", "float16", InvalidValueError),
@@ -308,6 +378,14 @@ async def test_a_task_past_the_limit_is_refused():
 def test_bad_settings_are_refused_by_name(name, value, error):
     with pytest.raises(error, match=name):
         GSDM(**{name: value})
+
+
+async def test_only_many_scalars_get_a_denoiser_and_never_in_the_forms_of_the_paper():
+    many, few, array = [await layout_of(*task) for task in ((chain, 32), (chain, 8), (blurred, 8))]
+    assert GSDM().sized(many, None).denoiser_width
+    for backend in GSDM(attention="masked"), GSDM(heads=2), GSDM(denoiser_width=0):
+        assert backend.sized(many, None).denoiser_width == 0
+    assert GSDM().sized(few, None).denoiser_width == GSDM().sized(array, None).denoiser_width == 0
 
 
 def test_heads_must_divide_the_width():

@@ -72,6 +72,12 @@ async def test_kept_artifacts_open_and_draw_as_they_did(name):
     np.testing.assert_allclose(posterior["wait"], 1 / posterior["rate"])
 
 
+async def test_a_gsdm_of_format_3_has_no_denoiser_and_resumes():
+    fitted = fa.thaw(fa.freeze(fa.thaw(kept("gsdm-3"))), await make.compiled())
+    assert fitted.backend == fa.backends.GSDM(width=8, layers=1, denoiser_width=0, pilot=False)
+    assert (await fa.resume(fitted, budget=MOMENT)).receipt.updates == fitted.receipt.updates + 2
+
+
 async def test_a_file_of_format_1_has_no_program():
     posterior = await fa.infer(fa.thaw(kept("flow-1")), {}, draws=5)
     assert not posterior.exact

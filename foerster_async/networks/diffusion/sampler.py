@@ -1,7 +1,8 @@
-"""Integrates the flow from noise to data. Each draw picks its own steps, unless they are fixed.
+"""Integrates the flow from noise to data, on a fixed grid or in steps that each draw chooses.
 
-The rule is Bogacki and Shampine's third-order pair. Where the base is already right, the whole way
-is one step, four evaluations in all; sharp or multimodal posteriors get the steps that they need.
+A draw chooses by Bogacki and Shampine's third-order pair. Where the base is already right, the
+whole way is one step; sharp or multimodal posteriors get the steps that they need. A smooth
+posterior takes far fewer evaluations on a grid, and a pilot of its draws finds how few.
 """
 
 import itertools
@@ -18,6 +19,11 @@ PURE_NOISE = np.pi / 2
 _SHORTEST_STEP = 0.004
 _ERROR_FLOOR = 0.03
 """The allowed error falls with the noise that is left, but not below this times the tolerance."""
+_PILOT_DRAWS = 32
+_PILOT_STEPS = 4, 8, 16
+_MEAN_NOISE, _SHARP_SPEED = (2 / np.pi) ** 0.5, 0.5
+"""Near its end the flow's speed is the size of the noise times the angle, over the width of a mode.
+Above the sharp speed a grid is too coarse to tell that width, even if two grids agree."""
 
 
 def _longest(angle: Array) -> Array:
@@ -61,20 +67,74 @@ def integrate(velocity: Velocity, state: Array, scale: Array, tolerance: float) 
     return state
 
 
-def integrate_in_steps(velocity: Velocity, state: Array, steps: int) -> Array:
-    """The same by the two-step Adams-Bashforth rule, which takes one evaluation a step.
+def integrate_with_pilot(
+    velocity: Velocity, state: Array, scale: Array, tolerance: float, rows: int
+) -> Array:
+    """The same for `rows` posteriors, each with an equal run of the draws.
 
-    The steps shorten towards the end, where the flow stiffens.
+    A posterior takes the fewest fixed steps that its first draws accept: on average, twice as many
+    must move no channel by more than `tolerance` times its scale, or times the width of its modes
+    if that is less. If none will do, each draw chooses its own steps.
     """
-    everyone = np.arange(len(state))
-    angles = (PURE_NOISE * np.linspace(1, 0, steps + 1) ** 1.5).tolist()
-    earlier, last_length = None, 0.0
-    for angle, end in itertools.pairwise(angles):
-        slope, length = (
-            velocity(everyone, state, np.full(len(state), angle, state.dtype)),
-            angle - end,
-        )
-        bend = 0 if earlier is None else (slope - earlier) / last_length
-        state = state - length * (slope + 0.5 * length * bend)
-        earlier, last_length = slope, length
-    return state
+    found = state.copy()
+    pilot, rest = np.split(np.arange(len(state)).reshape(rows, -1), [_PILOT_DRAWS], 1)
+
+    def of(draws: Array) -> Velocity:
+        return lambda which, state, angle: velocity(draws[which], state, angle)
+
+    def in_steps(draws: Array, steps: int) -> tuple[Array, Array]:
+        ends, speeds = _adams(of(draws.ravel()), state[draws.ravel()], steps, corrected=True)
+        return ends.reshape(shape := (*draws.shape, state.shape[1])), speeds.reshape(shape)
+
+    coarse, _ = in_steps(pilot, _PILOT_STEPS[0])
+    for steps, more in itertools.pairwise(_PILOT_STEPS):
+        fine, speed = in_steps(pilot, more)
+        errors, speeds = np.abs(fine - coarse) / scale[pilot], np.abs(speed) / scale[pilot]
+        # The pilot is small, so its mean error gets a margin of one standard error.
+        error, speed = errors.mean(1) + errors.std(1) / pilot.shape[1] ** 0.5, speeds.mean(1)
+        error *= np.maximum(speed / (_MEAN_NOISE * _grid(more, corrected=True)[-2]), 1)
+        good = ((error <= tolerance) & (speed <= _SHARP_SPEED)).all(1)
+        found[pilot[good]], found[rest[good]] = fine[good], in_steps(rest[good], steps)[0]
+        pilot, rest, coarse = pilot[~good], rest[~good], fine[~good]
+        if good.all():
+            return found
+    left = np.concatenate([pilot, rest], 1).ravel()
+    found[left] = integrate(of(left), state[left], scale[left], tolerance)
+    return found
+
+
+def integrate_in_steps(velocity: Velocity, state: Array, steps: int) -> Array:
+    """The same by the two-step Adams-Bashforth rule, which takes one evaluation a step."""
+    return _adams(velocity, state, steps, corrected=False)[0]
+
+
+def _adams(velocity: Velocity, state: Array, steps: int, corrected: bool) -> tuple[Array, Array]:
+    """The last states, and the last velocities that were evaluated.
+
+    If `corrected`, the rule has three steps, and each new slope also corrects the step that led to
+    it, by Adams-Moulton. That is far more accurate, but only for a smooth density.
+    """
+    everyone, order, slopes = np.arange(len(state)), 2 + corrected, {}
+    predicted = state
+    for angle, end in itertools.pairwise(_grid(steps, corrected)):
+        slope = velocity(everyone, predicted, np.full(len(state), angle, state.dtype))
+        if corrected and slopes:
+            predicted = state + _integral(slopes | {angle: slope}, min(slopes), angle)
+        slopes = dict([*slopes.items(), (angle, slope)][-order:])
+        state, predicted = predicted, predicted + _integral(slopes, angle, end)
+    if corrected:  # for a smooth density the velocity is zero at angle zero
+        predicted = state + _integral(slopes | {0.0: np.zeros_like(state)}, angle, 0.0)
+    return predicted, slope
+
+
+def _grid(steps: int, corrected: bool) -> list[float]:
+    """The angles. The steps shorten towards the end, where the flow stiffens."""
+    power = 1.25 if corrected else 1.5
+    return [PURE_NOISE * share**power for share in np.linspace(1, 0, steps + 1).tolist()]
+
+
+def _integral(slopes: dict[float, Array], start: float, end: float) -> Array:
+    """Of the polynomial that passes through the slopes at their angles."""
+    powers = np.vander((np.array(list(slopes)) - start) / (end - start), increasing=True)
+    weights = (end - start) * np.linalg.solve(powers.T, 1 / np.arange(1, len(slopes) + 1))
+    return np.asarray(sum(map(np.multiply, weights.tolist(), slopes.values())))

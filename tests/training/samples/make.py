@@ -16,7 +16,7 @@ from foerster_async.runtime.records import VERSION
 FOLDER = Path(__file__).parent
 BACKENDS = {
     "flow": fa.backends.Flow(width=8, depth=1, decoder_width=4, components=2, members=2),
-    "gsdm": fa.backends.GSDM(width=8, layers=1),
+    "gsdm": fa.backends.GSDM(width=8, layers=1, denoiser_width=4),
 }
 KEPT = sorted(path.stem for path in FOLDER.glob("*.msgpack"))
 QUESTIONS = [{}, {"events": 3, "sensor": [0.4, None]}]
