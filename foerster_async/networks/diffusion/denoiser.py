@@ -6,13 +6,14 @@ biases come from the encoding and the angle.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.data.layout import TARGET
-from foerster_async.networks.arrays import silu
+from foerster_async.networks.arrays import namespace, silu
 from foerster_async.networks.contract import MATRIX, Parameters, Shapes
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.tokens import Tokens
@@ -110,7 +111,8 @@ class Denoiser:
             gain, bias = terms[2 * layer : 2 * layer + 2]
             messages = wiring.with_pools(h, unknown, own["fullness"][layer])
             mixed = (h + wiring.received(layer, own["links"][layer], messages)) * _product(gain)
-            gate, value = jnp.split(_flat(mixed, own["expand" + MATRIX][layer]) + sum(bias), 2, -1)
+            hidden = _flat(mixed, own["expand" + MATRIX][layer]) + sum(bias)
+            gate, value = namespace(hidden).split(hidden, 2, -1)
             h = h + _flat(silu(gate) * value, own["contract" + MATRIX][layer])
         out = wiring.to_channels(normalize(h) * _product(last) * unknown, parameters[self._outputs])
         if wiring is self._all:
@@ -123,5 +125,6 @@ def _product(gains: tuple[jax.Array, jax.Array]) -> jax.Array:
     return (1 + gains[0]) * (1 + gains[1])
 
 
-def _flat(x: jax.Array, matrix: jax.Array) -> jax.Array:
+def _flat(x: Any, matrix: jax.Array) -> Any:
+    """`dense` without a bias."""
     return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)

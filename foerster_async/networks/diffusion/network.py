@@ -192,7 +192,7 @@ class Diffusion(Network):
         rngs: Sequence[np.random.Generator],
         check: Callable[[], None],
     ) -> Array:
-        dtype, tokens = self.backend.dtype, self._tokens
+        dtype, tokens = np.dtype(self.backend.dtype), self._tokens
         observed = np.asarray(observed, bool)
         given = self.layout.as_normal(np.where(observed, values, 0))
         values = np.clip(given, -_LARGEST_VALUE, _LARGEST_VALUE).astype(dtype)

@@ -114,7 +114,8 @@ def _adams(velocity: Velocity, state: Array, steps: int, corrected: bool) -> tup
     If `corrected`, the rule has three steps, and each new slope also corrects the step that led to
     it, by Adams-Moulton. That is far more accurate, but only for a smooth density.
     """
-    everyone, order, slopes = np.arange(len(state)), 2 + corrected, {}
+    everyone, order = np.arange(len(state)), 2 + corrected
+    slopes: dict[float, Array] = {}
     predicted = state
     for angle, end in itertools.pairwise(_grid(steps, corrected)):
         slope = velocity(everyone, predicted, np.full(len(state), angle, state.dtype))
