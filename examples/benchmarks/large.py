@@ -2,9 +2,10 @@
 
     taskset -c 1 python -m examples.benchmarks.large
 
-The number of passes over long data was tuned on these models. NPE reads the series and the image through sbi's
-`CNNEmbedding`. There is no reference posterior, so draws are scored against the true parameters of
-500 fresh rows: by CRPS as a share of the prior's (lower is better), and by 90% coverage.
+The number of passes over long data was tuned on these models. NPE reads the series and the image
+through sbi's `CNNEmbedding`. There is no reference posterior, so draws are scored against the true
+parameters of 500 fresh rows: by CRPS as a share of the prior's (lower is better), and
+by 90% coverage.
 """
 
 import argparse

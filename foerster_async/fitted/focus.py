@@ -213,9 +213,9 @@ class Question:
         alike = self.lengths == other.lengths and self.inputs.shape == other.inputs.shape
         if not alike:
             return False
-        # Either may have passed through single precision. A wider tolerance would confuse inputs
-        # that are large beside their differences, such as times.
+        # Either may have been rounded, in a file or to single precision. But large inputs, such as
+        # times, can differ by a small share and still matter.
         with np.errstate(over="ignore"):
             own, theirs = self.inputs.astype(np.float32), other.inputs.astype(np.float32)
-        close = np.isclose(self.inputs, other.inputs, 1e-12, 0)
+        close = abs(self.inputs - other.inputs) <= 1e-6 * np.minimum(abs(other.inputs), 1e4)
         return bool((close | (own == other.inputs) | (self.inputs == theirs)).all())

@@ -69,6 +69,8 @@ class Hyperparameters:
     parts: int = 1
     """On a CPU a batch's gradient is summed over so many parts, to keep XLA's working memory below
     32 MB. The C library maps a larger block afresh for each call, which doubles the time."""
+    flat_gain: float | None = None
+    """The holdout loss counts as flat once doubling a run has lowered it by less than this."""
     untrained_may_be_exact: bool = False
     """Whether the untrained network may be right already, so that training has to beat it."""
 

@@ -14,6 +14,7 @@ from foerster_async.model.names import Name, label
 from foerster_async.model.supports import Array
 from foerster_async.parsing.containers import is_gap, objects
 
+_MINUS = re.compile(r"(?<!\w)-$")
 _DIGITS = re.compile(r"(\d{1,18})")
 _NUMBER = re.compile(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
 
@@ -85,7 +86,7 @@ def require_order(plate: Name, distinct: Sequence[Any]) -> None:
         return
     pieces = [_DIGITS.split(text) for text in texts]
     alike = len(texts) == len(distinct) and len({tuple(p[::2]) for p in pieces}) == 1
-    alike &= not pieces[0][0].endswith(" -")  # "day -3" would be read as day 3
+    alike &= not _MINUS.search(pieces[0][0])  # "day -3" would be read as day 3
     # One number, as in "day 3", or a date that starts with its year.
     if not (alike and all(len(p) == 3 or (len(p) > 3 and len(p[1]) == 4) for p in pieces)):
         raise InvalidValueError(

@@ -1,7 +1,8 @@
 """Spends spare seconds on a bank: a second flow learns from an emulator's endless rows.
 
 The data given their causes are often far simpler than the causes given the data, and so take fewer
-rows to learn. Where they are not, the holdout of real rows shows it, and the first flow goes on.
+rows to learn. Where they are not, the holdout of real rows shows it, and the second flow learns
+from the bank too.
 """
 
 import dataclasses
@@ -32,6 +33,8 @@ from foerster_async.training.updates import parts_of, rows_per_batch
 
 FEWEST_SECONDS, ROWS_A_SECOND = 60, 160
 """Training three networks in turn takes at least this long, and longer on a large bank."""
+FEWEST_HELD_OUT = 200
+"""Fewer rows could not tell which network is better."""
 MOST_DATA = 48
 """An emulator of more numbers than this would be too slow to keep a network supplied."""
 BANK_SHARE, EMULATOR_SHARE = 0.3, 0.2
@@ -48,6 +51,7 @@ def suits(
         return False
     return (
         seconds >= max(FEWEST_SECONDS, rows / ROWS_A_SECOND)
+        and len(next(iter(data.holdout.values()))) >= FEWEST_HELD_OUT
         and isinstance(backend or default_backend(layout, rows), Flow)
         and task.problem.conditionings is None
         and not layout.plates
@@ -73,16 +77,19 @@ def train(
     share = Budget(seconds=BANK_SHARE * seconds)
     start, bank = session.begin(task, backend, data, provenance, share, job)
     first = session.carry_on(start, bank, data, share, seconds, path, job, began)
-    # Compiling may have taken far more than its share.
-    if first.outcome == FAILURE or job.seconds - began > (BANK_SHARE + EMULATOR_SHARE) * seconds:
+    if first.outcome == FAILURE:
         return first
     rng = generator(provenance.seed, Stream.NETWORK, feed.HOLDOUT)
     holdout = Encoded.of(first.codec, data.holdout, first.backend.dtype, rng, job)
-    emulator = Emulator.trained(first, bank, holdout, EMULATOR_SHARE * seconds, job)
-    if not _is_faithful(emulator, holdout, job):
-        so_far = dataclasses.replace(first, receipt=dataclasses.replace(first.receipt, seconds=0.0))
-        return session.carry_on(so_far, bank, data, budget, seconds, path, job, began)
-    second = _on_emulated_rows(emulator, backend or Flow(), data, seconds, job, began)
+    emulator = None
+    if not first.notes:  # an undertrained flow is no judge of an emulator
+        emulator = Emulator.trained(first, bank, holdout, EMULATOR_SHARE * seconds, job)
+    if emulator and _is_faithful(emulator, holdout, job):
+        second = _on_emulated_rows(emulator, backend or Flow(), data, seconds, job, began)
+    else:
+        rest = Budget(seconds=max(began + seconds - job.seconds, 1e-3))
+        start, _ = session.begin(task, backend, data, provenance, rest, job)
+        second = session.carry_on(start, bank, data, budget, seconds, None, job, began)
 
     # A gain on data with gaps must not pay for a loss on complete data.
     usual, _ = feed.mask_sampler(first.codec.slots).draw(rng, len(holdout.seen))

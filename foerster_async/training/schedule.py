@@ -20,9 +20,9 @@ OVERFITTED_CHECKS, OVERFITTED_RATIO = 4, 1.4
 many times as long as it was at the best."""
 PASSES_TO_CHECK, CHECKS_PER_GAP = 4, 6
 """The passes over a bank between its first checks, and the checks after which that gap doubles."""
-FLAT_GAIN, EARLIEST_FLAT, COOLDOWN = 0.04, 0.15, 1.5
-"""The holdout loss is flat once doubling a run has gained fewer nats than the first number, past
-the second as a share of its length. The run then ends at the third times its length so far."""
+EARLIEST_FLAT, COOLDOWN = 0.15, 1.5
+"""A flat holdout loss counts past this share of a run, which then ends at that multiple of its
+length so far."""
 NEARLY_AFFORDABLE = 0.8
 """The usual number of updates is made in full if this fraction of it can be afforded."""
 
@@ -138,9 +138,10 @@ class Schedule:
         losses = {c.step - self.start: c.holdout for c in history if c.holdout is not None}
         halfway = max((step for step in losses if 0 < step <= done / 2), default=None)
         free = self.stops_by_itself and self.rows is not None and self.flat_at is None
-        if not (free and EARLIEST_FLAT <= done / self._length < 1 / COOLDOWN):
+        least = self.hyperparameters.flat_gain
+        if not (least and free and EARLIEST_FLAT <= done / self._length < 1 / COOLDOWN):
             return self
-        if halfway and done in losses and losses[halfway] - losses[done] < FLAT_GAIN:
+        if halfway and done in losses and losses[halfway] - losses[done] < least:
             return dataclasses.replace(self, flat_at=history[-1].step)
         return self
 

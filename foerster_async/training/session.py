@@ -64,7 +64,9 @@ def begin(
     if data.dropped.count > FEW_DROPPED * data.dropped.attempted:
         # The rows that are left need not share the prior's symmetry: a simulator may raise unless
         # its parameters are in order.
-        problem = problem.without_groups_of(problem.targets or problem.schema)
+        names, parents = list(problem.schema), problem.structure.parents
+        causes = names if parents is None else [names[p] for some in parents for p in some]
+        problem = problem.without_groups_of({*problem.targets, *causes})
     lengths, rng = sample_lengths(problem, backend), _rng(provenance, feed.SPREAD, 0)
     columns = cut_to(problem.resized(lengths), data.training, rng)
     sample = Codec.fit(problem.resized(lengths), columns, _rng(provenance, feed.SCALING))

@@ -289,6 +289,7 @@ def test_a_column_named_for_a_scan_orders_its_steps(days):
     [
         ({"day": ["Mon", "Tue"], "y": [1, 2]}, "no clear order"),
         ({"day": ["01/02/2020", "02/01/2020"], "y": [1, 2]}, "no clear order"),
+        ({"day": ["-3 h", "-2 h"], "y": [1, 2]}, "no clear order"),
         ({"day": ["day -3", "day -2"], "y": [1, 2]}, "no clear order"),
         ({"y": pd.Series([1, 2], pd.period_range("2020-01", periods=2, freq="M")[::-1])}, "order"),
         ({"Day": [2, 1], "y": [1, 2]}, "Did you mean 'day'"),

@@ -179,14 +179,35 @@ async def test_the_denoiser_gives_the_same_without_the_observed_tokens():
     layout = await layout_of(structured.curved, 6, targets=["state"])
     denoiser = Denoiser(Tokens(layout), 4, far=True, inputs=1, encoded=3, outputs=1)
     inputs = randomised({"features": (12, 4, 1), "angle": (4,), "encoding": (12, 2, 3)})
+    inputs["angle"] = abs(inputs["angle"])
     run = jax.jit(functools.partial(denoiser, randomised(denoiser.shapes), *inputs.values()))
     latent = np.tile(np.float32([[1, 1], [0, 0]]), (6, 1))
     targets_only = run(latent)
     latent[5, 1] = 1  # a gap in the second row, so that all tokens run for both
     with_gap = run(latent)
+    assert np.isfinite(with_gap).all()
     assert np.all(targets_only[::2]) and not np.any(targets_only[1::2])
     np.testing.assert_allclose(with_gap[:, :2], targets_only[:, :2], atol=1e-5)
     assert not np.allclose(with_gap[::2, 2:], targets_only[::2, 2:], atol=1e-3)
+
+
+async def test_a_hub_with_observed_children_is_denoised_as_it_was_trained():
+    async def hub():
+        noise = yield sample("noise", dist.LogNormal(0, 1))
+        for step in range(16):
+            yield sample(("y", step), dist.Normal(0, noise))
+
+    tokens = Tokens(await layout_of(hub, targets=["noise"]))
+    denoiser = Denoiser(tokens, 4, far=True, inputs=1, encoded=3, outputs=1)
+    inputs = randomised(
+        {"features": (17, 2, 1), "angle": (2,), "encoding": (len(tokens.all), 1, 3)}
+    )
+    inputs["angle"] = abs(inputs["angle"])
+    given = randomised(denoiser.shapes), *inputs.values(), np.eye(17, 1, dtype=np.float32)
+    run = jax.jit(denoiser, static_argnames="training")
+    drawing, training = run(*given, training=False), run(*given, training=True)
+    assert np.isfinite(drawing).all() and np.all(drawing[0])
+    np.testing.assert_allclose(drawing, training, atol=1e-5)
 
 
 async def test_with_a_denoiser_a_row_is_drawn_as_if_alone():

@@ -315,7 +315,7 @@ def test_a_bank_is_overfitted_once_the_best_check_lies_far_enough_back(best, sto
 
 
 def test_only_a_bank_with_no_set_length_cools_down_once_its_holdout_is_flat():
-    usual = Hyperparameters(batch=100, rate=0.01, updates=3000)
+    usual = Hyperparameters(batch=100, rate=0.01, updates=3000, flat_gain=0.04)
     flat, falling = ([Check(300, 0, 1, 1.0), Check(600, 0, 1, loss)] for loss in (0.99, 0.9))
     free = Schedule(fa.Budget(), usual, rows=1000)
     cooling = free.after(flat)
@@ -324,3 +324,5 @@ def test_only_a_bank_with_no_set_length_cools_down_once_its_holdout_is_flat():
     assert cooling.rates(steps, 0, True) / free.rates(steps, 0, True) == pytest.approx([1, 0.5, 0])
     for other in Schedule(fa.Budget(updates=3000), usual, 1000), Schedule(fa.Budget(), usual, None):
         assert other.after(flat).end == 3000
+    no_scale = Schedule(fa.Budget(), Hyperparameters(100, 0.01, 3000), 1000)
+    assert no_scale.after(flat).end == 3000

@@ -1,5 +1,7 @@
 """Spare seconds on a bank go to a second network, which learns from an emulator."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -22,9 +24,14 @@ async def counts():
 
 
 @pytest.fixture
-async def task(monkeypatch):
+def now():
+    return [0.0]
+
+
+@pytest.fixture
+async def task(monkeypatch, now):
     """With a clock that only updates move, by 50 ms each."""
-    now, advance = [0.0], Updater.advance
+    advance = Updater.advance
 
     def timed(*args):
         state, losses = advance(*args)
@@ -45,10 +52,11 @@ async def test_a_network_that_saw_only_emulated_rows_gives_the_posterior(
     task, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(emulation, "_is_faithful", lambda *_: True)
+    phases = set()
+    options = {"checkpoint": tmp_path / "m", "on_progress": lambda now: phases.add(now.phase)}
     monkeypatch.setattr(emulation, "_losses", lambda fitted, *_: np.array(-fitted.receipt.updates))
-    fitted = await fa.train(
-        task, SMALL, simulations=2000, budget=SECONDS, checkpoint=tmp_path / "m"
-    )
+    fitted = await fa.train(task, SMALL, simulations=2000, budget=SECONDS, **options)
+    assert "emulate" in phases
     assert fitted.receipt.updates > 500  # the first network had time for 360
     assert 55 < fitted.receipt.seconds <= 60
     await assert_conjugate(fitted)
@@ -68,12 +76,14 @@ async def test_the_holdout_rejects_a_wrong_emulator(task, monkeypatch, noticed):
         return Encoded(rows.seen * np.float32([1, -1, 1]), rows.drawn * np.float32([1, -1, 1]))
 
     monkeypatch.setattr(Emulator, "pool", mirrored)
+    streamed = mock.Mock(wraps=emulation._on_emulated_rows)
+    monkeypatch.setattr(emulation, "_on_emulated_rows", streamed)
     phases = set()
     fitted = await fa.train(
         task, SMALL, simulations=2000, budget=SECONDS, on_progress=lambda p: phases.add(p.phase)
     )
     assert "emulate" in phases
-    assert (fitted.receipt.updates <= 360) == (noticed == "after it")
+    assert streamed.called == (noticed == "after it")
     await assert_conjugate(fitted)
 
 
@@ -86,3 +96,16 @@ async def test_an_interruption_leaves_the_first_network_in_the_checkpoint(task, 
     with pytest.raises(ZeroDivisionError):
         await fa.train(task, SMALL, on_progress=interrupt, **options)
     await assert_conjugate(await fa.load(tmp_path / "m", task))
+
+
+async def test_time_that_a_slow_compilation_leaves_is_used(task, now, monkeypatch):
+    advance = Updater.advance
+
+    def slow_at_first(*args):
+        now[0] = max(now[0], 31)
+        return advance(*args)
+
+    monkeypatch.setattr(Updater, "advance", slow_at_first)
+    fitted = await fa.train(task, SMALL, simulations=2000, budget=SECONDS)
+    assert fitted.receipt.updates > 300
+    await assert_conjugate(fitted)

@@ -37,6 +37,7 @@ def run(method, cache, **job):
 
     `low` and `high` bound the parameters. Gives the draws, the seconds of training, the
     milliseconds that 1,000 draws take, the peak memory in megabytes, and the library's version.
+    Simformer takes `seconds` for its training, and gives one draw for each observation.
     """
     library = LIBRARIES[method]
     script = Path(__file__).with_name(f"with_{SCRIPTS[method]}.py")

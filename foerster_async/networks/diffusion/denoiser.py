@@ -109,7 +109,7 @@ class Denoiser:
         h = wiring.to_tokens(features[wiring.channels], parameters[self._inputs]) + sum(start)
         for layer in range(_LAYERS):
             gain, bias = terms[2 * layer : 2 * layer + 2]
-            messages = wiring.with_pools(h, unknown, own["fullness"][layer])
+            messages = wiring.with_pools(h, unknown, own["fullness"][layer], skip_empty=True)
             mixed = (h + wiring.received(layer, own["links"][layer], messages)) * _product(gain)
             hidden = _flat(mixed, own["expand" + MATRIX][layer]) + sum(bias)
             gate, value = namespace(hidden).split(hidden, 2, -1)

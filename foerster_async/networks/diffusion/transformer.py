@@ -49,12 +49,13 @@ class Transformer:
         self._wiring = wiring = Wiring(tokens, self._graph)
         self._inputs, self._outputs = "inputs" + wiring.ending, "outputs" + wiring.ending
         self.shapes: Shapes = {
+            # A stored optimizer's moments are in this order.
             self._inputs: (wiring.kinds, inputs, width),
+            **({self._outputs: (wiring.kinds, width, outputs)} if outputs else {}),
             "colours": (int(self._graph.colour.max()) + 1, width),
             "identities": (int(self._graph.identity.max()) + 1, width),
         }
         if outputs:
-            self.shapes[self._outputs] = (wiring.kinds, width, outputs)
             self.shapes |= dense_shapes("time", TIME_FEATURES, width)
             self.shapes |= dense_shapes("gains", width, (2 * layers + 1) * width)
         for number, (_, slots) in enumerate(tokens.contexts):

@@ -71,8 +71,13 @@ class Wiring:
         pairs = zip(sources, jnp.unstack(links), strict=True)
         return jnp.asarray(sum(messages[some] * link[:, None] for some, link in pairs))
 
-    def with_pools(self, x: jax.Array, present: jax.Array | None, fullness: jax.Array) -> jax.Array:
-        """`x` for each source: the tokens, and then each pool's mean over its present tokens."""
+    def with_pools(
+        self, x: jax.Array, present: jax.Array | None, fullness: jax.Array, skip_empty: bool = False
+    ) -> jax.Array:
+        """`x` for each source: the tokens, and then each pool's mean over its present tokens.
+
+        With `skip_empty`, a pool that has none sends zero, as if it had not been kept.
+        """
         sizes = self.pool_sizes.clip(1)[:, None, None].astype(x.dtype)
 
         def pooled(x: jax.Array) -> jax.Array:
@@ -80,5 +85,7 @@ class Wiring:
 
         if present is None:
             return jnp.concatenate([x, pooled(x) / sizes])
-        x, counts = x * present, jnp.maximum(pooled(present.astype(x.dtype)), 1)
-        return jnp.concatenate([x, pooled(x) / counts + jnp.log(counts / sizes) * fullness])
+        x, found = x * present, pooled(present.astype(x.dtype))
+        counts = jnp.maximum(found, 1)
+        pools = pooled(x) / counts + jnp.log(counts / sizes) * fullness
+        return jnp.concatenate([x, pools * (found > 0) if skip_empty else pools])

@@ -17,6 +17,7 @@ from foerster_async.networks.flow.levels import Level, levels_of, root_inputs
 _ENDLESS = 100_000
 """A stream counts as a bank of so many rows."""
 _PASSES, _WIDE_ROW, _MOST_UPDATES = 100, 128, 8000
+_FLAT_NATS = 0.04
 _PRECISION_A_TARGET, _PRECISIONS = 5, (15, 50)
 _BATCH_VALUES = 160_000
 """More would outgrow the working memory that the C library keeps from one update to the next."""
@@ -103,7 +104,9 @@ def default_hyperparameters(
     updates = min(max(int(passes * rows / batch), 300), 2 * updates)
     # The penalty is a normal prior on the weights. Unlike decay, it yields to sharp posteriors.
     precision = float(np.clip(_PRECISION_A_TARGET * targets, *_PRECISIONS))
-    return Hyperparameters(batch, rate, updates, penalty=precision / rows, parts=parts)
+    return Hyperparameters(
+        batch, rate, updates, penalty=precision / rows, parts=parts, flat_gain=_FLAT_NATS
+    )
 
 
 def quotas_of(levels: tuple[Level, ...]) -> list[Quota]:
