@@ -15,8 +15,9 @@ from foerster_async.runtime.records import FORMERLY
 
 MOST_CHANNELS = 32_768
 _DEFAULT_WIDTH, _DEFAULT_DENOISER_WIDTH = 32, 24
-_MOST_WITHOUT_DENOISER = 32
-"""On so few variables the transformer alone is quick enough, and the more accurate."""
+_WITH_DENOISER = range(33, 257)
+"""Counts of variables. On fewer the transformer alone is quick enough, and the more accurate. On
+more, default training affords a denoiser too few updates."""
 _LARGEST = {"width": 1024, "layers": 32, "heads": 1024, "steps": 10_000, "denoiser_width": 1024}
 
 
@@ -102,7 +103,7 @@ class GSDM(Backend):
 def _has_many_scalars(layout: Layout) -> bool:
     """Whether the row is many continuous scalars, which is where a denoiser is known to do well."""
     scalars = layout.slots == len(layout.shapes) and not layout.classes.any()
-    return scalars and not layout.plates and layout.slots > _MOST_WITHOUT_DENOISER
+    return scalars and not layout.plates and layout.slots in _WITH_DENOISER
 
 
 def channels_of(layout: Layout) -> int:
