@@ -99,11 +99,11 @@ async def test_a_matrix_that_is_singular_at_some_values_is_stored():
 async def test_a_program_past_the_limits_is_given_up_once(monkeypatch):
     task, tries = await fa.compile(varied), []
     monkeypatch.setattr(writing, "MOST_NODES", 5)
-    monkeypatch.setattr(writing, "outline", lambda r, f=writing.outline: tries.append(r) or f(r))
+    monkeypatch.setattr(writing, "roots_of", lambda r, f=writing.roots_of: tries.append(r) or f(r))
     for _ in range(2):
         with pytest.raises(Unstorable):
             stored(task)
-    assert len(tries) == len(task.sites)
+    assert len(tries) == 1
 
 
 ODD = [

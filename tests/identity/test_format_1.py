@@ -26,7 +26,7 @@ async def test_a_store_opens_whole_and_takes_the_new_format_when_it_grows(kept, 
     bank = await fa.simulate(task, make.ROWS, store=store)
     assert len(make.RUNS) < make.ROWS and version_of(store) == 1
     more = await fa.simulate(task, make.ROWS + 1, store=store)
-    assert version_of(store) == 3
+    assert version_of(store) == 4
     assert more["counts"][:-1].tolist() == bank["counts"].tolist()
     assert more.fingerprint == (await fa.simulate(task, make.ROWS + 1, store=store)).fingerprint
     monkeypatch.setitem(make.SETTINGS, "offset", 1.001)

@@ -296,8 +296,8 @@ def test_it_learns_the_conditionals_and_marginals_of_a_normal():
     network, parameters = trained(
         layout,
         lambda rng, count: rng.multivariate_normal(np.zeros(4), covariance, count),
-        3000,
-        256,
+        4000,
+        512,
     )
     row = np.array([0.5, -0.3, 1.0, 0.8])
     for given, asked in (([3], [0, 1, 2]), ([0, 2], [1]), ([], [1, 3]), ([1, 2, 3], [0])):
