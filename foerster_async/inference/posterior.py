@@ -297,9 +297,13 @@ class Posterior(Displayed):
         return self._card().text()
 
 
+def _is_tracked(posterior: Posterior) -> bool:
+    return "readings" in posterior.own_diagnostics
+
+
 def untracked(posterior: Posterior) -> list[Name]:
     """The derived values in a scan that a posterior from `track` lacks, and cannot compute."""
-    if "readings" not in posterior.own_diagnostics:
+    if not _is_tracked(posterior):
         return []
     problem = posterior.problem
     lacking = (name for name in problem.derived if name not in posterior.columns)
@@ -308,7 +312,7 @@ def untracked(posterior: Posterior) -> list[Name]:
 
 def require_whole_series(posterior: Posterior, action: str) -> None:
     """A posterior from `track` holds one step, which must not pass for a series of one step."""
-    if "readings" in posterior.own_diagnostics:
+    if _is_tracked(posterior):
         raise UnsupportedError(
             f"{action} needs the whole series, and a posterior from fa.track holds only its latest "
             "step. Use the posterior that fa.infer gives for all the readings."

@@ -46,9 +46,10 @@ def suits(
     task: Task, backend: Backend | None, provenance: Provenance, data: Data, budget: Budget
 ) -> bool:
     """Whether the budget has time to spare, and the rows are of a kind that can be emulated."""
-    layout, rows, seconds = Slots(task.problem).layout, provenance.simulations, budget.seconds
+    rows, seconds = provenance.simulations, budget.seconds
     if not (rows and seconds and data.holdout and budget == Budget(seconds=seconds)):
         return False
+    layout = Slots(task.problem).layout
     return (
         seconds >= max(FEWEST_SECONDS, rows / ROWS_A_SECOND)
         and len(next(iter(data.holdout.values()))) >= FEWEST_HELD_OUT

@@ -18,7 +18,7 @@ from foerster_async.networks.contract import MATRIX, Parameters, Shapes
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.tokens import Tokens
 from foerster_async.networks.diffusion.transformer import TIME_FEATURES, time_features
-from foerster_async.networks.diffusion.wiring import Wiring
+from foerster_async.networks.diffusion.wiring import Wiring, normal_weights
 from foerster_async.networks.layers import dense, dense_shapes, initial, normalize
 
 _OWN = "denoiser/"
@@ -54,8 +54,9 @@ class Denoiser:
     def initialize(self, rng: np.random.Generator, dtype: str) -> Parameters:
         """Weights whose outputs are all zero."""
         parameters = initial(rng, self.shapes, dtype, [_OWN + "outputs", _OWN + "by_time"])
-        for name, scale in (self._inputs, self._all.input_scales()), (_OWN + "links", 0.4):
-            parameters[name] = (scale * rng.standard_normal(self.shapes[name])).astype(dtype)
+        parameters |= normal_weights(
+            rng, self.shapes, {self._inputs: self._all.input_scales(), _OWN + "links": 0.4}, dtype
+        )
         for name in "by_data", "contract":
             parameters[_OWN + name + MATRIX] *= 0.4
         return parameters

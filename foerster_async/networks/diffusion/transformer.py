@@ -15,7 +15,7 @@ from foerster_async.networks.arrays import silu
 from foerster_async.networks.contract import Parameters, Shapes
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.tokens import Tokens
-from foerster_async.networks.diffusion.wiring import Wiring
+from foerster_async.networks.diffusion.wiring import Wiring, normal_weights
 from foerster_async.networks.layers import dense, dense_shapes, initial, normalize
 
 TIME_FEATURES = 6
@@ -75,9 +75,7 @@ class Transformer:
             "colours": 0.3,
             _LAYERS + "links": 0.7,
         }
-        for name, scale in scales.items():
-            parameters[name] = (scale * rng.standard_normal(self.shapes[name])).astype(dtype)
-        return parameters
+        return parameters | normal_weights(rng, self.shapes, scales, dtype)
 
     def outputs_zero(self, parameters: Parameters) -> bool:
         """Whether the outputs are all zero, as they are at the start."""

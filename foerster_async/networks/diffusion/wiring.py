@@ -2,12 +2,14 @@
 links, and back. Activations are (tokens, rows, width), so that a gather moves whole blocks.
 """
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from foerster_async.model.supports import Array
-from foerster_async.networks.contract import MATRIX
+from foerster_async.networks.contract import MATRIX, Parameters, Shapes
 from foerster_async.networks.diffusion.graph import Graph
 from foerster_async.networks.diffusion.tokens import Tokens
 
@@ -89,3 +91,10 @@ class Wiring:
         counts = jnp.maximum(found, 1)
         pools = pooled(x) / counts + jnp.log(counts / sizes) * fullness
         return jnp.concatenate([x, pools * (found > 0) if skip_empty else pools])
+
+
+def normal_weights(
+    rng: np.random.Generator, shapes: Shapes, sds: Mapping[str, Array | float], dtype: str
+) -> Parameters:
+    """First values for the parameters that `sds` names, drawn in its order."""
+    return {n: (sd * rng.standard_normal(shapes[n])).astype(dtype) for n, sd in sds.items()}
